@@ -1,0 +1,53 @@
+"""Tells why a hybrid quantum-classical network does or does not train."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qmetric_lightning import functional as functional
+    from qmetric_lightning import metrics as metrics
+    from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
+    from qmetric_lightning.analysis.plateau import plateau_scan as plateau_scan
+    from qmetric_lightning.callbacks import CircuitMonitor as CircuitMonitor
+    from qmetric_lightning.callbacks import FeatureSpaceMonitor as FeatureSpaceMonitor
+    from qmetric_lightning.callbacks import GradientMonitor as GradientMonitor
+    from qmetric_lightning.callbacks import QMetric as QMetric
+    from qmetric_lightning.callbacks import TrainingDynamicsMonitor as TrainingDynamicsMonitor
+    from qmetric_lightning.layers.accelerated import accelerate as accelerate
+    from qmetric_lightning.layers.circuit import LayerCircuit as LayerCircuit
+    from qmetric_lightning.layers.circuit import Outcomes as Outcomes
+    from qmetric_lightning.report.comparison import compare as compare
+    from qmetric_lightning.report.record import Report as Report
+    from qmetric_lightning.report.storage import load_report as load_report
+
+# Names load on first use: torch, Lightning and Qiskit take seconds, and `qmetric --help` needs none.
+_HOMES = {
+    "CircuitMonitor": "callbacks",
+    "FeatureSpaceMonitor": "callbacks",
+    "GradientMonitor": "callbacks",
+    "LayerCircuit": "layers.circuit",
+    "Outcomes": "layers.circuit",
+    "QMetric": "callbacks",
+    "Report": "report.record",
+    "TrainingDynamicsMonitor": "callbacks",
+    "accelerate": "layers.accelerated",
+    "compare": "report.comparison",
+    "inspect_circuit": "analysis.inspection",
+    "load_report": "report.storage",
+    "plateau_scan": "analysis.plateau",
+}
+_SUBPACKAGES = ("functional", "metrics")
+
+__all__ = [*_HOMES, *_SUBPACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
