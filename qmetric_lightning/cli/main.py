@@ -1,0 +1,65 @@
+"""The `qmetric` command: finds the subcommand, and turns a user's mistake into one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from typing import NoReturn
+
+# Each name is a module of this package with a `run(argv)`. It is imported only when called,
+# because torch, Lightning and Qiskit take seconds to load.
+COMMANDS = {
+    "train": "train the hybrid or the classical model on MNIST, with every metric",
+    "study": "train both models over several seeds and tabulate the results",
+    "compare": "put finished runs side by side",
+    "report": "print a run's summary and rebuild its HTML page",
+    "inspect": "measure and rank circuits without training them",
+}
+EXIT_MISTAKE = 2
+EXIT_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the subcommand that `argv` (by default, the command line) names."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = _parser().parse_args(arguments[:1] or ["--help"]).command
+    try:
+        import_module(f"qmetric_lightning.cli.{command}").run(arguments[1:])
+    except (ValueError, OSError, argparse.ArgumentError) as mistake:
+        if os.environ.get("QMETRIC_TRACEBACK"):
+            raise
+        print(f"qmetric {command}: error: {_one_line(str(mistake))}", file=sys.stderr)
+        raise SystemExit(EXIT_MISTAKE) from None
+    except KeyboardInterrupt:
+        print(f"qmetric {command}: interrupted", file=sys.stderr)
+        raise SystemExit(EXIT_INTERRUPTED) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    parser = CommandParser(
+        prog="qmetric",
+        usage="qmetric COMMAND [options]",
+        description="Tells why a hybrid quantum-classical network does or does not train.\n\n"
+        f"commands:\n{listing}",
+        epilog="`qmetric COMMAND --help` lists a command's options.\n"
+        "Set QMETRIC_TRACEBACK=1 to see where an error came from.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("qmetric-lightning"))
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
+    return parser
+
+
+def _one_line(message: str) -> str:
+    # Messages quote file names and file contents, whose control characters a terminal would obey.
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(message.split()))
+
+
+class CommandParser(argparse.ArgumentParser):
+    """An argument parser that reports a mistake in one line, without the usage text."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(EXIT_MISTAKE, f"{self.prog}: error: {_one_line(message)}\n")
