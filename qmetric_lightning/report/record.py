@@ -1,0 +1,204 @@
+"""The saved record of a run: all that the findings, the figures and the comparison read.
+
+Epochs count from 1. Values are plain Python (``tensor.tolist()``, ``float(x)``). A field that
+could not be measured keeps its default; it is never filled with a zero.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, model_validator
+
+FORMAT_VERSION = 1
+
+
+def _read_non_finite(value: Any) -> Any:
+    return float(value) if value in ("Infinity", "-Infinity", "NaN") else value
+
+
+Number = Annotated[float, BeforeValidator(_read_non_finite)]
+"""A float. Strict JSON has no infinity or NaN, so the file holds them as strings."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
+
+
+class Finding(_Record):
+    """One diagnosis, as `qmetric_lightning.report.findings.diagnose` makes it."""
+
+    code: str
+    severity: Literal["warning", "info"]
+    message: str
+    """The evidence in numbers, then the next step."""
+    layer: str | None = None
+    """The quantum layer that it is about; None if it is about the whole run."""
+
+
+class Run(_Record):
+    """What was trained, and how far it got."""
+
+    model: str
+    """The LightningModule's class name."""
+    status: Literal["running", "finished", "interrupted", "failed"] = "running"
+    """Early stopping is "finished", Ctrl-C "interrupted", any other exception "failed"."""
+    epochs: int = 0
+    """Training epochs done."""
+    steps: int = 0
+    """Training batches after which an optimizer stepped."""
+    trainable_parameters: int = 0
+    """Scalars with ``requires_grad``, quantum and classical, each counted once."""
+    seed: int | None = None
+    """The seed given to ``seed_everything``, if any. QMetric's own is in the settings."""
+    hyperparameters: dict[str, JsonValue] = {}
+    """The module's ``hparams``, plain values only."""
+    data_hyperparameters: dict[str, JsonValue] = {}
+    """The DataModule's ``hparams``, plain values only."""
+    score_key: str | None = None
+    """The key in `Report.history` of the score that TEI watches, such as "val_acc"."""
+    score_threshold: Number | None = None
+    """The value that the score must reach for TEI."""
+    score_mode: Literal["max", "min"] = "max"
+    non_finite_loss_steps: int = 0
+    """Training batches whose loss was NaN or infinite."""
+
+
+class Evidence(_Record):
+    """What `analysis.evidence.collect_evidence` read off a layer at one moment.
+
+    "Relative" is to the size that the outputs can have, so neither the loss's scale nor an
+    observable's changes these values.
+    """
+
+    epoch: int
+    rows: int = 0
+    """The number of sampled inputs."""
+    input_range: tuple[Number, Number] | None = None
+    """The smallest and the largest sampled input value."""
+    input_spread: Number | None = None
+    """The inputs' standard deviation across rows, in the column where it is largest."""
+    angle_span: Number | None = None
+    """The turns that the widest input-dependent angle covers over all rows."""
+    central_angle_span: Number | None = None
+    """The same over each angle's central 90% of rows, which a few outliers do not move."""
+    suggested_input_range: tuple[Number, Number] | None = None
+    """A range for every input column that keeps each angle within a turn."""
+    output_spread: Number | None = None
+    """The outputs' relative standard deviation across rows."""
+    sensitivity: Number | None = None
+    """The outputs' relative RMS derivative by a weight, per radian, dead weights left out."""
+    weight_count: int | None = None
+    dead_weights: list[str] = []
+    """Weights that change no output, at the present weights or at random ones."""
+    derivative: Number | None = None
+    """The exact RMS derivative of one output by one weight, in the outputs' own unit."""
+    derivative_noise: Number | None = None
+    """The standard deviation of that derivative under the primitive's sampling; 0 if exact."""
+    shots: int | None = None
+    """The primitive's shots; for an estimator, the shots that its precision stands for."""
+    output_error: Number | None = None
+    """The RMS difference between the real layer's outputs and the circuit's exact ones."""
+    explained_error: Number | None = None
+    """The RMS difference that sampling and rounding can explain."""
+    device_noise: str | None = None
+    """Why the real outputs may be biased (a noise model, hardware), if they may."""
+
+
+class LayerRecord(_Record):
+    """One quantum layer. Each group of fields is filled by one monitor."""
+
+    # Circuit
+    qubits: int | None = None
+    """The user's qubits; for a transpiled circuit, not the device's."""
+    drawing: str | None = None
+    """The circuit as text, with no line folded: ``str(circuit.draw("text", fold=-1))``."""
+    pairwise_qmi: list[list[Number]] = []
+    """(qubits, qubits), in bits: the mean over sampled inputs when last measured."""
+
+    # Gradients: before clipping, after accumulation, without loss scaling
+    weight_names: list[str] = []
+    """One name for each column of `gradient_rms`."""
+    gradient_epochs: list[int] = []
+    """The epoch of each row of `gradient_rms`. An epoch with no finite step has no row."""
+    gradient_rms: list[list[Number]] = []
+    """(epochs, weights): each component's root mean square over the epoch's finite optimizer
+    steps. Frozen weights have no column, or NaN in an epoch in which they were frozen."""
+    non_finite_steps: int = 0
+    """Optimizer steps that consumed a NaN or infinite gradient of this layer."""
+    overflow_steps: int = 0
+    """Steps that a gradient scaler skipped. They are not counted in `non_finite_steps`."""
+    unoptimized_parameters: list[str] = []
+    """The layer's parameters, named as in the model's ``named_parameters()``, that require a
+    gradient and were in no optimizer at the end of the latest epoch."""
+    blocked_parameters: list[str] = []
+    """Trainable parameters, named likewise, that feed this layer's input (the leaves of the
+    input's autograd graph) and got no gradient, None or all zeros, because the layer passes
+    none to its input. Empty if it does pass them."""
+
+    # Features, when last measured
+    spectrum: list[Number] = []
+    """Each principal component's share of the features' variance, largest first."""
+    projection: list[tuple[Number, Number]] = []
+    """Each sampled row on the first two components; the second is 0 with one feature."""
+    projection_labels: list[Number] = []
+    """The target of each row of `projection`, if the batches show one number a row."""
+    evidence: list[Evidence] = []
+    """Oldest first: one from the first measured epoch, and one from the last once training has
+    ended, however it ended."""
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        if len(self.gradient_rms) != len(self.gradient_epochs):
+            raise ValueError("gradient_rms must have one row for each of gradient_epochs")
+        if any(len(row) != len(self.weight_names) for row in self.gradient_rms):
+            raise ValueError("gradient_rms must have one column for each of weight_names")
+        if any(len(row) != len(self.pairwise_qmi) for row in self.pairwise_qmi):
+            raise ValueError("pairwise_qmi must be square")
+        if self.projection_labels and len(self.projection_labels) != len(self.projection):
+            raise ValueError("projection_labels must have one value for each row of projection")
+        return self
+
+
+class Report(_Record):
+    """The result of a monitored run, or of inspecting a circuit.
+
+    The dictionaries use the catalog's keys. With several quantum layers they also have
+    ``<key>/<layer>``.
+    """
+
+    format_version: int = FORMAT_VERSION
+    run: Run | None = None
+    """None for a circuit that was only inspected."""
+    findings: list[Finding] = []
+    """Warnings first. Set it to ``diagnose(report)`` before showing or saving the report."""
+    metrics: dict[str, Number] = {}
+    """Each metric's final value. An undefined one is in `skipped` instead."""
+    skipped: dict[str, str] = {}
+    """Why each missing metric could not be measured. Equal reasons are shown together."""
+    intervals: dict[str, tuple[Number, Number]] = {}
+    """The 95% interval of a sampled estimate."""
+    standard_errors: dict[str, Number] = {}
+    references: dict[str, Number] = {}
+    """A value to show beside the metric, such as the Haar value of QCE."""
+    history: dict[str, list[Number]] = {}
+    """Each metric's value by epoch. Also the epoch's mean training loss as "train_loss" and the
+    validation loss as "val_loss", whatever the module calls them and even if NaN, and the score
+    under `Run.score_key`."""
+    epochs: dict[str, list[int]] = {}
+    """The epoch of each value in `history`, under the same keys."""
+    layers: dict[str, LayerRecord] = {}
+    """By the module's name in the model. Empty for a classical model."""
+    settings: dict[str, JsonValue] = {}
+    """The measurement's own settings, as plain values."""
+    versions: dict[str, str] = {}
+    """As `qmetric_lightning.report.storage.library_versions` gives them."""
+
+    @model_validator(mode="after")
+    def _check_epochs(self) -> Self:
+        for key, values in self.history.items():
+            if len(self.epochs.get(key, ())) != len(values):
+                raise ValueError(f"epochs must have one entry for each value of history[{key!r}]")
+        return self
+
+    def layer_key(self, key: str, layer: str) -> str:
+        """The key under which one layer's metric is kept."""
+        return f"{key}/{layer}" if len(self.layers) > 1 else key
