@@ -1,0 +1,61 @@
+"""Finds the quantum layers of a model."""
+
+from collections.abc import Sequence
+
+from qiskit_machine_learning.connectors import TorchConnector
+from torch import nn
+
+from qmetric_lightning.layers.connector_layer import ConnectorLayer
+from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
+
+
+def find_quantum_layers(
+    module: nn.Module, names: Sequence[str] | None = None
+) -> list[QuantumLayer]:
+    """The quantum layers inside `module`, each once, however many names it has.
+
+    Args:
+        module: The model. If it is itself a quantum layer, the layer takes its class's name.
+        names: The layers' names, as in ``module.named_modules()``; any kind of module can be
+            named. By default: every Qiskit `TorchConnector`, PennyLane `TorchLayer` and module
+            with a method ``quantum_circuit()``.
+
+    Raises:
+        ValueError: A name is not that of a module.
+    """
+    layers: dict[int, QuantumLayer] = {}
+    for name, found in _search(module, "") if names is None else _look_up(module, names):
+        if id(found) not in layers:
+            adapter = _adapter(found) or QuantumLayer
+            layers[id(found)] = adapter(name or type(found).__name__, found)
+    return list(layers.values())
+
+
+def _adapter(module: nn.Module) -> type[QuantumLayer] | None:
+    if isinstance(module, TorchConnector):
+        return ConnectorLayer
+    return QuantumLayer if offers_circuit(module) else None
+
+
+def _search(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
+    """The outermost quantum modules: what is inside one belongs to it."""
+    if _adapter(module):
+        return [(path, module)]
+    return [
+        found
+        for name, child in module.named_children()
+        for found in _search(child, f"{path}.{name}" if path else name)
+    ]
+
+
+def _look_up(module: nn.Module, names: Sequence[str]) -> list[tuple[str, nn.Module]]:
+    modules = dict(module.named_modules(remove_duplicate=False))
+    names = [names] if isinstance(names, str) else names
+    for name in names:
+        if name not in modules:
+            existing = ", ".join(repr(known) for known in modules if known) or "none"
+            raise ValueError(
+                f"layers names {name!r}, which is not a module of {type(module).__name__}. "
+                f"Its modules are: {existing}."
+            )
+    return [(name, modules[name]) for name in names]

@@ -1,0 +1,142 @@
+"""One view of a quantum layer, whichever framework it comes from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.circuit import LayerCircuit, OutputNoise
+
+
+class QuantumLayer:
+    """A quantum module of a model.
+
+    Used as it is, this class stands for a module that has a method
+    ``quantum_circuit() -> LayerCircuit`` or that the user declared by name. Its parameters,
+    flattened in order, are the circuit's weights. A subclass adapts each framework.
+    """
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name = name
+        self.module = module
+        self._description: LayerCircuit | str | None = None  # a str is why there is none
+
+    @property
+    def passes_input_gradients(self) -> bool:
+        """Whether the layers before this one get a gradient through it."""
+        return True
+
+    def parameters(self) -> list[nn.Parameter]:
+        """The quantum parameters, each once, frozen ones too."""
+        return list(self.module.parameters())
+
+    def weights(self) -> Tensor:
+        """A detached, flat copy of the weights, in the order of the circuit's `weight_params`."""
+        parts = [parameter.detach().flatten() for parameter in self.parameters()]
+        return torch.cat(parts) if parts else torch.zeros(0)
+
+    def weight_names(self) -> list[str]:
+        """A name for each component of `parameters()`, flattened in order."""
+        names = {id(parameter): name for name, parameter in self.module.named_parameters()}
+        return [
+            component
+            for parameter in self.parameters()
+            for component in component_names(names[id(parameter)], parameter.shape)
+        ]
+
+    def rows(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        """A forward call's input, detached, as (rows, n_in); (1, 0) for a call without one."""
+        inputs = call_input(args, kwargs)
+        if inputs is None:
+            return self.weights().new_zeros(1, 0)
+        inputs = torch.atleast_1d(inputs.detach())
+        return inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
+
+    def output_rows(self, output: Any, rows: int) -> Tensor:
+        """What a forward call on so many `rows` returned, detached, as (rows, n_out)."""
+        if not isinstance(output, Tensor):
+            raise NotMeasurableError(
+                f"Layer {self.name!r} returns a {type(output).__name__}, not a tensor."
+            )
+        if rows == 0 or output.numel() % rows:
+            raise NotMeasurableError(
+                f"Layer {self.name!r} returned shape {tuple(output.shape)} for {rows} rows of "
+                "input, which is not one output for each row."
+            )
+        return output.detach().to_dense().reshape(rows, -1)
+
+    def describe(self, inputs: Tensor | None = None) -> LayerCircuit:
+        """The layer's circuit, read once.
+
+        Args:
+            inputs: Some result of `rows`. A PennyLane layer learns its input width from it.
+
+        Raises:
+            NotMeasurableError: The layer has no circuit that can be read; the message says why.
+        """
+        if self._description is None:
+            try:
+                self._description = self._read_circuit(inputs)
+            except NotMeasurableError as error:
+                self._description = str(error)
+        if isinstance(self._description, str):
+            raise NotMeasurableError(self._description)
+        n_inputs = len(self._description.input_params)
+        if inputs is not None and n_inputs and inputs.shape[-1] != n_inputs:
+            raise NotMeasurableError(
+                f"Layer {self.name!r} is called with {inputs.shape[-1]} values a row, and its "
+                f"circuit has {n_inputs} input parameters."
+            )
+        return self._description
+
+    def noise(self) -> OutputNoise:
+        """How the layer's outputs differ from its circuit's exact ones."""
+        return OutputNoise()
+
+    def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
+        kind = type(self.module).__name__
+        if not offers_circuit(self.module):
+            raise NotMeasurableError(
+                f"Layer {self.name!r} does not show its circuit. Give {kind} a method "
+                "quantum_circuit() that returns a LayerCircuit."
+            )
+        description = self.module.quantum_circuit()  # type: ignore[operator]
+        if not isinstance(description, LayerCircuit):
+            raise NotMeasurableError(
+                f"{kind}.quantum_circuit() must return a LayerCircuit, and returned a "
+                f"{type(description).__name__}."
+            )
+        n_weights = sum(parameter.numel() for parameter in self.parameters())
+        if len(description.weight_params) != n_weights:
+            raise NotMeasurableError(
+                f"{kind}.quantum_circuit() lists {len(description.weight_params)} weight_params, "
+                f"and the module's parameters hold {n_weights} values. List one for each value, "
+                "in order, and keep classical layers outside the module."
+            )
+        return description
+
+
+def offers_circuit(module: nn.Module) -> bool:
+    """Whether the module's class has the method ``quantum_circuit()``."""
+    # Asked of the class: a wrapper such as torch.compile's forwards its instance's attributes.
+    return callable(getattr(type(module), "quantum_circuit", None))
+
+
+def call_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    """The first tensor among a forward call's arguments."""
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+
+
+def component_names(name: str, shape: Sequence[int]) -> list[str]:
+    """Name each component of a tensor, in the order of `flatten`.
+
+    >>> component_names("w", (2, 1)), component_names("bias", ())
+    (['w[0,0]', 'w[1,0]'], ['bias'])
+    """
+    if not shape:
+        return [name]
+    return [f"{name}[{','.join(map(str, index))}]" for index in product(*map(range, shape))]
