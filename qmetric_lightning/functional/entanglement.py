@@ -1,0 +1,149 @@
+"""Entropies of parts of pure states, in bits. Qubit 0 is the lowest bit of a state's index."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from qmetric_lightning.functional.arguments import Values, as_states, undefined
+
+# Single-precision amplitudes leave a product state with an entropy below this.
+_ROUNDING_ENTROPY = 1e-10
+
+
+def eee(states: Values, subsystem: Sequence[int] | None = None) -> Tensor:
+    """Effective entanglement entropy: the von Neumann entropy of a subsystem, averaged.
+
+    Args:
+        states: Shape (N, 2**n) or (2**n,), each of length 1.
+        subsystem: Its qubits. By default the first n // 2.
+
+    Returns:
+        A scalar, in bits. NaN for empty or non-finite states, or a single qubit.
+
+    >>> eee([0.5**0.5, 0, 0, 0.5**0.5])
+    tensor(1.0000, dtype=torch.float64)
+    """
+    return eee_and_qmi(states, subsystem)[0]
+
+
+def qmi(
+    states: Values, subsystem: Sequence[int] | None = None, other: Sequence[int] | None = None
+) -> Tensor:
+    """Quantum mutual information: S(A) + S(B) − S(AB) for disjoint sets of qubits, averaged.
+
+    Args:
+        states: Shape (N, 2**n) or (2**n,), each of length 1.
+        subsystem: The qubits of A. By default the first n // 2.
+        other: The qubits of B. By default all the rest.
+
+    Returns:
+        A scalar, in bits. NaN for empty or non-finite states, or a single qubit.
+
+    >>> ghz = [0.5**0.5, 0, 0, 0, 0, 0, 0, 0.5**0.5]
+    >>> qmi(ghz, [0], [1])
+    tensor(1.0000, dtype=torch.float64)
+    """
+    return eee_and_qmi(states, subsystem, other)[1]
+
+
+def eee_and_qmi(
+    states: Values, subsystem: Sequence[int] | None = None, other: Sequence[int] | None = None
+) -> tuple[Tensor, Tensor]:
+    """`eee` and `qmi` of states of shape (N, 2**n) or (2**n,), sharing the subsystem's entropy.
+
+    >>> [round(float(value), 6) for value in eee_and_qmi([0.5**0.5, 0, 0, 0.5**0.5])]
+    [1.0, 2.0]
+    """
+    rows = as_states(states)
+    if not len(rows):
+        return undefined(rows), undefined(rows)
+    first, second = split_qubits(_count_qubits(rows), subsystem, other)
+    if not first:
+        return undefined(rows), undefined(rows)
+    entropy = _mean_entropy(rows, first)
+    if len(first) + len(second) == _count_qubits(rows):
+        # The whole is pure, so its entropy is 0 and its two parts have the same.
+        return entropy, 2 * entropy
+    joint = _mean_entropy(rows, first + second)
+    return entropy, _mutual_information(entropy, _mean_entropy(rows, second), joint)
+
+
+def pairwise_qmi(states: Values) -> Tensor:
+    """The mutual information of every pair of qubits, averaged over the states.
+
+    Args:
+        states: Shape (N, 2**n) or (2**n,), each of length 1.
+
+    Returns:
+        Shape (n, n), in bits: symmetric, with 0 on the diagonal by convention. The pairs are NaN
+        for empty or non-finite states.
+
+    >>> pairwise_qmi([0.5**0.5, 0, 0, 0.5**0.5])
+    tensor([[0.0000, 2.0000],
+            [2.0000, 0.0000]], dtype=torch.float64)
+    """
+    rows = as_states(states)
+    n_qubits = _count_qubits(rows)
+    singles = [_mean_entropy(rows, [qubit]) for qubit in range(n_qubits)]
+    matrix = rows.new_zeros(n_qubits, n_qubits, dtype=torch.float64)
+    for i, j in combinations(range(n_qubits), 2):
+        matrix[i, j] = _mutual_information(singles[i], singles[j], _mean_entropy(rows, [i, j]))
+    return matrix + matrix.T
+
+
+def split_qubits(
+    n_qubits: int, subsystem: Sequence[int] | None = None, other: Sequence[int] | None = None
+) -> tuple[list[int], list[int]]:
+    """The two sets of qubits that EEE and QMI compare, checked and with the defaults filled in."""
+    first = list(range(n_qubits // 2))
+    if subsystem is not None:
+        first = _as_qubits(subsystem, "subsystem", n_qubits)
+    rest = [qubit for qubit in range(n_qubits) if qubit not in first]
+    if not rest:
+        raise ValueError(f"subsystem must leave out at least one of the qubits; got {first}")
+    second = rest if other is None else _as_qubits(other, "other", n_qubits)
+    if not set(first).isdisjoint(second):
+        raise ValueError(f"subsystem and other must share no qubit; got {first} and {second}")
+    return first, second
+
+
+def _as_qubits(qubits: Sequence[int], name: str, n_qubits: int) -> list[int]:
+    listed = list(qubits) if isinstance(qubits, Iterable) else []
+    in_range = all(isinstance(qubit, Integral) and 0 <= qubit < n_qubits for qubit in listed)
+    if not listed or not in_range or len(set(listed)) < len(listed):
+        raise ValueError(
+            f"{name} must be a list of different qubits from 0 to {n_qubits - 1}, such as [0]; "
+            f"got {qubits!r}"
+        )
+    return [int(qubit) for qubit in listed]
+
+
+def _count_qubits(states: Tensor) -> int:
+    return states.shape[1].bit_length() - 1
+
+
+def _mutual_information(first: Tensor, second: Tensor, joint: Tensor) -> Tensor:
+    return _drop_rounding(first + second - joint)
+
+
+def _mean_entropy(states: Tensor, qubits: list[int]) -> Tensor:
+    n_qubits = _count_qubits(states)
+    rest = [qubit for qubit in range(n_qubits) if qubit not in qubits]
+    # Both sides of a pure state have the same entropy, and the smaller has the smaller matrix.
+    kept, traced = sorted((qubits, rest), key=len)
+    axes = [n_qubits - qubit for side in (kept, traced) for qubit in sorted(side, reverse=True)]
+    split = states.reshape(len(states), *[2] * n_qubits).permute(0, *axes)
+    split = split.reshape(len(states), 2 ** len(kept), 2 ** len(traced))
+    reduced = split @ split.mH
+    if not math.isfinite(reduced.sum().real):
+        return undefined(states)
+    eigenvalues = torch.linalg.eigvalsh(reduced).clamp_(min=0)
+    return _drop_rounding(torch.special.entr(eigenvalues).sum(1).mean() / math.log(2))
+
+
+def _drop_rounding(bits: Tensor) -> Tensor:
+    return bits.masked_fill(bits < _ROUNDING_ENTROPY, 0)

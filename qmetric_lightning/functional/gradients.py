@@ -1,0 +1,59 @@
+"""The size of the quantum parameters' gradient at one step. Nothing here waits for the device."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qmetric_lightning.functional.arguments import Values, as_real, undefined
+
+Gradients: TypeAlias = Values | Iterable[Values | None] | None
+
+
+def qgn(gradients: Gradients) -> Tensor:
+    """Quantum gradient norm: the Euclidean length of one step's gradient.
+
+    Args:
+        gradients: A tensor of any shape, or one for each parameter. None entries are left out.
+
+    Returns:
+        A float64 scalar, since float32 gives 0 for gradients near 1e-25. NaN if there is no
+        gradient; NaN and infinity carry through.
+
+    >>> qgn([torch.tensor([3.0]), torch.tensor([0.0, 4.0])])
+    tensor(5., dtype=torch.float64)
+    """
+    flat = _flatten(gradients)
+    return torch.linalg.vector_norm(flat) if len(flat) else undefined(flat)
+
+
+def bpi(gradients: Gradients, *, per_component: bool = True) -> Tensor:
+    """Barren plateau indicator: the mean squared component of one step's gradient.
+
+    Args:
+        gradients: As for `qgn`.
+        per_component: False gives the squared norm, which grows with the number of parameters.
+
+    Returns:
+        A float64 scalar. NaN if there is no gradient; NaN and infinity carry through.
+
+    >>> bpi(torch.tensor([3.0, 4.0]))
+    tensor(12.5000, dtype=torch.float64)
+    """
+    flat = _flatten(gradients)
+    if not len(flat):
+        return undefined(flat)
+    return flat.dot(flat) / (len(flat) if per_component else 1)
+
+
+def _flatten(gradients: Gradients) -> Tensor:
+    if isinstance(gradients, Tensor | np.ndarray) or not isinstance(gradients, Iterable):
+        gradients = [gradients]
+    parts = [as_real(part, "gradients").flatten() for part in gradients if part is not None]
+    if len(parts) == 1:
+        return parts[0].double()
+    if not parts:
+        return torch.empty(0, dtype=torch.float64)
+    return torch.cat([part.to(parts[0].device, torch.float64) for part in parts])
