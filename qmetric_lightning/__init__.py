@@ -6,6 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from qmetric_lightning import functional as functional
     from qmetric_lightning import metrics as metrics
+    from qmetric_lightning.analysis.expressibility import (
+        entangling_capability as entangling_capability,
+    )
+    from qmetric_lightning.analysis.expressibility import expressibility_kl as expressibility_kl
+    from qmetric_lightning.analysis.expressibility import (
+        measure_expressibility as measure_expressibility,
+    )
     from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
     from qmetric_lightning.analysis.plateau import plateau_scan as plateau_scan
     from qmetric_lightning.callbacks import CircuitMonitor as CircuitMonitor
@@ -32,8 +39,11 @@ _HOMES = {
     "TrainingDynamicsMonitor": "callbacks",
     "accelerate": "layers.accelerated",
     "compare": "report.comparison",
+    "entangling_capability": "analysis.expressibility",
+    "expressibility_kl": "analysis.expressibility",
     "inspect_circuit": "analysis.inspection",
     "load_report": "report.storage",
+    "measure_expressibility": "analysis.expressibility",
     "plateau_scan": "analysis.plateau",
 }
 _SUBPACKAGES = ("functional", "metrics")
