@@ -71,7 +71,7 @@ class Evidence(_Record):
 
     epoch: int
     rows: int = 0
-    """The number of sampled inputs."""
+    """The number of sampled inputs; 0 for a layer that takes none."""
     input_range: tuple[Number, Number] | None = None
     """The smallest and the largest sampled input value."""
     input_spread: Number | None = None
@@ -86,11 +86,14 @@ class Evidence(_Record):
     """The outputs' relative standard deviation across rows."""
     sensitivity: Number | None = None
     """The outputs' relative RMS derivative by a weight, per radian, dead weights left out."""
+    typical_sensitivity: Number | None = None
+    """The same at random weights, which tells a flat landscape from a minimum."""
     weight_count: int | None = None
     dead_weights: list[str] = []
     """Weights that change no output, at the present weights or at random ones."""
     derivative: Number | None = None
-    """The exact RMS derivative of one output by one weight, in the outputs' own unit."""
+    """The exact RMS derivative of one output by one weight, in the outputs' own unit: at the
+    present weights or at random ones, whichever is larger."""
     derivative_noise: Number | None = None
     """The standard deviation of that derivative under the primitive's sampling; 0 if exact."""
     shots: int | None = None

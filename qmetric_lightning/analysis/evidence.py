@@ -1,0 +1,224 @@
+"""The measurements on a layer that only the findings need."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.circuit import LayerCircuit, Outcomes, OutputNoise
+from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
+from qmetric_lightning.report.record import Evidence
+from qmetric_lightning.simulator import compile_angles
+
+Program = Callable[[Tensor | None, Tensor | None], Tensor]
+
+# One backward pass with random signs estimates every weight's squared derivative at once. Four
+# such probes of a few rows give the order of magnitude, which is all that the rules use.
+_PROBES = 4
+_PROBE_ROWS = 4
+# Rounding in double precision leaves 1e-16; the flattest plateau that fits in memory, 1e-10.
+_DEAD_DERIVATIVE = 1e-13
+# The relative error of an output in bfloat16, the coarsest type that a layer may run in.
+_ROUNDING = 2.5e-3
+# Round upper ends for the suggested input range, and the turns that it may cover: less than one,
+# so that the two ends of the data stay apart.
+_RANGE_ENDS = (3, 2, 1, 0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001)
+_SUGGESTED_TURNS = 0.8
+
+
+def collect_evidence(
+    epoch: int,
+    inputs: Tensor,
+    outputs: Tensor | None,
+    weights: Tensor | None = None,
+    circuit: LayerCircuit | None = None,
+    noise: OutputNoise | None = None,
+    *,
+    program: Program | None = None,
+    seed: int = 0,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Evidence:
+    """Measure what the findings need to know about one layer, for `LayerRecord.evidence`.
+
+    Nothing is needed every epoch. Call this in the first measured epoch, and once more on the
+    last sample when training has ended. It costs one simulation of the sample and eight backward
+    passes of four rows, draws from no global generator, and works in inference mode. What the
+    simulator cannot do is left out of the result.
+
+    Args:
+        epoch: The epoch of the sample, from 1.
+        inputs: (rows, n_in), as they reached the layer; (1, 0) if it takes none.
+        outputs: (rows, ...), what the real layer returned for `inputs` at exactly `weights`.
+            None if the weights have changed since, as they do between training batches.
+        weights: (W,), in the order of ``circuit.weight_params``.
+        circuit: None for a layer that has none; then only the spreads are measured.
+        noise: The sampling noise of the layer's primitive.
+        program: ``circuit.compile_outputs()``, if it is at hand.
+    """
+    # Copies made outside inference mode can enter a backward pass.
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        inputs = _in_double(inputs)
+        real = None if outputs is None else _in_double(outputs).reshape(len(inputs), -1)
+        if not inputs.isfinite().all() or len(inputs) == 0:
+            return Evidence(epoch=epoch)
+        fields = _input_fields(inputs)
+        if real is not None and real.isfinite().all() and real.any():
+            fields["output_spread"] = _spread(real / _row_norm(real))
+        weights = _in_double(torch.empty(0) if weights is None else weights)
+        if circuit is not None and weights.isfinite().all():
+            with suppress(NotMeasurableError):
+                fields |= _angle_fields(circuit, inputs, weights)
+            with suppress(NotMeasurableError):
+                program = program or circuit.compile_outputs(memory_budget)
+                fields |= _output_fields(
+                    circuit, program, noise or OutputNoise(), inputs, real, weights, seed
+                )
+    return Evidence(epoch=epoch, **fields)
+
+
+def _in_double(values: Tensor) -> Tensor:
+    dense = values.detach().to_dense()
+    return dense.cpu().to(torch.float64, copy=True)
+
+
+def _input_fields(inputs: Tensor) -> dict[str, Any]:
+    if inputs.numel() == 0:
+        return {}
+    return {
+        "rows": len(inputs),
+        "input_range": (inputs.min().item(), inputs.max().item()),
+        "input_spread": inputs.std(0, correction=0).max().item(),
+    }
+
+
+def _angle_fields(circuit: LayerCircuit, inputs: Tensor, weights: Tensor) -> dict[str, Any]:
+    if inputs.numel() == 0:
+        return {}
+    angles_of = compile_angles(circuit.circuit, circuit.input_params, circuit.weight_params)
+    turns = angles_of(inputs, weights) / math.tau
+    if turns.numel() == 0 or not turns.isfinite().all():
+        return {}
+    low, high = turns.quantile(turns.new_tensor([0.05, 0.95]), dim=0)
+    fields: dict[str, Any] = {
+        "angle_span": _widest_span(turns),
+        "central_angle_span": (high - low).max().item(),
+    }
+    if fields["angle_span"] > 1:
+        shifted = inputs - inputs.amin(0)
+        unit = (shifted / shifted.amax(0)).nan_to_num()
+        for end in _RANGE_ENDS:
+            if _widest_span(angles_of(end * unit, weights) / math.tau) <= _SUGGESTED_TURNS:
+                return fields | {"suggested_input_range": (0.0, end)}
+    return fields
+
+
+def _widest_span(turns: Tensor) -> float:
+    return (turns.amax(0) - turns.amin(0)).max().item()
+
+
+def _output_fields(
+    circuit: LayerCircuit,
+    program: Program,
+    noise: OutputNoise,
+    inputs: Tensor,
+    real: Tensor | None,
+    weights: Tensor,
+    seed: int,
+) -> dict[str, Any]:
+    with torch.no_grad():
+        exact = program(inputs, weights).reshape(len(inputs), -1)
+    if not exact.isfinite().all():
+        return {}
+    size, one_shot = _size_and_shot_deviation(circuit, exact)
+    deviation = one_shot / math.sqrt(noise.shots) if noise.shots else noise.precision
+    fields: dict[str, Any] = {
+        "output_spread": _spread(exact / size),
+        "derivative_noise": deviation / math.sqrt(2),  # half the difference of two shifted runs
+        "shots": noise.shots or (max(1, round(deviation**-2)) if deviation else None),
+        "device_noise": noise.device,
+    }
+    if real is not None and real.shape == exact.shape and real.isfinite().all():
+        rounding = _ROUNDING * max(_rms(exact), _rms(size) / math.sqrt(exact.shape[1]))
+        fields["output_error"] = _rms(real - exact)
+        fields["explained_error"] = math.hypot(deviation, rounding)
+    if len(weights):
+        fields |= _weight_fields(circuit, program, inputs, weights, size, seed)
+    return fields
+
+
+def _size_and_shot_deviation(circuit: LayerCircuit, exact: Tensor) -> tuple[Tensor, float]:
+    """The size that each output column can have, and an output's RMS deviation in one shot."""
+    if isinstance(circuit.readout, Outcomes):
+        # Probabilities shrink as outcomes multiply, so they are set against their own length.
+        variance = (exact * (1 - exact)).clamp(min=0).mean()
+        return _row_norm(exact).expand(exact.shape[1]), variance.sqrt().item()
+    sizes, variances = [], []
+    for observable in circuit.readout:
+        is_constant = ~(observable.paulis.x | observable.paulis.z).any(axis=1)
+        coefficients = abs(observable.coeffs[~is_constant])
+        sizes.append(float(coefficients.sum()) or 1.0)
+        variances.append(float((coefficients**2).sum()))
+    return exact.new_tensor(sizes), math.sqrt(sum(variances) / len(variances))
+
+
+def _weight_fields(
+    circuit: LayerCircuit,
+    program: Program,
+    inputs: Tensor,
+    weights: Tensor,
+    size: Tensor,
+    seed: int,
+) -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(seed)
+    present, typical = torch.zeros_like(weights), torch.zeros_like(weights)
+    for _ in range(_PROBES):
+        rows = inputs[torch.randperm(len(inputs), generator=generator)[:_PROBE_ROWS]]
+        drawn = math.tau * torch.rand(len(weights), generator=generator, dtype=torch.float64)
+        present += _squared_derivatives(program, rows, weights, size, generator) / _PROBES
+        typical += _squared_derivatives(program, rows, drawn, size, generator) / _PROBES
+    if not (present + typical).isfinite().all():
+        return {}
+    is_dead = (present + typical).sqrt() < _DEAD_DERIVATIVE
+    names = [str(parameter) for parameter in circuit.weight_params]
+    fields: dict[str, Any] = {
+        "weight_count": len(names),
+        "dead_weights": [name for name, dead in zip(names, is_dead, strict=True) if dead],
+    }
+    if is_dead.all():
+        return fields
+    sensitivity, typical_sensitivity = (_rms(each[~is_dead].sqrt()) for each in (present, typical))
+    return fields | {
+        "sensitivity": sensitivity,
+        "typical_sensitivity": typical_sensitivity,
+        "derivative": max(sensitivity, typical_sensitivity) * _rms(size) / math.sqrt(len(size)),
+    }
+
+
+def _squared_derivatives(
+    program: Program, rows: Tensor, weights: Tensor, size: Tensor, generator: torch.Generator
+) -> Tensor:
+    """An unbiased estimate of each weight's squared derivative, summed over a row's outputs."""
+    weights = weights.clone().requires_grad_()
+    with torch.enable_grad():
+        relative = program(rows, weights).reshape(len(rows), -1) / size
+        if not relative.requires_grad:  # no weight lies in the light cone
+            return torch.zeros_like(weights)
+        signs = 2.0 * torch.randint(2, relative.shape, generator=generator) - 1
+        (gradient,) = torch.autograd.grad((signs * relative).sum(), weights, materialize_grads=True)
+    return gradient**2 / len(rows)
+
+
+def _spread(relative: Tensor) -> float:
+    return relative.std(0, correction=0).norm().item()
+
+
+def _row_norm(values: Tensor) -> Tensor:
+    return values.square().sum(1).mean().sqrt()
+
+
+def _rms(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()
