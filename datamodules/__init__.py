@@ -1,0 +1,5 @@
+"""MNIST digits reduced to a few principal components, for the bundled models."""
+
+from .mnist import MNISTDataModule
+
+__all__ = ["MNISTDataModule"]
