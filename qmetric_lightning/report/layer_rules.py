@@ -45,7 +45,8 @@ def encoding_wraps(report: Report, name: str) -> Finding | None:
         low, high = evidence.suggested_input_range
         message += f"Scale each input of the circuit to [{low:g}, {high:g}]: "
         if report.run and "input_range" in report.run.data_hyperparameters:
-            message += f"add --data.input_range [{low:g},{high:g}] to the command."
+            # Quoted, because zsh takes bare brackets for a file pattern.
+            message += f'add --data.input_range "[{low:g},{high:g}]" to the command.'
         else:
             message += (
                 f"use MinMaxScaler(({low:g}, {high:g})) on the data, or {high:g} * "
@@ -111,8 +112,9 @@ def collapsed_features(report: Report, name: str) -> Finding | None:
     # An angle that covers a twentieth of a turn would move a responsive output well enough.
     if evidence.input_spread == 0 or (evidence.angle_span or 1.0) < 0.05:
         message += (
-            f"The inputs hardly vary themselves (standard deviation {evidence.input_spread or 0:.2g}"
-            "). Scale them up, and look for dead ReLUs or a saturated activation before the circuit."
+            "The inputs hardly vary themselves (standard deviation "
+            f"{evidence.input_spread or 0:.2g}). Scale them up, and look for dead ReLUs or a "
+            "saturated activation before the circuit."
         )
     else:
         message += (

@@ -205,3 +205,9 @@ class Report(_Record):
     def layer_key(self, key: str, layer: str) -> str:
         """The key under which one layer's metric is kept."""
         return f"{key}/{layer}" if len(self.layers) > 1 else key
+
+    def _repr_html_(self) -> str:
+        """The HTML page, for Jupyter."""
+        from qmetric_lightning.report.html import notebook_html
+
+        return notebook_html(self)

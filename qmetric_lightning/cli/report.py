@@ -1,0 +1,31 @@
+"""`qmetric report RUN`: print a saved run's summary and rebuild its HTML page."""
+
+from pathlib import Path
+
+from qmetric_lightning.cli.main import COMMANDS, CommandParser
+
+
+def run(argv: list[str]) -> None:
+    """Run the command with the arguments that follow its name."""
+    parser = CommandParser(prog="qmetric report", description=COMMANDS["report"])
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder or its qmetric.json")
+    parser.add_argument(
+        "--html",
+        type=Path,
+        metavar="FILE",
+        help="where to write the page (default: beside the JSON)",
+    )
+    options = parser.parse_args(argv)
+
+    # After parsing, so that --help answers at once.
+    from qmetric_lightning.report.html import write_html
+    from qmetric_lightning.report.storage import find_report, load_report
+    from qmetric_lightning.report.terminal import print_report
+
+    source = find_report(options.run)
+    page = options.html or source.with_suffix(".html")
+    if page.is_dir() or (page.exists() and page.samefile(source)) or page.suffix == ".json":
+        raise ValueError(f"The page cannot replace {page}. Give --html a name such as report.html.")
+    report = load_report(source)
+    print_report(report)
+    print(f"Wrote {write_html(report, page)}")

@@ -1,0 +1,217 @@
+"""A report's figures, drawn from the saved record alone."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qmetric_lightning.report.picture import COLORS, Picture, draw_picture
+from qmetric_lightning.report.progress import finite_curve
+from qmetric_lightning.report.record import LayerRecord, Report
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.cm import ScalarMappable
+
+_Chart = tuple[str, str, str, Callable[["Axes"], None]]
+_Curves = dict[str, dict[int, float]]
+
+_MOST_LABELS = 12
+_MOST_COMPONENTS = 16
+_GRADIENT_DECADES = 6
+
+_CAPTIONS = {
+    "loss": "Both should fall. A validation loss that turns upward is overfitting.",
+    "score": "TEI counts the epochs until this curve first reaches the dashed target.",
+    "gradient": "Healthy gradients shrink after the loss has fallen. On a plateau they are tiny "
+    "from the first epoch.",
+    "entanglement": "Mean EEE over the sampled inputs. At 0, the two parts of the register are "
+    "independent.",
+    "gradient_by_parameter": "Each weight's RMS gradient. A row that is dark throughout is a "
+    "weight that does not learn.",
+    "spectrum": "How the features' variance divides among principal components. One tall bar "
+    "means that the samples lie on a line.",
+    "projection": "The sampled inputs on the features' first two principal components. Classes "
+    "that separate here are easy for the layers that follow.",
+    "pairwise_qmi": "The correlation that each pair of qubits shares, from 0 (none) to 2 bits (a "
+    "Bell pair).",
+}
+
+
+def draw_figures(report: Report) -> dict[str, Picture]:
+    """Every figure that the report has data for, by a name fit for a TensorBoard tag.
+
+    Drawing is the costly part: pass the result on to `write_html`.
+    """
+    return {
+        name: draw_picture(title, _CAPTIONS[kind], draw)
+        for name, kind, title, draw in _charts(report)
+    }
+
+
+def _charts(report: Report) -> Iterator[_Chart]:
+    run = report.run
+    if losses := _curves(report, {"training": "train_loss", "validation": "val_loss"}):
+        yield "loss", "loss", "Loss", partial(_draw_curves, losses, "loss")
+    if run and run.score_key and (score := _curves(report, {"": run.score_key})):
+        draw = partial(_draw_score, score, run.score_key, run.score_threshold)
+        yield "score", "score", "Score", draw
+    if norms := _curves_by_layer(report, "qgn"):
+        yield "gradient", "gradient", "Quantum gradient norm", partial(_draw_norms, norms)
+    if entropies := _curves_by_layer(report, "eee"):
+        draw = partial(_draw_entanglement, entropies)
+        yield "entanglement", "entanglement", "Entanglement over training", draw
+    for name, layer in report.layers.items():
+        suffix = f": {name}" if len(report.layers) > 1 else ""
+        has_gradients = any(0 < value < math.inf for row in layer.gradient_rms for value in row)
+        for kind, title, has_data, draw_layer in (
+            ("gradient_by_parameter", "Gradient by parameter", has_gradients, _draw_gradients),
+            ("spectrum", "Feature spectrum", bool(layer.spectrum), _draw_spectrum),
+            ("projection", "Feature projection", bool(layer.projection), _draw_projection),
+            ("pairwise_qmi", "Pairwise QMI", len(layer.pairwise_qmi) > 1, _draw_qmi),
+        ):
+            if has_data:
+                yield report.layer_key(kind, name), kind, title + suffix, partial(draw_layer, layer)
+
+
+def _curves(report: Report, keys: dict[str, str]) -> _Curves:
+    return {label: curve for label, key in keys.items() if (curve := finite_curve(report, key))}
+
+
+def _curves_by_layer(report: Report, key: str) -> _Curves:
+    by_layer = _curves(report, {name: f"{key}/{name}" for name in report.layers})
+    return by_layer or _curves(report, {"": key})
+
+
+def _draw_curves(curves: _Curves, label: str, axes: "Axes") -> None:
+    lines = [
+        axes.plot(list(curve), list(curve.values()), marker="." if len(curve) < 16 else "")[0]
+        for curve in curves.values()
+    ]
+    if any(curves):
+        _legend(axes, lines, list(curves))
+    axes.set(xlabel="epoch", ylabel=label)
+    axes.locator_params("x", integer=True, min_n_ticks=1, nbins=7, steps=[1, 2, 5, 10])
+    axes.locator_params("y", nbins=5)
+    axes.grid(axis="y")
+
+
+def _draw_score(curves: _Curves, label: str, threshold: float | None, axes: "Axes") -> None:
+    _draw_curves(curves, label, axes)
+    if threshold is not None and math.isfinite(threshold):
+        axes.axhline(threshold, color=COLORS[-1], linestyle="--", linewidth=1)
+
+
+def _draw_norms(curves: _Curves, axes: "Axes") -> None:
+    values = [value for curve in curves.values() for value in curve.values()]
+    if not 0 < 100 * min(values) < max(values):
+        _draw_curves(curves, "QGN", axes)
+        axes.set_ylim(bottom=0)
+        return
+    # Logarithms on a linear axis: a log axis would load matplotlib's slow formula typesetter.
+    logarithms = {
+        label: {epoch: math.log10(value) for epoch, value in curve.items()}
+        for label, curve in curves.items()
+    }
+    _draw_curves(logarithms, "log₁₀ QGN", axes)
+
+
+def _draw_entanglement(curves: _Curves, axes: "Axes") -> None:
+    _draw_curves(curves, "EEE (bits)", axes)
+    axes.set_ylim(-0.02, 1.05 * max(1.0, *(max(curve.values()) for curve in curves.values())))
+
+
+def _draw_gradients(layer: LayerRecord, axes: "Axes") -> None:
+    gradients = np.ma.masked_invalid(layer.gradient_rms).T
+    floor = gradients.max() / 10**_GRADIENT_DECADES
+    _draw_map(np.ma.log10(gradients.clip(min=floor)), "log₁₀ RMS gradient", axes)
+    axes.set_xticks(*_spaced_labels(layer.gradient_epochs, 6))
+    # The end of a long name holds the index.
+    names = [name if len(name) <= 10 else f"…{name[-9:]}" for name in layer.weight_names]
+    axes.set_yticks(*_spaced_labels(names, _MOST_LABELS), fontsize=7.5)
+    axes.set_xlabel("epoch")
+
+
+def _draw_qmi(layer: LayerRecord, axes: "Axes") -> None:
+    qubits = len(layer.pairwise_qmi)
+    matrix = np.ma.masked_invalid(np.where(np.eye(qubits), np.nan, layer.pairwise_qmi))
+    top = max(1.0, matrix.filled(0).max())
+    _draw_map(matrix, "QMI (bits)", axes, vmin=0, vmax=top, cmap="Blues")
+    axes.set_xticks(*_spaced_labels(range(qubits), _MOST_LABELS))
+    axes.set_yticks(*_spaced_labels(range(qubits), _MOST_LABELS))
+    axes.set(xlabel="qubit", ylabel="qubit")
+    if qubits <= 6:
+        for row, column in np.argwhere(~np.ma.getmaskarray(matrix)):
+            value = matrix[row, column]
+            color = "white" if value > 0.6 * top else "black"
+            axes.text(column, row, f"{abs(value):.2f}", ha="center", va="center", color=color)
+
+
+def _draw_map(
+    values: np.ndarray,
+    label: str,
+    axes: "Axes",
+    vmin: float | None = None,
+    vmax: float | None = None,
+    cmap: str = "viridis",
+) -> None:
+    image = axes.imshow(values, cmap, aspect="auto", interpolation="nearest", vmin=vmin, vmax=vmax)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+    _color_bar(axes, image, label)
+
+
+def _draw_spectrum(layer: LayerRecord, axes: "Axes") -> None:
+    shares = np.array(layer.spectrum[:_MOST_COMPONENTS])
+    components = np.arange(1, len(shares) + 1)
+    bars = axes.bar(components, shares)
+    (line,) = axes.plot(components, shares.cumsum(), color=COLORS[1], marker=".")
+    _legend(axes, [bars, line], ["share", "cumulative"])
+    axes.set(xlabel="principal component", ylabel="share of variance", ylim=(0, 1.05))
+    axes.set_xlim(0.4, max(len(shares), 4) + 0.6)
+    axes.locator_params("x", integer=True)
+    axes.grid(axis="y")
+
+
+def _draw_projection(layer: LayerRecord, axes: "Axes") -> None:
+    points, labels = np.array(layer.projection), np.array(layer.projection_labels)
+    classes = np.unique(labels)
+    if not len(classes):
+        axes.scatter(*points.T, s=14, alpha=0.75, linewidths=0)
+    elif len(classes) <= len(COLORS):
+        dots = [axes.scatter(*points[labels == c].T, s=14, alpha=0.75, lw=0) for c in classes]
+        _legend(axes, dots, [f"{c:g}" if len(classes) > 3 else f"target {c:g}" for c in classes])
+    else:
+        _color_bar(axes, axes.scatter(*points.T, c=labels, s=14, linewidths=0), "target")
+    axes.set(xlabel="component 1", ylabel="component 2")
+    axes.locator_params(nbins=5)
+
+
+def _legend(axes: "Axes", artists: Sequence, labels: Sequence[str]) -> None:
+    """Above the axes, where it hides no data and needs no search for a free place."""
+    axes.legend(
+        artists,
+        labels,
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=len(labels),
+        borderaxespad=0,
+        columnspacing=1.0,
+        handlelength=1.2,
+        handletextpad=0.4,
+    )
+
+
+def _color_bar(axes: "Axes", colored: "ScalarMappable", label: str) -> None:
+    left, bottom, width, height = axes.get_position().bounds
+    axes.set_position((left, bottom, width - 0.16, height))
+    bar = axes.figure.colorbar(colored, cax=axes.inset_axes((1.04, 0, 0.04, 1)), label=label)
+    bar.ax.locator_params(nbins=5)
+    bar.ax.spines[:].set_visible(False)
+
+
+def _spaced_labels(labels: Sequence[object], most: int) -> tuple[range, list[str]]:
+    places = range(0, len(labels), math.ceil(len(labels) / most))
+    return places, [str(labels[place]) for place in places]
