@@ -1,0 +1,26 @@
+"""Compiles a Qiskit circuit into a batched, differentiable torch program.
+
+The path: `instructions` opens nested gates, `gates` lowers them to a few kinds, `light_cone` drops
+those that cannot reach the readout, `schedule` groups the rest into stages (`blocks`, `phases`,
+`permutations`), and `executor` runs the stages forward and, for gradients, backward.
+"""
+
+from qmetric_lightning.simulator.instructions import flatten, logical_qubits, measured_qubits
+from qmetric_lightning.simulator.program import (
+    Program,
+    compile_angles,
+    compile_expectations,
+    compile_probabilities,
+    compile_states,
+)
+
+__all__ = [
+    "Program",
+    "compile_angles",
+    "compile_expectations",
+    "compile_probabilities",
+    "compile_states",
+    "flatten",
+    "logical_qubits",
+    "measured_qubits",
+]

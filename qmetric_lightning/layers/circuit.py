@@ -1,0 +1,93 @@
+"""What a quantum layer computes, whichever framework it was written in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from qiskit.circuit import Parameter, QuantumCircuit
+from qiskit.quantum_info import SparsePauliOp
+from torch import Tensor
+
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
+from qmetric_lightning.simulator import Program, compile_expectations, compile_probabilities
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """A layer whose outputs are the probabilities of measurement outcomes.
+
+    Args:
+        qubits: The measured qubits. Bit `i` of an outcome is the value of `qubits[i]`.
+        columns: For each outcome, the flat output column that it adds to. By default its own.
+        shape: The shape of one sample's output. By default one column per outcome.
+    """
+
+    qubits: Sequence[int]
+    columns: Sequence[int] | None = None
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class OutputNoise:
+    """How a layer's real outputs differ from its circuit's exact ones.
+
+    Args:
+        precision: The standard deviation of an estimated expectation value.
+        shots: The samples behind each estimated distribution.
+        device: Why the outputs may be biased: a noise model, hardware or an unknown primitive.
+    """
+
+    precision: float = 0.0
+    shots: int | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerCircuit:
+    """A layer's circuit, the meaning of its parameters, and what is read from its final state."""
+
+    circuit: QuantumCircuit
+    input_params: Sequence[Parameter]
+    weight_params: Sequence[Parameter]
+    readout: Sequence[SparsePauliOp] | Outcomes
+
+    def compile_outputs(
+        self, memory_budget: int = DEFAULT_MEMORY_BUDGET
+    ) -> Callable[[Tensor | None, Tensor | None], Tensor]:
+        """The exact outputs, `(rows, *shape)`, of inputs `(rows, inputs)` and flat weights."""
+        circuit = self.circuit, self.input_params, self.weight_params
+        if not isinstance(self.readout, Outcomes):
+            return compile_expectations(
+                *circuit, observables=self.readout, memory_budget=memory_budget
+            )
+        probabilities = compile_probabilities(
+            *circuit, qubits=self.readout.qubits, memory_budget=memory_budget
+        )
+        return _InterpretedOutcomes(probabilities, self.readout, memory_budget)
+
+
+class _InterpretedOutcomes:
+    def __init__(self, probabilities: Program, outcomes: Outcomes, memory_budget: int) -> None:
+        own_columns = torch.arange(2 ** len(outcomes.qubits))
+        columns = own_columns if outcomes.columns is None else torch.tensor(list(outcomes.columns))
+        self.probabilities = probabilities
+        self.shape = outcomes.shape or (int(columns.max()) + 1,)
+        self.width = prod(self.shape)
+        require_memory(8 * self.width, memory_budget, f"An output of shape {self.shape}")
+        if len(columns) != len(own_columns) or columns.min() < 0 or columns.max() >= self.width:
+            raise UnsupportedCircuitError(
+                f"Each of the {len(own_columns)} outcomes needs a column within the output shape "
+                f"{self.shape}, but {len(columns)} columns from {int(columns.min())} to "
+                f"{int(columns.max())} were given."
+            )
+        is_identity = self.width == len(columns) and torch.equal(columns, own_columns)
+        self.columns = None if is_identity else columns
+
+    def __call__(self, inputs: Tensor | None, weights: Tensor | None) -> Tensor:
+        outputs = self.probabilities(inputs, weights)
+        if self.columns is not None:
+            totals = outputs.new_zeros(len(outputs), self.width)
+            outputs = totals.index_add(1, self.columns.to(outputs.device), outputs)
+        return outputs.unflatten(1, self.shape)

@@ -1,0 +1,177 @@
+"""Evaluates all of a circuit's parameter expressions in a few tensor operations.
+
+An expression is a linear form over *terms*: the parameters, and the results of the nonlinear
+operations in it. Operations of one kind and depth are evaluated together.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from qiskit.circuit import Parameter, ParameterExpression
+from torch import Tensor
+
+from qmetric_lightning.errors import UnsupportedCircuitError
+
+Form = dict[int, float]
+"""The coefficient of each term, by the term's index."""
+
+ONE = -1
+"""The key of a form's constant."""
+
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    sympy.Abs: torch.abs,
+    sympy.acos: torch.acos,
+    sympy.asin: torch.asin,
+    sympy.atan: torch.atan,
+    sympy.cos: torch.cos,
+    sympy.exp: torch.exp,
+    sympy.log: torch.log,
+    sympy.sign: torch.sign,
+    sympy.sin: torch.sin,
+    sympy.tan: torch.tan,
+    sympy.Pow: torch.pow,
+}
+# A sparse product costs more per call, and wins beyond this many entries.
+_LARGEST_DENSE_MAP = 2**16
+
+
+def combine(parts: Iterable[tuple[float, Form]]) -> Form:
+    """The weighted sum of forms."""
+    total: Form = defaultdict(float)
+    for weight, form in parts:
+        for term, coefficient in form.items():
+            total[term] += weight * coefficient
+    return dict(total)
+
+
+class LinearMap:
+    """The values of `forms`, `(forms, rows)`, from the terms' values `(terms, rows)` in float64."""
+
+    def __init__(self, forms: Sequence[Form], columns: Sequence[int], device: torch.device) -> None:
+        column = {term: at for at, term in enumerate(columns)}
+        entries = [
+            (row, column[term], coefficient)
+            for row, form in enumerate(forms)
+            for term, coefficient in form.items()
+            if term != ONE and coefficient
+        ]
+        table = torch.tensor(entries, dtype=torch.float64, device=device).reshape(-1, 3).T
+        shape = (len(forms), len(columns))
+        matrix = torch.sparse_coo_tensor(table[:2].long(), table[2], shape, check_invariants=False)
+        is_small = len(forms) * len(columns) <= _LARGEST_DENSE_MAP
+        self.matrix, self.transposed = (
+            side.to_dense() if is_small else side.coalesce() for side in (matrix, matrix.t())
+        )
+        self.constants = table.new_tensor([form.get(ONE, 0.0) for form in forms])[:, None]
+
+    def __call__(self, terms: Tensor) -> Tensor:
+        return torch.addmm(self.constants, self.matrix, terms)
+
+
+class Terms:
+    """The terms of the expressions seen so far, over the given parameters."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._parameters = {parameter.name: at for at, parameter in enumerate(parameters)}
+        self._depths = [0] * len(parameters)
+        self._known: dict[Any, Form] = {}
+        # (depth, function, its constant arguments) -> each term's index and arguments.
+        self._operations: dict[tuple[int, Any, tuple[float, ...]], dict[int, list[Form]]] = {}
+        self._maps: dict[torch.device, list[tuple[Any, tuple[float, ...], list[LinearMap]]]] = {}
+
+    def form(self, expression: ParameterExpression | complex) -> Form:
+        """The expression as a linear form, adding the terms that it needs."""
+        if isinstance(expression, Parameter):
+            return {self._parameters[expression.name]: 1.0}
+        if isinstance(expression, ParameterExpression):
+            return self._affine(expression) or self._parse(expression.sympify())
+        return self._parse(sympy.sympify(expression))
+
+    def _affine(self, expression: ParameterExpression) -> Form | None:
+        """The common case, many times faster than through SymPy."""
+        try:
+            slopes = {p: expression.gradient(p) for p in expression.parameters}
+        except RuntimeError:  # Qiskit has no derivative of sign()
+            return None
+        if not all(isinstance(slope, int | float) for slope in slopes.values()):
+            return None
+        constant = expression.bind_all(dict.fromkeys(slopes, 0.0))
+        if not isinstance(constant, int | float):
+            return None
+        return {ONE: constant} | {self._parameters[p.name]: slope for p, slope in slopes.items()}
+
+    def _parse(self, node: Any) -> Form:
+        if node not in self._known:
+            self._known[node] = self._parse_new(node)
+        return self._known[node]
+
+    def _parse_new(self, node: Any) -> Form:
+        if node.is_Symbol:
+            return {self._parameters[node.name]: 1.0}
+        if node.is_number and node.is_real:
+            return {ONE: float(node)}
+        if node.is_Add:
+            return combine((1.0, self._parse(part)) for part in node.args)
+        if node.is_Mul:
+            return reduce(self._multiply, map(self._parse, node.args))
+        if node.func in (sympy.conjugate, sympy.re):  # parameters are real
+            return self._parse(node.args[0])
+        if node.is_Pow and node.exp.is_number and node.exp.is_real:
+            # As a tensor, the exponent's own gradient would be NaN for a negative base.
+            return self._apply(torch.pow, [self._parse(node.base)], (float(node.exp),))
+        if node.func in _FUNCTIONS:
+            return self._apply(_FUNCTIONS[node.func], [self._parse(part) for part in node.args])
+        raise UnsupportedCircuitError(
+            f"A gate's parameter contains {node}, which is not a real function that the simulator "
+            "knows. Compute it in torch and pass it as an input."
+        )
+
+    def _multiply(self, left: Form, right: Form) -> Form:
+        for factor, other in ((left, right), (right, left)):
+            if factor.keys() == {ONE}:
+                return combine([(factor[ONE], other)])
+        return self._apply(torch.mul, [left, right])
+
+    def _apply(self, function: Any, operands: list[Form], fixed: tuple[float, ...] = ()) -> Form:
+        depth = 1 + max(self._depths[term] for form in operands for term in form if term != ONE)
+        term = len(self._depths)
+        self._depths.append(depth)
+        self._operations.setdefault((depth, function, fixed), {})[term] = operands
+        return {term: 1.0}
+
+    def _batches(self) -> list[tuple[tuple[int, Any, tuple[float, ...]], dict[int, list[Form]]]]:
+        return sorted(self._operations.items(), key=lambda batch: batch[0][0])
+
+    def linear_map(self, forms: Sequence[Form], device: torch.device) -> LinearMap:
+        """The map from `evaluate`'s result, transposed, to the values of `forms`."""
+        return LinearMap(forms, self._columns(), device)
+
+    def _columns(self) -> list[int]:
+        computed = (term for _, terms in self._batches() for term in terms)
+        return [*range(len(self._parameters)), *computed]
+
+    def evaluate(self, parameters: Tensor) -> Tensor:
+        """All terms, `(..., terms)`, from the parameters' values, `(rows, n)` or `(n,)`."""
+        if not self._operations:
+            return parameters
+        values = torch.atleast_2d(parameters).double().T
+        for function, fixed, operands in self._maps_on(parameters.device):
+            values = torch.cat([values, function(*[linear(values) for linear in operands], *fixed)])
+        return values.T if parameters.ndim == 2 else values[:, 0]
+
+    def _maps_on(self, device: torch.device) -> list[Any]:
+        if device not in self._maps:
+            columns, known, maps = self._columns(), len(self._parameters), []
+            # Autograd saves these tensors, which it may not if they were made in inference mode.
+            with torch.inference_mode(False):
+                for (_, function, fixed), terms in self._batches():
+                    operands = zip(*terms.values(), strict=True)
+                    linear = [LinearMap(forms, columns[:known], device) for forms in operands]
+                    maps.append((function, fixed, linear))
+                    known += len(terms)
+            self._maps[device] = maps
+        return self._maps[device]

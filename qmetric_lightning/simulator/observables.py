@@ -1,0 +1,96 @@
+"""Divides observables among simulations: one for all, or one for each small light cone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from qiskit.circuit import Parameter
+from qiskit.quantum_info import SparsePauliOp
+
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.simulator.gates import Amplitudes, Gate
+from qmetric_lightning.simulator.light_cone import light_cone
+from qmetric_lightning.simulator.readouts import Expectations, PauliTerm
+from qmetric_lightning.simulator.simulation import Simulation
+
+# A simulation's fixed cost is about that of this many amplitudes in each row.
+_OVERHEAD_AMPLITUDES = 2**8
+
+
+class _Term(NamedTuple):
+    observable: int
+    paulis: dict[int, str]
+    coefficient: float
+
+
+def expectation_simulations(
+    gates: Sequence[Gate | Amplitudes],
+    inputs: Sequence[Parameter],
+    weights: Sequence[Parameter],
+    observables: Sequence[SparsePauliOp],
+    memory_budget: int,
+) -> list[Simulation]:
+    """Simulations whose results add up to the observables' expectation values."""
+    simulations = []
+    for terms in _divide(gates, _terms(observables)):
+        cone = _cone(gates, terms)
+        qubits = sorted(_qubits(cone, terms))
+        masked = [
+            PauliTerm(
+                term.observable,
+                sum(1 << qubits.index(q) for q, pauli in term.paulis.items() if pauli in "XY"),
+                sum(1 << qubits.index(q) for q, pauli in term.paulis.items() if pauli in "YZ"),
+                term.coefficient,
+            )
+            for term in terms
+        ]
+        tables = {(term.group, term.observable) for term in masked}
+        table_bytes = 16 * len(tables) + 8 * len({term.group for term in masked})
+        readout = partial(Expectations, masked, len(observables))
+        simulations.append(
+            Simulation(cone, inputs, weights, qubits, readout, memory_budget, table_bytes)
+        )
+    return simulations
+
+
+def _terms(observables: Sequence[SparsePauliOp]) -> list[_Term]:
+    terms = []
+    for number, observable in enumerate(observables):
+        if observable.coeffs.dtype == object:
+            raise UnsupportedCircuitError(
+                f"Observable {number} has parameters in its coefficients. Bind them first."
+            )
+        for labels, qubits, coefficient in observable.simplify(atol=0, rtol=0).to_sparse_list():
+            if abs(coefficient.imag) > 1e-8 * abs(observable.coeffs).max():
+                raise UnsupportedCircuitError(
+                    f"Observable {number} is not Hermitian: {labels} has coefficient {coefficient}."
+                )
+            terms.append(_Term(number, dict(zip(qubits, labels, strict=True)), coefficient.real))
+    return terms
+
+
+def _cone(gates: Sequence[Gate | Amplitudes], terms: Sequence[_Term]) -> list[Gate | Amplitudes]:
+    paulis = [item for term in terms for item in term.paulis.items()]
+    return light_cone(
+        gates,
+        diagonal=(qubit for qubit, pauli in paulis if pauli == "Z"),
+        off_diagonal=(qubit for qubit, pauli in paulis if pauli != "Z"),
+    )
+
+
+def _qubits(cone: Sequence[Gate | Amplitudes], terms: Sequence[_Term]) -> frozenset[int]:
+    return frozenset().union(*(gate.qubits for gate in cone), *(term.paulis for term in terms))
+
+
+def _divide(gates: Sequence[Gate | Amplitudes], terms: list[_Term]) -> list[list[_Term]]:
+    def cost(qubits: frozenset[int]) -> int:
+        return 2 ** len(qubits) + _OVERHEAD_AMPLITUDES
+
+    together = cost(_qubits(_cone(gates, terms), terms))
+    by_cone: dict[frozenset[int], list[_Term]] = defaultdict(list)
+    for term in terms:
+        by_cone[_qubits(_cone(gates, [term]), [term])].append(term)
+        if sum(map(cost, by_cone)) >= together:
+            return [terms]
+    return list(by_cone.values())

@@ -1,0 +1,186 @@
+"""The simulator's entry points: a circuit goes in, and a function of inputs and weights comes out."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from qiskit.circuit import Parameter, QuantumCircuit
+from qiskit.quantum_info import SparsePauliOp
+from torch import Tensor
+
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
+from qmetric_lightning.simulator.gates import Amplitudes, Gate, Phase, lower
+from qmetric_lightning.simulator.instructions import logical_qubits
+from qmetric_lightning.simulator.light_cone import light_cone
+from qmetric_lightning.simulator.observables import expectation_simulations
+from qmetric_lightning.simulator.readouts import Probabilities, Readout, States
+from qmetric_lightning.simulator.simulation import ExpressionValues, Simulation
+from qmetric_lightning.simulator.stage import Precision
+
+
+class Program:
+    """Maps inputs `(rows, num_inputs)` and weights `(num_weights,)` to `(rows, width)`.
+
+    The rows share the weights; a parameter that differs between rows is an input. The result is in
+    double precision if an argument is, else in single, and can be differentiated once.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Callable[[Tensor, Tensor, torch.dtype], Tensor]],
+        num_inputs: int,
+        num_weights: int,
+        width: int,
+        memory_budget: int,
+        is_complex: bool = False,
+    ) -> None:
+        self.num_inputs, self.num_weights, self.width = num_inputs, num_weights, width
+        self._parts, self._memory_budget, self._is_complex = parts, memory_budget, is_complex
+
+    def __call__(self, inputs: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        if weights is None:
+            weights = torch.zeros(0, dtype=torch.float64) if inputs is None else inputs.new_zeros(0)
+        if inputs is None:
+            inputs = weights.new_zeros(1, 0)
+        if inputs.shape[1:] != (self.num_inputs,) or weights.shape != (self.num_weights,):
+            raise ValueError(
+                f"The circuit takes inputs of shape (rows, {self.num_inputs}) and weights of shape "
+                f"({self.num_weights},), but received {tuple(inputs.shape)} and "
+                f"{tuple(weights.shape)}."
+            )
+        device = inputs.device
+        if not (inputs.is_cpu or inputs.is_cuda):  # such as MPS, which has no float64
+            return self(inputs.cpu(), weights.cpu()).to(device)
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                return self(inputs, weights)
+        if weights.device != device:
+            weights = weights.to(device)
+        real = torch.float64 if torch.float64 in (inputs.dtype, weights.dtype) else torch.float32
+        dtype, rows = real.to_complex() if self._is_complex else real, inputs.shape[0]
+        if rows == 0:
+            return inputs.new_zeros(0, self.width, dtype=dtype)
+        needed = rows * self.width * dtype.itemsize
+        require_memory(needed, self._memory_budget, f"A result of {rows} × {self.width} values")
+        total = self._parts[0](inputs, weights, real)
+        for part in self._parts[1:]:
+            total = total + part(inputs, weights, real)
+        return total
+
+
+def compile_states(
+    circuit: QuantumCircuit,
+    input_params: Sequence[Parameter] = (),
+    weight_params: Sequence[Parameter] = (),
+    *,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Program:
+    """The final states of `logical_qubits(circuit)`, `(rows, 2**qubits)`, in Qiskit's order.
+
+    >>> from qiskit.circuit import Parameter, QuantumCircuit
+    >>> circuit, angle = QuantumCircuit(1), Parameter("angle")
+    >>> _ = circuit.ry(angle, 0)
+    >>> compile_states(circuit, [angle])(torch.tensor([[0.0], [torch.pi]])).abs().round()
+    tensor([[1., 0.],
+            [0., 1.]])
+    """
+    inputs, weights, gates = _lower(circuit, input_params, weight_params)
+    qubits = logical_qubits(circuit)
+    readout = partial(_of_lowest_qubits, States, len(qubits))
+    simulation = Simulation(gates, inputs, weights, qubits, readout, memory_budget)
+    program = Program(
+        [simulation], len(inputs), len(weights), 2 ** len(qubits), memory_budget, is_complex=True
+    )
+    if simulation.num_qubits > len(qubits):
+        arbitrary = torch.from_numpy(np.random.default_rng(0).random(len(inputs) + len(weights)))
+        state = program(arbitrary[None, : len(inputs)], arbitrary[len(inputs) :])
+        if torch.linalg.vector_norm(state) < 1 - 1e-9:
+            raise UnsupportedCircuitError(
+                "Qubits outside the circuit's layout do not end in |0⟩, so the layout's qubits "
+                "have no state of their own. Add all gates before transpiling."
+            )
+    return program
+
+
+def compile_probabilities(
+    circuit: QuantumCircuit,
+    input_params: Sequence[Parameter] = (),
+    weight_params: Sequence[Parameter] = (),
+    *,
+    qubits: Sequence[int] | None = None,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Program:
+    """The outcomes' probabilities, `(rows, 2**len(qubits))`. Bit `i` of one is `qubits[i]`."""
+    inputs, weights, gates = _lower(circuit, input_params, weight_params)
+    qubits = logical_qubits(circuit) if qubits is None else list(qubits)
+    if len(set(qubits).intersection(range(circuit.num_qubits))) < len(qubits):
+        raise ValueError(
+            f"qubits must be different indices below {circuit.num_qubits}, but are {qubits}."
+        )
+    readout = partial(_of_lowest_qubits, Probabilities, len(qubits))
+    cone = light_cone(gates, qubits)
+    simulation = Simulation(cone, inputs, weights, qubits, readout, memory_budget)
+    return Program([simulation], len(inputs), len(weights), 2 ** len(qubits), memory_budget)
+
+
+def compile_expectations(
+    circuit: QuantumCircuit,
+    input_params: Sequence[Parameter] = (),
+    weight_params: Sequence[Parameter] = (),
+    *,
+    observables: Sequence[SparsePauliOp],
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Program:
+    """The observables' expectation values, `(rows, len(observables))`."""
+    inputs, weights, gates = _lower(circuit, input_params, weight_params)
+    widths = {observable.num_qubits for observable in observables}
+    if widths != {circuit.num_qubits}:
+        raise UnsupportedCircuitError(
+            f"The circuit has {circuit.num_qubits} qubits, but its observables act on "
+            f"{sorted(widths)}. For a transpiled circuit, use observable.apply_layout(circuit.layout)."
+        )
+    parts = expectation_simulations(gates, inputs, weights, observables, memory_budget)
+    return Program(parts, len(inputs), len(weights), len(observables), memory_budget)
+
+
+def compile_angles(
+    circuit: QuantumCircuit,
+    input_params: Sequence[Parameter] = (),
+    weight_params: Sequence[Parameter] = (),
+) -> Program:
+    """The angle of each gate that depends on an input, `(rows, gates)`, in radians."""
+    inputs, weights, gates = _lower(circuit, input_params, weight_params)
+    angles = [g.angle for g in gates if isinstance(g, Phase) and g.per_row and g.qubits]
+    part = partial(_as_rows, ExpressionValues(angles, inputs, weights))
+    return Program([part], len(inputs), len(weights), len(angles), DEFAULT_MEMORY_BUDGET)
+
+
+def _lower(
+    circuit: QuantumCircuit, input_params: Sequence[Parameter], weight_params: Sequence[Parameter]
+) -> tuple[list[Parameter], list[Parameter], list[Gate | Amplitudes]]:
+    inputs, weights = list(input_params), list(weight_params)
+    listed = Counter(parameter.name for parameter in inputs + weights)
+    wrong = [parameter.name for parameter in circuit.parameters if parameter.name not in listed]
+    wrong += [name for name, count in listed.items() if count > 1]
+    if wrong:
+        raise ValueError(
+            "input_params and weight_params together must list each of the circuit's parameters "
+            f"once, which fails for {', '.join(wrong[:5])}{', …' if len(wrong) > 5 else ''}."
+        )
+    by_name = {parameter.name: parameter for parameter in circuit.parameters}
+    return inputs, weights, lower(circuit, {by_name.get(p.name, p) for p in inputs})
+
+
+def _of_lowest_qubits(
+    kind: Callable[[int], Readout], num_read: int, num_qubits: int, precision: Precision
+) -> Readout:
+    return kind(num_read)
+
+
+def _as_rows(
+    values: ExpressionValues, inputs: Tensor, weights: Tensor, real: torch.dtype
+) -> Tensor:
+    return values(inputs, weights).T.to(real)

@@ -1,0 +1,162 @@
+"""One state vector's worth of gates, prepared for any precision and device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from qiskit.circuit import Parameter, ParameterExpression
+from torch import Tensor
+
+from qmetric_lightning.memory import require_memory
+from qmetric_lightning.simulator.assembly import Assembly
+from qmetric_lightning.simulator.executor import WORKING_STATES, Executor
+from qmetric_lightning.simulator.expressions import LinearMap, Terms
+from qmetric_lightning.simulator.gates import Amplitudes, Gate, Phase
+from qmetric_lightning.simulator.readouts import Readout
+from qmetric_lightning.simulator.schedule import schedule
+from qmetric_lightning.simulator.stage import Precision
+
+
+class RowTerms(Terms):
+    """The terms of expressions that are evaluated for each row, weights included if any has one."""
+
+    def __init__(
+        self, expressions: Sequence[Any], inputs: Sequence[Parameter], weights: Sequence[Parameter]
+    ) -> None:
+        used = {p for expression in expressions for p in getattr(expression, "parameters", ())}
+        self._has_weights = not used.isdisjoint(weights)
+        super().__init__([*inputs, *weights] if self._has_weights else inputs)
+
+    def of(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        """`(rows, terms)`."""
+        if self._has_weights:
+            inputs = torch.cat([inputs, weights.expand(len(inputs), -1)], 1)
+        return self.evaluate(inputs)
+
+
+class ExpressionValues:
+    """The values of expressions, `(expressions, rows)`, in float64."""
+
+    def __init__(
+        self,
+        expressions: Sequence[ParameterExpression | complex],
+        inputs: Sequence[Parameter],
+        weights: Sequence[Parameter],
+    ) -> None:
+        self._terms = RowTerms(expressions, inputs, weights)
+        self._forms = [self._terms.form(expression) for expression in expressions]
+        self._maps: dict[torch.device, LinearMap] = {}
+
+    def __call__(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        if inputs.device not in self._maps:
+            with torch.inference_mode(False):
+                self._maps[inputs.device] = self._terms.linear_map(self._forms, inputs.device)
+        return self._maps[inputs.device](self._terms.of(inputs, weights).double().T)
+
+
+class Simulation:
+    """Runs `gates` and reads the result.
+
+    Args:
+        read_qubits: The circuit's qubits that become the state's lowest, in this order.
+        readout: Builds the readout, given the number of simulated qubits.
+        table_bytes: What the readout holds for each amplitude.
+    """
+
+    def __init__(
+        self,
+        gates: Sequence[Gate | Amplitudes],
+        inputs: Sequence[Parameter],
+        weights: Sequence[Parameter],
+        read_qubits: Sequence[int],
+        readout: Callable[[int, Precision], Readout],
+        memory_budget: int,
+        table_bytes: int = 0,
+    ) -> None:
+        others = {qubit for gate in gates for qubit in gate.qubits}.difference(read_qubits)
+        bit = {qubit: at for at, qubit in enumerate([*read_qubits, *sorted(others)])}
+        self.num_qubits = max(1, len(bit))
+        self._readout, self._memory_budget, self._table_bytes = readout, memory_budget, table_bytes
+        self._require_memory(torch.float32)
+
+        placed = [_place(gate, bit) for gate in gates]
+        encodings = [gate for gate in placed if isinstance(gate, Amplitudes)]
+        unitary = [gate for gate in placed if not isinstance(gate, Amplitudes)]
+        self._encodings = [ExpressionValues(gate.values, inputs, weights) for gate in encodings]
+        self._amplitude_rows = _amplitude_rows(encodings) if encodings else None
+
+        angles = [gate for gate in unitary if isinstance(gate, Phase) and gate.angle is not None]
+        per_row = [gate.angle for gate in angles if gate.per_row]
+        self._per_row, self._shared = RowTerms(per_row, inputs, weights), Terms(weights)
+        self._angles = {
+            gate: (self._per_row if gate.per_row else self._shared).form(gate.angle)
+            for gate in angles
+        }
+        self._rows_differ = bool(per_row or encodings)
+        self._plan = schedule(unitary, self.num_qubits)
+        self._executors: dict[tuple[torch.dtype, torch.device], Executor] = {}
+
+    def _require_memory(self, real: torch.dtype, stage_bytes: int = 0) -> None:
+        per_amplitude = WORKING_STATES * 2 * real.itemsize + self._table_bytes + stage_bytes
+        needed = 2**self.num_qubits * per_amplitude
+        require_memory(needed, self._memory_budget, f"Simulating {self.num_qubits} qubits")
+
+    def __call__(self, inputs: Tensor, weights: Tensor, real: torch.dtype) -> Tensor:
+        executor = self._executors.get((real, inputs.device)) or self._build(real, inputs.device)
+        rows = inputs.shape[0]
+        is_repeated = rows > 1 and not self._rows_differ
+        if is_repeated:
+            inputs = inputs[:1]
+        amplitudes = None
+        for encoding in self._encodings:
+            values = encoding(inputs, weights)
+            values = values / torch.linalg.vector_norm(values, dim=0)
+            amplitudes = (
+                values if amplitudes is None else (values[:, None] * amplitudes).flatten(0, 1)
+            )
+        terms = self._per_row.of(inputs, weights), self._shared.evaluate(weights)
+        outputs = executor(*terms, amplitudes)
+        return outputs.repeat(rows, 1) if is_repeated else outputs
+
+    def _build(self, real: torch.dtype, device: torch.device) -> Executor:
+        precision = Precision(real, device)
+        self._require_memory(real)
+        with torch.inference_mode():
+            assembly = Assembly(
+                self._plan,
+                self.num_qubits,
+                self._angles,
+                self._per_row,
+                self._shared,
+                precision,
+                lambda stage_bytes: self._require_memory(real, stage_bytes),
+            )
+            executor = Executor(
+                assembly,
+                self._readout(self.num_qubits, precision),
+                self.num_qubits,
+                self._amplitude_rows,
+                precision,
+                self._memory_budget,
+            )
+        self._executors[real, device] = executor
+        return executor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_executors": {}}
+
+
+def _place(gate: Gate | Amplitudes, bit: dict[int, int]) -> Gate | Amplitudes:
+    if isinstance(gate, Phase) and not gate.qubits:
+        return replace(gate, qubits=(0,), generator=gate.generator.repeat(2))
+    return replace(gate, qubits=tuple(bit[qubit] for qubit in gate.qubits))
+
+
+def _amplitude_rows(encodings: Sequence[Amplitudes]) -> np.ndarray:
+    rows = np.zeros(1, dtype=np.int64)
+    for encoding in encodings:
+        for qubit in encoding.qubits:
+            rows = np.concatenate([rows, rows + (1 << qubit)])
+    return rows

@@ -1,0 +1,58 @@
+"""What the executor asks of each stage. A state is a buffer of `(2**qubits, rows)` amplitudes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qmetric_lightning.simulator.buffers import Buffer
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Where a program runs, and in which floating-point type."""
+
+    real: torch.dtype
+    device: torch.device
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """A real or complex constant."""
+        dtype = self.real.to_complex() if np.iscomplexobj(array) else self.real
+        return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=self.device)
+
+
+@dataclass
+class Coefficients:
+    """The numbers that the stages read in one pass, or the gradients that they leave for them."""
+
+    per_row: Tensor
+    """`(n, rows)`: the phases that depend on inputs."""
+    shared: Tensor
+    """`(n, 1)`: the phases that depend on weights alone."""
+    blocks: dict[Any, Tensor]
+    """Each varying block's matrix; as gradients, each block's overlap."""
+
+
+class Stage(Protocol):
+    """A unitary that is applied to the whole state at once."""
+
+    reads: Literal["per_row", "shared"] | None
+
+    def prepare(self, coefficients: Coefficients) -> Any:
+        """The operator that `apply` and `undo` take."""
+
+    def apply(self, operator: Any, state: Buffer) -> Buffer:
+        """The state after the stage."""
+
+    def undo(self, operator: Any, state: Buffer) -> Buffer:
+        """The state before the stage. The loss's gradient by the state goes back the same way."""
+
+    def collect(self, state: Buffer, adjoint: Buffer, gradients: Coefficients) -> None:
+        """Add this stage's gradients, given the state after it and the loss's gradient by that."""
+
+
+def parity(masks: np.ndarray) -> np.ndarray:
+    """1 where an integer has an odd number of set bits, else 0."""
+    return (np.bitwise_count(masks) & 1).astype(np.int64)
