@@ -1,0 +1,40 @@
+"""The classical baseline."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from .classifier import Classifier
+
+
+class ClassicalClassifier(Classifier):
+    """A fully connected network with ReLU: 3-10-1 by default, as in the paper.
+
+    Args:
+        n_features: The width of the input.
+        n_classes: The number of classes.
+        hidden_width: The units in each hidden layer.
+        hidden_layers: The number of hidden layers; 0 gives logistic regression.
+        learning_rate: Adam's learning rate.
+    """
+
+    def __init__(
+        self,
+        n_features: int = 3,
+        n_classes: int = 2,
+        hidden_width: int = 10,
+        hidden_layers: int = 1,
+        learning_rate: float = 0.01,
+    ) -> None:
+        super().__init__(n_features, n_classes, learning_rate)
+        self.require_at_least(1, hidden_width=hidden_width)
+        self.require_at_least(0, hidden_layers=hidden_layers)
+        self.save_hyperparameters()
+        widths = [n_features] + [hidden_width] * hidden_layers
+        self.hidden = nn.Sequential()
+        for width_in, width_out in pairwise(widths):
+            self.hidden.extend([nn.Linear(width_in, width_out), nn.ReLU()])
+        self.head = nn.Linear(widths[-1], self.n_logits)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        return self.head(self.hidden(inputs))
