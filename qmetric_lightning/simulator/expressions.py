@@ -51,6 +51,8 @@ def combine(parts: Iterable[tuple[float, Form]]) -> Form:
 class LinearMap:
     """The values of `forms`, `(forms, rows)`, from the terms' values `(terms, rows)` in float64."""
 
+    # Autograd saves the matrix, which it may not if that was made in inference mode.
+    @torch.inference_mode(False)
     def __init__(self, forms: Sequence[Form], columns: Sequence[int], device: torch.device) -> None:
         column = {term: at for at, term in enumerate(columns)}
         entries = [
@@ -166,12 +168,10 @@ class Terms:
     def _maps_on(self, device: torch.device) -> list[Any]:
         if device not in self._maps:
             columns, known, maps = self._columns(), len(self._parameters), []
-            # Autograd saves these tensors, which it may not if they were made in inference mode.
-            with torch.inference_mode(False):
-                for (_, function, fixed), terms in self._batches():
-                    operands = zip(*terms.values(), strict=True)
-                    linear = [LinearMap(forms, columns[:known], device) for forms in operands]
-                    maps.append((function, fixed, linear))
-                    known += len(terms)
+            for (_, function, fixed), terms in self._batches():
+                operands = zip(*terms.values(), strict=True)
+                linear = [LinearMap(forms, columns[:known], device) for forms in operands]
+                maps.append((function, fixed, linear))
+                known += len(terms)
             self._maps[device] = maps
         return self._maps[device]

@@ -51,8 +51,7 @@ class ExpressionValues:
 
     def __call__(self, inputs: Tensor, weights: Tensor) -> Tensor:
         if inputs.device not in self._maps:
-            with torch.inference_mode(False):
-                self._maps[inputs.device] = self._terms.linear_map(self._forms, inputs.device)
+            self._maps[inputs.device] = self._terms.linear_map(self._forms, inputs.device)
         return self._maps[inputs.device](self._terms.of(inputs, weights).double().T)
 
 
