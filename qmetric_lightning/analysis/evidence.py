@@ -62,12 +62,12 @@ def collect_evidence(
     # Copies made outside inference mode can enter a backward pass.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         inputs = _in_double(inputs)
-        real = None if outputs is None else _in_double(outputs).reshape(len(inputs), -1)
         if not inputs.isfinite().all() or len(inputs) == 0:
             return Evidence(epoch=epoch)
+        real = None if outputs is None else _in_double(outputs).reshape(len(inputs), -1)
         fields = _input_fields(inputs)
-        if real is not None and real.isfinite().all() and real.any():
-            fields["output_spread"] = _spread(real / _row_norm(real))
+        if real is not None and real.isfinite().all():
+            fields["output_spread"] = _spread(real / _row_norm(real)) if real.any() else 0.0
         weights = _in_double(torch.empty(0) if weights is None else weights)
         if circuit is not None and weights.isfinite().all():
             with suppress(NotMeasurableError):
