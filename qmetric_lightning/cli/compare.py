@@ -1,0 +1,57 @@
+"""`qmetric compare`: finished runs side by side."""
+
+import argparse
+from pathlib import Path
+
+from qmetric_lightning.cli.main import CommandParser
+
+
+def run(argv: list[str]) -> None:
+    """Print the comparison, and write the forms that were asked for."""
+    options = _parser().parse_intermixed_args(argv)
+    outputs = [path for path in (options.html, options.csv, options.latex) if path]
+    for path in outputs:
+        # `--csv runs/*/qmetric.json`, with the file's name forgotten, must not cost a run.
+        if path.is_dir() or path.suffix == ".json" or path.name == "qmetric.html":
+            raise ValueError(f"{path} is a run or a folder. Name a file to write after the option.")
+
+    # Imported late, so that --help does not wait seconds for torch.
+    from qmetric_lightning.report.comparison import Comparison
+    from qmetric_lightning.report.comparison_groups import load_groups
+    from qmetric_lightning.report.tables import print_table, write_csv, write_latex
+
+    comparison = Comparison(load_groups(options.runs, pool=not options.each))
+    table = comparison.table()
+    print_table(table)
+    for path in outputs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if options.csv:
+        write_csv(table, options.csv)
+    if options.latex:
+        write_latex([table], options.latex)
+    if options.html:
+        from qmetric_lightning.report.comparison_page import write_comparison_html
+
+        write_comparison_html(comparison, options.html)
+    for path in outputs:
+        print(f"Wrote {path}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = CommandParser(
+        prog="qmetric compare",
+        description="Put runs side by side. Runs that differ only in their seed share a column, "
+        "which shows their median and its 95% bootstrap interval.",
+    )
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="a qmetric.json, a run's folder, or a folder of runs",
+    )
+    parser.add_argument("--each", action="store_true", help="give each run its own column")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write one offline page")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write the full-precision values")
+    parser.add_argument("--latex", type=Path, metavar="FILE", help="write a booktabs table")
+    return parser

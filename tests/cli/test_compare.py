@@ -1,0 +1,86 @@
+import csv
+from pathlib import Path
+
+import pytest
+
+from qmetric_lightning.cli.main import main
+from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.storage import save_report
+from tests.report.comparison_runs import report_of, seeds_of
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(folder, reports):
+    for index, report in enumerate(reports):
+        save_report(report, Path(folder, f"version_{index}", "qmetric.json"))
+
+
+def compared(*arguments):
+    main(["compare", *arguments, "--csv", "out/table.csv"])
+    with open("out/table.csv", encoding="utf-8-sig", newline="") as file:
+        return {row.pop("Quantity"): row for row in csv.DictReader(file)}
+
+
+def test_pools_seeds_and_rates_the_hybrid_against_the_classical(capsys):
+    save("logs", seeds_of("Classical", tsi=[1, 2, 3]) + seeds_of("Hybrid", tsi=[8, 4, 6]))
+    table = compared("logs", "logs/version_0")
+    assert (table["Runs"]["Hybrid"], table["Runs"]["Classical"]) == ("3", "3")
+    assert [table["TSI"][f"Hybrid{end}"] for end in ("", " low", " high")] == ["6.0", "4.0", "8.0"]
+    assert (table["RQLSI"]["Hybrid"], table["RQLSI"]["Classical"]) == ("3.0", "")
+    assert "6 [4, 8]" in capsys.readouterr().out
+
+
+def test_other_settings_get_their_own_labelled_column():
+    save("logs", [report_of(seed=n, hyperparameters={"reps": n % 2, "seed": n}) for n in range(4)])
+    runs = compared("logs")["Runs"]
+    assert (runs["Hybrid (model.reps=0)"], runs["Hybrid (model.reps=1)"]) == ("2", "2")
+
+
+@pytest.mark.parametrize(
+    ("second", "options"),
+    [({"seed": 0}, []), ({"seed": 1, "status": "failed"}, []), ({"seed": 1}, ["--each"])],
+)
+def test_repeated_seeds_and_unfinished_runs_are_not_pooled(second, options):
+    save("logs", [report_of(seed=0), report_of(**second)])
+    expected = {f"Hybrid ({Path('logs', f'version_{n}')})": "1" for n in (0, 1)}
+    assert compared("logs", *options)["Runs"] == expected
+
+
+def test_folders_of_runs_stay_apart():
+    for folder in ("before", "after"):
+        save(folder, [report_of(seed=None), report_of(seed=None)])
+    assert [count for count in compared("before", "after")["Runs"].values() if count] == ["2", "2"]
+
+
+def test_names_stay_text_in_every_form(capsys):
+    name = "=<script>[/b]\\x_1"
+    save("logs", [*seeds_of(name, tei=[1, float("inf")]), report_of("Classical")])
+    assert f"'{name}" in compared("logs", "--html", "c.html", "--latex", "c.tex")["Runs"]
+    assert name in capsys.readouterr().out
+    page = Path("c.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert page.count("data:image/png") == 3
+    assert r"{\textbackslash}x\_1" in Path("c.tex").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "absent does not exist"),
+        (["circuit"], "inspected circuit"),
+        (["--csv", "logs/version_0/qmetric.json", "logs"], "is a run"),
+        ([], "RUN"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, capsys):
+    save("logs", [report_of()])
+    save("circuit", [Report()])
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", *arguments])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,132 @@
+from math import inf
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import bootstrap
+
+from qmetric_lightning import compare
+from qmetric_lightning.report.comparison_statistics import Sample, differ
+from qmetric_lightning.report.record import Finding, Report
+from tests.report.comparison_runs import report_of, seeds_of
+
+
+def notes(*sides):
+    return " ".join(compare(*sides).notes)
+
+
+def test_single_runs_give_plain_ratios_and_no_verdict():
+    comparison = compare(report_of(tsi=0.5, tei=3 / 14), report_of("Classical", tsi=2, tei=1 / 51))
+    assert comparison.metrics == pytest.approx({"rqlsi": 0.25, "rqtei": 153 / 14})
+    assert comparison.intervals == {}
+    assert "it takes 5 seeds each" in comparison.notes[0]
+
+
+def test_ratio_of_medians_and_its_interval_match_scipy():
+    hybrid, classical = np.random.default_rng(0).lognormal(size=(2, 100))
+    # A long sample, because a short one has few possible medians and its ends jump between them.
+    comparison = compare(seeds_of("Hybrid", tsi=hybrid), seeds_of("Classical", tsi=classical))
+
+    def ratio(above, below, axis=-1):
+        return np.median(above, axis) / np.median(below, axis)
+
+    expected = bootstrap((hybrid, classical), ratio, method="percentile", random_state=1)
+    assert comparison.metrics["rqlsi"] == pytest.approx(ratio(hybrid, classical))
+    assert comparison.intervals["rqlsi"] == pytest.approx(
+        tuple(expected.confidence_interval), rel=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "classical", "value", "interval"),
+    [
+        ([inf] * 5, [1] * 5, inf, (inf, inf)),
+        ([1] * 5, [inf] * 5, 0, (0, 0)),
+        ([2, 2, 2, inf, inf], [1] * 5, 2, (2, inf)),
+        ([2, 2, 2, inf, inf], [1, 1, 1, inf, inf], 2, (0, inf)),
+    ],
+)
+def test_runs_that_never_reached_the_threshold_count(hybrid, classical, value, interval):
+    comparison = compare(seeds_of("Hybrid", tei=hybrid), seeds_of("Classical", tei=classical))
+    assert (comparison.metrics["rqtei"], comparison.intervals["rqtei"]) == (value, interval)
+    misses = [hybrid.count(inf), classical.count(inf)]
+    assert ["Runs that never reached the threshold", *misses] in comparison.table().rows
+    assert f"{max(misses)} of 5 runs never reached val_acc ≥ 0.9" in " ".join(comparison.notes)
+
+
+def test_an_undefined_ratio_is_skipped_with_its_reason():
+    comparison = compare(report_of(tsi=None, tei=inf), report_of("Classical", tei=inf))
+    assert comparison.metrics == {}
+    assert comparison.skipped == {
+        "rqlsi": "Hybrid has no TSI. Too few epochs.",
+        "rqtei": "Both models' TEI is infinite.",
+    }
+
+
+values = st.lists(st.floats(1e-3, 1e3) | st.just(inf), min_size=2, max_size=8)
+
+
+@given(values, values)
+def test_an_interval_holds_its_value_whatever_the_order_of_the_runs(hybrid, classical):
+    sides = seeds_of("Hybrid", tei=hybrid), seeds_of("Classical", tei=classical)
+    comparison = compare(*sides)
+    assert comparison.intervals == compare(*(side[::-1] for side in sides)).intervals
+    if "rqtei" not in comparison.skipped:
+        low, high = comparison.intervals["rqtei"]
+        assert low <= comparison.metrics["rqtei"] <= high
+
+
+def test_equal_distributions_rarely_differ():
+    draws = np.random.default_rng(0).lognormal(size=(200, 2, 5))
+    assert sum(differ(Sample(first, 0), Sample(second, 1)) for first, second in draws) <= 10
+
+
+def test_says_which_differences_are_within_noise():
+    spread = np.array([1, 2, 3, 4, 5.0])
+    text = notes(
+        seeds_of("Hybrid", tsi=spread + 0.5, tei=spread + 9, accuracy=spread / 10),
+        seeds_of("Classical", tsi=spread, tei=spread, accuracy=spread / 100 + 0.9),
+    )
+    assert "within noise for TSI" in text
+    assert "lower beyond noise in val_acc" in text
+    assert "higher beyond noise in validation loss and TEI" in text
+    assert "do not match" not in text
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"data_hyperparameters": {"batch_size": 8}}, "data.batch_size is 8 for Hybrid and 32 for"),
+        ({"epochs": 9}, "the number of epochs is 9 for Hybrid and 2 for Classical"),
+        ({"score_threshold": 0.8}, "the threshold is val_acc ≥ 0.8 for Hybrid"),
+        ({"seed": 1}, "different seeds"),
+        ({"status": "interrupted"}, "Hybrid: the run did not finish"),
+    ],
+)
+def test_says_when_conditions_do_not_match(change, expected):
+    classical = report_of("Classical", data_hyperparameters={"batch_size": 32})
+    assert expected in notes(report_of(**change), classical)
+
+
+def test_notes_repeats_missing_values_and_warnings():
+    hybrid = [report_of(), report_of(tsi=None)]
+    hybrid[0].findings = [Finding(code="encoding_wraps", severity="warning", message="")]
+    text = notes(hybrid, report_of("Classical"))
+    assert "seed 0 more than once" in text
+    assert "1 of 2 runs gave no TSI" in text
+    assert "1 of 2 runs got the warning encoding_wraps" in text
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "classical", "message"),
+    [
+        (report_of("Classical"), report_of(), r"compare\(hybrid, classical\)"),
+        ([], report_of("Classical"), "hybrid must be a Report"),
+        (report_of(), "runs/version_0", "classical must be a Report.*load_report"),
+        (Report(), report_of("Classical"), "inspected circuit"),
+    ],
+)
+def test_wrong_arguments_are_named(hybrid, classical, message):
+    with pytest.raises(ValueError, match=message):
+        compare(hybrid, classical)
