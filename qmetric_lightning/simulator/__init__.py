@@ -2,7 +2,8 @@
 
 The path: `instructions` opens nested gates, `gates` lowers them to a few kinds, `light_cone` drops
 those that cannot reach the readout, `schedule` groups the rest into stages (`blocks`, `phases`,
-`permutations`), and `executor` runs the stages forward and, for gradients, backward.
+`permutations`), and `stage_executor` runs the stages forward and, for gradients, backward.
+Small expectation values on a CPU take a shorter way: `rotations`, and the compiled `kernel`.
 """
 
 from qmetric_lightning.simulator.instructions import flatten, logical_qubits, measured_qubits

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from qiskit.circuit import Parameter
@@ -11,7 +10,7 @@ from qiskit.quantum_info import SparsePauliOp
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.simulator.gates import Amplitudes, Gate
 from qmetric_lightning.simulator.light_cone import light_cone
-from qmetric_lightning.simulator.readouts import Expectations, PauliTerm
+from qmetric_lightning.simulator.readouts import Observables, PauliTerm
 from qmetric_lightning.simulator.simulation import Simulation
 
 # A simulation's fixed cost is about that of this many amplitudes in each row.
@@ -45,12 +44,8 @@ def expectation_simulations(
             )
             for term in terms
         ]
-        tables = {(term.group, term.observable) for term in masked}
-        table_bytes = 16 * len(tables) + 8 * len({term.group for term in masked})
-        readout = partial(Expectations, masked, len(observables))
-        simulations.append(
-            Simulation(cone, inputs, weights, qubits, readout, memory_budget, table_bytes)
-        )
+        reading = Observables(masked, len(observables))
+        simulations.append(Simulation(cone, inputs, weights, qubits, reading, memory_budget))
     return simulations
 
 

@@ -16,9 +16,8 @@ from qmetric_lightning.simulator.gates import Amplitudes, Gate, Phase, lower
 from qmetric_lightning.simulator.instructions import logical_qubits
 from qmetric_lightning.simulator.light_cone import light_cone
 from qmetric_lightning.simulator.observables import expectation_simulations
-from qmetric_lightning.simulator.readouts import Probabilities, Readout, States
+from qmetric_lightning.simulator.readouts import Probabilities, States
 from qmetric_lightning.simulator.simulation import ExpressionValues, Simulation
-from qmetric_lightning.simulator.stage import Precision
 
 
 class Program:
@@ -89,8 +88,8 @@ def compile_states(
     """
     inputs, weights, gates = _lower(circuit, input_params, weight_params)
     qubits = logical_qubits(circuit)
-    readout = partial(_of_lowest_qubits, States, len(qubits))
-    simulation = Simulation(gates, inputs, weights, qubits, readout, memory_budget)
+    reading = States(len(qubits))
+    simulation = Simulation(gates, inputs, weights, qubits, reading, memory_budget)
     program = Program(
         [simulation], len(inputs), len(weights), 2 ** len(qubits), memory_budget, is_complex=True
     )
@@ -120,9 +119,9 @@ def compile_probabilities(
         raise ValueError(
             f"qubits must be different indices below {circuit.num_qubits}, but are {qubits}."
         )
-    readout = partial(_of_lowest_qubits, Probabilities, len(qubits))
+    reading = Probabilities(len(qubits))
     cone = light_cone(gates, qubits)
-    simulation = Simulation(cone, inputs, weights, qubits, readout, memory_budget)
+    simulation = Simulation(cone, inputs, weights, qubits, reading, memory_budget)
     return Program([simulation], len(inputs), len(weights), 2 ** len(qubits), memory_budget)
 
 
@@ -172,12 +171,6 @@ def _lower(
         )
     by_name = {parameter.name: parameter for parameter in circuit.parameters}
     return inputs, weights, lower(circuit, {by_name.get(p.name, p) for p in inputs})
-
-
-def _of_lowest_qubits(
-    kind: Callable[[int], Readout], num_read: int, num_qubits: int, precision: Precision
-) -> Readout:
-    return kind(num_read)
 
 
 def _as_rows(

@@ -79,6 +79,19 @@ class PauliTerm(NamedTuple):
         return self.x_mask, (self.x_mask & self.z_mask).bit_count() % 2 == 1
 
 
+class Observables(NamedTuple):
+    """`width` Pauli sums."""
+
+    terms: Sequence[PauliTerm]
+    width: int
+
+    @property
+    def table_bytes(self) -> int:
+        """What building `Expectations` of them takes for each amplitude."""
+        tables = {(term.group, term.observable) for term in self.terms}
+        return 16 * len(tables) + 8 * len({term.group for term in self.terms})
+
+
 class Expectations:
     """The expectation values of Pauli sums.
 
@@ -88,9 +101,8 @@ class Expectations:
 
     is_complex = False
 
-    def __init__(
-        self, terms: Sequence[PauliTerm], width: int, num_qubits: int, precision: Precision
-    ) -> None:
+    def __init__(self, observables: Observables, num_qubits: int, precision: Precision) -> None:
+        terms, width = observables
         self.width = width
         index = np.arange(2**num_qubits)
         tables: dict[tuple[int, bool], dict[int, np.ndarray]] = defaultdict(dict)

@@ -39,8 +39,8 @@ class _Strategy:
     """The widest one that is left to a round even though a run could take it."""
 
 
-def schedule(gates: Sequence[Gate], num_qubits: int) -> list[Step]:
-    """The cheapest plan found for gates on qubits `0..num_qubits - 1`."""
+def schedule(gates: Sequence[Gate], num_qubits: int) -> tuple[list[Step], float]:
+    """The cheapest plan found for gates on qubits `0..num_qubits - 1`, and its cost."""
     sizes = [4] if num_qubits <= 4 else [4, 5]
     strategies = [
         _Strategy(size, takes, needs)
@@ -48,7 +48,7 @@ def schedule(gates: Sequence[Gate], num_qubits: int) -> list[Step]:
         for takes, needs in ((1, 1), (size, 1), (size, size))
     ]
     plans = (_plan(list(gates), num_qubits, strategy) for strategy in strategies)
-    return min(plans, key=lambda plan: _cost(plan, num_qubits))
+    return min(((plan, _cost(plan, num_qubits)) for plan in plans), key=lambda pair: pair[1])
 
 
 def layer_times(gates: Sequence[Gate]) -> list[int]:
@@ -167,7 +167,7 @@ def _pack(groups: list[Group], block_qubits: int) -> list[Group]:
 def _cost(plan: list[Step], num_qubits: int) -> float:
     """Roughly the microseconds of a training step on 32 rows, from timings of each kind of pass."""
     one_pass = 2 ** min(num_qubits, 30) * 0.02
-    cost = 0.0
+    cost = 300.0
     depths: dict[int, list[int]] = defaultdict(list)
     for step in plan:
         if any(isinstance(gate, Flip) for gate in step.run):

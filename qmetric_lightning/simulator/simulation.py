@@ -1,7 +1,8 @@
 """One state vector's worth of gates, prepared for any precision and device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,19 @@ from torch import Tensor
 
 from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator.assembly import Assembly
-from qmetric_lightning.simulator.executor import WORKING_STATES, Executor
+from qmetric_lightning.simulator.differentiation import Executor, execute
 from qmetric_lightning.simulator.expressions import LinearMap, Terms
 from qmetric_lightning.simulator.gates import Amplitudes, Gate, Phase
-from qmetric_lightning.simulator.readouts import Readout
+from qmetric_lightning.simulator.kernel_executor import (
+    KernelExecutor,
+    kernel_bytes,
+    kernel_is_faster,
+)
+from qmetric_lightning.simulator.readouts import Expectations, Observables, Probabilities, States
+from qmetric_lightning.simulator.rotations import as_rotations
 from qmetric_lightning.simulator.schedule import schedule
 from qmetric_lightning.simulator.stage import Precision
+from qmetric_lightning.simulator.stage_executor import WORKING_STATES, StageExecutor
 
 
 class RowTerms(Terms):
@@ -56,13 +64,7 @@ class ExpressionValues:
 
 
 class Simulation:
-    """Runs `gates` and reads the result.
-
-    Args:
-        read_qubits: The circuit's qubits that become the state's lowest, in this order.
-        readout: Builds the readout, given the number of simulated qubits.
-        table_bytes: What the readout holds for each amplitude.
-    """
+    """Runs `gates` and takes `reading`, with `read_qubits` as the state's lowest, in that order."""
 
     def __init__(
         self,
@@ -70,14 +72,13 @@ class Simulation:
         inputs: Sequence[Parameter],
         weights: Sequence[Parameter],
         read_qubits: Sequence[int],
-        readout: Callable[[int, Precision], Readout],
+        reading: States | Probabilities | Observables,
         memory_budget: int,
-        table_bytes: int = 0,
     ) -> None:
         others = {qubit for gate in gates for qubit in gate.qubits}.difference(read_qubits)
         bit = {qubit: at for at, qubit in enumerate([*read_qubits, *sorted(others)])}
         self.num_qubits = max(1, len(bit))
-        self._readout, self._memory_budget, self._table_bytes = readout, memory_budget, table_bytes
+        self._reading, self._memory_budget = reading, memory_budget
         self._require_memory(torch.float32)
 
         placed = [_place(gate, bit) for gate in gates]
@@ -94,16 +95,22 @@ class Simulation:
             for gate in angles
         }
         self._rows_differ = bool(per_row or encodings)
-        self._plan = schedule(unitary, self.num_qubits)
-        self._executors: dict[tuple[torch.dtype, torch.device], Executor] = {}
+        self._plan, plan_cost = schedule(unitary, self.num_qubits)
+        self._rotations = None
+        if isinstance(reading, Observables) and not encodings:
+            rotations = as_rotations(unitary, self._angles, reading, self.num_qubits)
+            if rotations and kernel_is_faster(rotations, self.num_qubits, plan_cost):
+                self._rotations = rotations
+        self._executors: dict[tuple[Precision, bool], Executor] = {}
 
     def _require_memory(self, real: torch.dtype, stage_bytes: int = 0) -> None:
-        per_amplitude = WORKING_STATES * 2 * real.itemsize + self._table_bytes + stage_bytes
-        needed = 2**self.num_qubits * per_amplitude
+        table_bytes = self._reading.table_bytes if isinstance(self._reading, Observables) else 0
+        needed = 2**self.num_qubits * (
+            WORKING_STATES * 2 * real.itemsize + table_bytes + stage_bytes
+        )
         require_memory(needed, self._memory_budget, f"Simulating {self.num_qubits} qubits")
 
     def __call__(self, inputs: Tensor, weights: Tensor, real: torch.dtype) -> Tensor:
-        executor = self._executors.get((real, inputs.device)) or self._build(real, inputs.device)
         rows = inputs.shape[0]
         is_repeated = rows > 1 and not self._rows_differ
         if is_repeated:
@@ -116,32 +123,41 @@ class Simulation:
                 values if amplitudes is None else (values[:, None] * amplitudes).flatten(0, 1)
             )
         terms = self._per_row.of(inputs, weights), self._shared.evaluate(weights)
-        outputs = executor(*terms, amplitudes)
+        outputs = execute(self._executor(Precision(real, inputs.device), rows), *terms, amplitudes)
         return outputs.repeat(rows, 1) if is_repeated else outputs
 
-    def _build(self, real: torch.dtype, device: torch.device) -> Executor:
-        precision = Precision(real, device)
-        self._require_memory(real)
-        with torch.inference_mode():
-            assembly = Assembly(
-                self._plan,
-                self.num_qubits,
-                self._angles,
-                self._per_row,
-                self._shared,
-                precision,
-                lambda stage_bytes: self._require_memory(real, stage_bytes),
-            )
-            executor = Executor(
-                assembly,
-                self._readout(self.num_qubits, precision),
-                self.num_qubits,
-                self._amplitude_rows,
-                precision,
-                self._memory_budget,
-            )
-        self._executors[real, device] = executor
-        return executor
+    def _executor(self, precision: Precision, rows: int) -> Executor:
+        rotations = self._rotations
+        if rotations and (
+            precision.device.type != "cpu"
+            or kernel_bytes(rotations, self.num_qubits, rows) > self._memory_budget // 2
+        ):
+            rotations = None
+        key = precision, rotations is None
+        if key not in self._executors:
+            with torch.inference_mode():
+                self._executors[key] = (
+                    KernelExecutor(
+                        rotations, self.num_qubits, self._per_row, self._shared, precision
+                    )
+                    if rotations
+                    else self._stage_executor(precision)
+                )
+        return self._executors[key]
+
+    def _stage_executor(self, precision: Precision) -> StageExecutor:
+        size, reading = self.num_qubits, self._reading
+        require_room = partial(self._require_memory, precision.real)
+        require_room(0)
+        assembly = Assembly(
+            self._plan, size, self._angles, self._per_row, self._shared, precision, require_room
+        )
+        readout = (
+            Expectations(reading, size, precision) if isinstance(reading, Observables) else reading
+        )
+        return StageExecutor(
+            assembly, readout, size, self._amplitude_rows, precision, self._memory_budget
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_executors": {}}

@@ -1,7 +1,7 @@
 """What the executor asks of each stage. A state is a buffer of `(2**qubits, rows)` amplitudes."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,8 +10,7 @@ from torch import Tensor
 from qmetric_lightning.simulator.buffers import Buffer
 
 
-@dataclass(frozen=True)
-class Precision:
+class Precision(NamedTuple):
     """Where a program runs, and in which floating-point type."""
 
     real: torch.dtype

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qmetric_lightning.simulator.assembly import Assembly
 from qmetric_lightning.simulator.buffers import Buffer
@@ -55,8 +54,8 @@ class _Tape:
     traces: list[_Trace] = field(default_factory=list)
 
 
-class Executor:
-    """A program in one precision on one device. Its methods run in inference mode.
+class StageExecutor:
+    """Runs any circuit with torch operations, in one precision on one device.
 
     Args:
         amplitude_rows: Where in the state the encoded amplitudes go, if the circuit has any.
@@ -89,14 +88,6 @@ class Executor:
         if precision.device.type == "cpu":
             in_cache = max(_FEWEST_CHUNK_ROWS, _CPU_CHUNK_BYTES // self._row_bytes)
             self._chunk_rows = min(self._chunk_rows, in_cache)
-
-    def __call__(self, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None) -> Tensor:
-        """`(rows, width)` from terms `(rows, n)` and `(n,)`, and amplitudes `(n, rows)`."""
-        if torch.is_grad_enabled() and any(
-            tensor is not None and tensor.requires_grad for tensor in (per_row, shared, amplitudes)
-        ):
-            return _Differentiable.apply(per_row, shared, amplitudes, self)
-        return self.forward(per_row, shared, amplitudes, set())[0]
 
     def forward(
         self, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, wanted: set[str]
@@ -156,10 +147,6 @@ class Executor:
         return state
 
     def backward(self, tape: _Tape, by_output: Tensor) -> list[Tensor | None]:
-        """The gradients by `forward`'s three tensors."""
-        if torch.is_autocast_enabled(by_output.device.type):
-            with torch.autocast(by_output.device.type, enabled=False):
-                return self.backward(tape, by_output)
         assembly, wanted = self._assembly, tape.wanted
         with torch.inference_mode():
             values = tape.coefficients
@@ -209,24 +196,3 @@ def _columns(coefficients: Coefficients, chunk: slice) -> Coefficients:
     if chunk.stop - chunk.start == coefficients.per_row.shape[1]:
         return coefficients
     return Coefficients(coefficients.per_row[:, chunk], coefficients.shared, coefficients.blocks)
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, executor: Executor
-    ) -> Tensor:
-        kinds = zip(("per_row", "shared", "amplitudes"), ctx.needs_input_grad, strict=False)
-        wanted = {kind for kind, is_needed in kinds if is_needed}
-        outputs, tape = executor.forward(per_row, shared, amplitudes, wanted)
-        # Autograd frees saved tensors after the backward pass, and this one takes the tape along.
-        holder = torch.empty(0)
-        holder.tape = tape  # type: ignore[attr-defined]
-        ctx.save_for_backward(holder)
-        ctx.executor = executor
-        return outputs
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.executor.backward(ctx.saved_tensors[0].tape, by_output), None

@@ -1,0 +1,63 @@
+"""Hands an executor's own backward pass to autograd."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+_KINDS = ("per_row", "shared", "amplitudes")
+
+
+class Executor(Protocol):
+    """A program in one precision on one device."""
+
+    def forward(
+        self, per_row: Tensor, shared: Tensor, amplitudes: Any, wanted: set[str]
+    ) -> tuple[Tensor, Any]:
+        """`(rows, width)` from terms `(rows, n)` and `(n,)` and amplitudes `(n, rows)` or None.
+
+        Also a tape, from which `backward` finds the gradients by the arguments named in `wanted`.
+        """
+
+    def backward(self, tape: Any, by_output: Tensor) -> list[Tensor | None]:
+        """The gradients by `forward`'s three tensors. A tape serves once."""
+
+
+def execute(
+    executor: Executor, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None
+) -> Tensor:
+    """The executor's outputs, differentiable once."""
+    tensors = per_row, shared, amplitudes
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        # Autograd will not save a tensor that was made in inference mode.
+        saveable = [t.clone() if t is not None and t.is_inference() else t for t in tensors]
+        return _Differentiable.apply(*saveable, executor)
+    return executor.forward(*tensors, set())[0]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, executor: Executor
+    ) -> Tensor:
+        wanted = {kind for kind, needs in zip(_KINDS, ctx.needs_input_grad, strict=False) if needs}
+        outputs, ctx.tape = executor.forward(per_row, shared, amplitudes, wanted)
+        ctx.executor, ctx.wanted = executor, wanted
+        ctx.save_for_backward(per_row, shared, amplitudes)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The simulator gives first derivatives only, so create_graph=True would leave "
+                "the quantum layer out of a second derivative."
+            )
+        if torch.is_autocast_enabled(by_output.device.type):
+            with torch.autocast(by_output.device.type, enabled=False):
+                return _Differentiable.backward(ctx, by_output)
+        # The tape is dropped here, as a stored loss would otherwise keep its states in memory.
+        # A second backward pass, after retain_graph, simulates again.
+        tape = ctx.tape or ctx.executor.forward(*ctx.saved_tensors, ctx.wanted)[1]
+        ctx.tape = None
+        return *ctx.executor.backward(tape, by_output), None
