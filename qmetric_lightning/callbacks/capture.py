@@ -1,0 +1,117 @@
+"""Captures what really reaches a quantum layer, in one process, without touching a loader."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qmetric_lightning.callbacks.batches import batch_targets
+from qmetric_lightning.callbacks.ledger import explain
+from qmetric_lightning.callbacks.sample import Call, Sample, choose
+from qmetric_lightning.callbacks.tap import listen, unlisten
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.layer import QuantumLayer
+
+# Calls and rows that may wait before they are thinned out, which bounds the memory held.
+_WAITING_CALLS = 256
+_WAITING_ROWS = 4096
+
+
+class Capture:
+    """A sample of one layer's calls between `start` and `take`."""
+
+    def __init__(self, layer: QuantumLayer, count: int, seed: int, rank: int, ranks: int) -> None:
+        self._layer = layer
+        self._count, self._seed = count, seed
+        self._rank, self._ranks = rank, ranks
+        self.first_call: Call | None = None
+        """The run's first call. Between training batches the weights change, so a sample's
+        outputs cannot be checked against the circuit, but this call's can."""
+        self.reset()
+
+    def reset(self, rows_seen: int = 0) -> None:
+        self._rows_seen = rows_seen
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+        self._targets: list[Tensor | None] = []
+        self._kept_positions = torch.zeros(0, dtype=torch.long)
+        self._waiting_rows = 0
+        self._calls_in_batch = 0
+        self._failure: str | None = None
+
+    def start(self) -> None:
+        listen(self._layer.module, self._note_call)
+
+    def stop(self) -> None:
+        unlisten(self._layer.module, self._note_call)
+
+    def end_batch(self, batch: Any) -> None:
+        """Pair the batch's targets with its rows, if it made one call with a row for each."""
+        if self._calls_in_batch == 1 and self._inputs:
+            self._targets[-1] = batch_targets(batch, len(self._inputs[-1]))
+        self._calls_in_batch = 0
+
+    def take(self) -> Sample | str | None:
+        """The sample so far, on the CPU; or why there is none; or None if there was no call."""
+        if self._failure is not None or not self._inputs:
+            return self._failure
+        try:
+            self._thin_out()
+        except Exception as error:
+            return explain(error)
+        targets = self._targets[0]
+        assert targets is not None
+        parts = self._inputs[0].cpu(), self._outputs[0].cpu(), targets.cpu()
+        sample = Sample(self._kept_positions, *parts)
+        self.reset(self._rows_seen)
+        return sample
+
+    def _note_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        if self._failure is not None:
+            return
+        try:
+            inputs = self._layer.rows(args, kwargs)
+            rows = inputs.shape[0]
+            if rows == 0:
+                return
+            outputs = self._layer.output_rows(output, rows)
+            if self._waiting_rows >= _WAITING_ROWS or len(self._inputs) >= _WAITING_CALLS:
+                self._thin_out()
+            # Copies, since the model may go on to change either in place.
+            self._inputs.append(inputs.clone())
+            self._outputs.append(outputs.clone())
+            self._targets.append(None)
+            if self.first_call is None:
+                kept = (part[-1][: self._count] for part in (self._inputs, self._outputs))
+                self.first_call = Call(*kept, self._layer.weights())
+            self._waiting_rows += rows
+            self._rows_seen += rows
+            self._calls_in_batch += 1
+        except Exception as error:
+            self._failure = explain(error)
+
+    def _thin_out(self) -> None:
+        if len({inputs.shape[1] for inputs in self._inputs}) > 1:
+            raise NotMeasurableError(f"Layer {self._layer.name!r} gets inputs of different widths.")
+        device = self._inputs[0].device
+        targets = [
+            torch.full((len(inputs),), math.nan, device=device) if known is None else known
+            for inputs, known in zip(self._inputs, self._targets, strict=True)
+        ]
+        # A distributed sampler deals the rows out to the processes in turn.
+        waiting = torch.arange(self._rows_seen - self._waiting_rows, self._rows_seen)
+        positions = torch.cat([self._kept_positions, waiting * self._ranks + self._rank])
+        columns = [torch.cat(parts) for parts in (self._inputs, self._outputs, targets)]
+        if len(positions) > self._count:
+            chosen = choose(positions, self._count, self._seed)
+            positions = positions[chosen]
+            chosen = chosen.to(device, non_blocking=True)
+            columns = [column[chosen] for column in columns]
+        self._inputs, self._outputs, self._targets = (
+            [columns[0]],
+            [columns[1]],
+            [columns[2].float()],
+        )
+        self._kept_positions, self._waiting_rows = positions, 0

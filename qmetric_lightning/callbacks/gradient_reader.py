@@ -1,0 +1,95 @@
+"""Reads the gradient that each optimizer step consumes: accumulated, unscaled, not yet clipped."""
+
+from collections.abc import Sequence
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Reading = tuple[Tensor, tuple[int, ...]]
+"""All parameters' gradients, flat, and the indices of those that were consumed; the others are
+zeros. The last element is no gradient: it is 1 if a gradient scaler skipped the step, else 0."""
+
+
+class GradientReader:
+    """Copies the gradients after every backward pass, and keeps those that a step then uses."""
+
+    def __init__(self, trainer: Trainer, parameters: Sequence[nn.Parameter]) -> None:
+        self._trainer = trainer
+        self._parameters = parameters
+        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
+        device = parameters[0].device
+        self._zeros = [torch.zeros(p.numel(), device=device) for p in parameters]
+        self._no_overflow = torch.zeros(1, device=device)
+        self._one = torch.ones(1, device=device)
+        self._owned: dict[tuple[Optimizer, int], list[int]] = {}
+        self._latest: dict[int, Tensor] = {}
+        self._latest_scale: Tensor | None = None
+        self._consumed: dict[int, Tensor] = {}
+        self._consumed_scale: Tensor | None = None
+        self._last_step = -1
+        self._readings: list[Reading] = []
+
+    def after_backward(self) -> None:
+        # With accumulation only the last copy of a window is used, and DDP has averaged that one.
+        self._latest = {
+            index: parameter.grad.detach().flatten().clone()
+            for index, parameter in enumerate(self._parameters)
+            if parameter.grad is not None and parameter.requires_grad
+        }
+        self._latest_scale = self._scale()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        taken = {
+            index: self._latest.pop(index)
+            for index in self._owned_by(optimizer)
+            if index in self._latest and self._parameters[index].grad is not None
+        }
+        # LBFGS comes here once for each evaluation of its closure. The first is the step's.
+        step = self._trainer.global_step
+        if not taken or step == self._last_step:
+            return
+        self._last_step = step
+        # Optimizers that share out the quantum parameters make one step together.
+        if not self._consumed.keys().isdisjoint(taken):
+            self._close_step()
+        if self._latest_scale is not None:
+            taken = {index: gradient / self._latest_scale for index, gradient in taken.items()}
+        self._consumed |= taken
+        self._consumed_scale = self._latest_scale
+
+    def end_batch(self) -> list[Reading]:
+        """The batch's steps: usually one, none while accumulating."""
+        self._close_step()
+        readings, self._readings = self._readings, []
+        return readings
+
+    def _close_step(self) -> None:
+        if not self._consumed:
+            return
+        overflow = self._no_overflow
+        if self._consumed_scale is not None:
+            # The scaler lowers its scale after it skips a step, whichever gradient overflowed.
+            overflow = (self._scale() < self._consumed_scale).float()  # type: ignore[operator]
+        parts = [self._consumed.get(index, zeros) for index, zeros in enumerate(self._zeros)]
+        self._readings.append((torch.cat([*parts, overflow]), tuple(self._consumed)))
+        self._consumed = {}
+
+    def _scale(self) -> Tensor | None:
+        # `get_scale()` would wait for the device.
+        return None if self._scaler is None else self._scaler.scale(self._one)
+
+    def _owned_by(self, optimizer: Optimizer) -> list[int]:
+        # Fine-tuning adds parameter groups in the middle of a run.
+        key = (optimizer, len(optimizer.param_groups))
+        if key not in self._owned:
+            held = optimized_ids([optimizer])
+            self._owned[key] = [i for i, p in enumerate(self._parameters) if id(p) in held]
+        return self._owned[key]
+
+
+def optimized_ids(optimizers: Sequence[Optimizer]) -> set[int]:
+    """The ids of all parameters that the optimizers update."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(parameter) for group in groups for parameter in group["params"]}
