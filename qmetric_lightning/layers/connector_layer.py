@@ -3,6 +3,7 @@
 from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
+from qmetric_lightning.layers.accelerated import AcceleratedConnector
 from qmetric_lightning.layers.circuit import LayerCircuit, OutputNoise
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
 from qmetric_lightning.layers.qiskit_networks import describe_network, network_noise
@@ -28,6 +29,8 @@ class ConnectorLayer(QuantumLayer):
         return [parameter.name for parameter in weight_params]
 
     def noise(self) -> OutputNoise:
+        if isinstance(self.module, AcceleratedConnector):
+            return OutputNoise()
         return network_noise(self.module.neural_network)
 
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:

@@ -7,6 +7,7 @@ from torch import nn
 
 from qmetric_lightning.layers.connector_layer import ConnectorLayer
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
+from qmetric_lightning.layers.pennylane_layer import PennyLaneLayer, is_torch_layer
 
 
 def find_quantum_layers(
@@ -34,6 +35,8 @@ def find_quantum_layers(
 def _adapter(module: nn.Module) -> type[QuantumLayer] | None:
     if isinstance(module, TorchConnector):
         return ConnectorLayer
+    if is_torch_layer(module):
+        return PennyLaneLayer
     return QuantumLayer if offers_circuit(module) else None
 
 

@@ -11,6 +11,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN
 from torch import nn
 
+from qmetric_lightning import accelerate
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit import LayerCircuit, OutputNoise
 from qmetric_lightning.layers.discovery import find_quantum_layers
@@ -86,6 +87,7 @@ def test_noise_is_the_primitives(network):
     assert only_layer(TorchConnector(network())).noise() == OutputNoise()
     sampled = network(estimator=StatevectorEstimator(), default_precision=0.1)
     assert only_layer(TorchConnector(sampled)).noise().precision == 0.1
+    assert only_layer(accelerate(TorchConnector(sampled))).noise() == OutputNoise()
 
 
 def test_a_module_with_the_method_is_described_and_pickles():
