@@ -10,8 +10,12 @@ from qiskit import QuantumCircuit
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.functional.haar_divergence import DEFAULT_BINS, FidelityBins
-from qmetric_lightning.functional.meyer_wallach import haar_entangling_capability, meyer_wallach
+from qmetric_lightning.functional.meyer_wallach import (
+    haar_entangling_capability,
+    unchecked_meyer_wallach,
+)
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator import compile_states, logical_qubits
 
@@ -144,8 +148,7 @@ class _Sample:
                 f"circuit must be a QuantumCircuit; got a {type(circuit).__name__}. The functions "
                 "on tensors are in qmetric_lightning.functional."
             )
-        if pairs < 2:
-            raise ValueError(f"The number of pairs or draws must be at least 2; got {pairs}.")
+        require_count(pairs, "The number of pairs or draws", 2)
         self.num_qubits = len(logical_qubits(circuit))
         if self.num_qubits == 0:
             raise NotMeasurableError("The circuit has no qubits.")
@@ -177,7 +180,7 @@ def _fidelities(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _entanglement_moments(states: Tensor) -> Tensor:
-    measure = _finite(meyer_wallach(states)).double()
+    measure = _finite(unchecked_meyer_wallach(states)).double()
     return torch.stack([measure.sum(), measure.square().sum()])
 
 

@@ -8,6 +8,11 @@ from qmetric_lightning.functional.diversity import qlad, qlad_across
 from qmetric_lightning.functional.entanglement import eee, eee_and_qmi, pairwise_qmi, qmi
 from qmetric_lightning.functional.fidelity import haar_qce, qce, qcf
 from qmetric_lightning.functional.gradients import bpi, qgn
+from qmetric_lightning.functional.haar_divergence import (
+    expressibility_kl,
+    expressibility_kl_haar_bins,
+)
+from qmetric_lightning.functional.meyer_wallach import entangling_capability, meyer_wallach
 from qmetric_lightning.functional.sensitivity import qos
 from qmetric_lightning.functional.spectrum import (
     edqfs,
@@ -26,11 +31,15 @@ __all__ = [
     "edqfs_from_spectrum",
     "eee",
     "eee_and_qmi",
+    "entangling_capability",
+    "expressibility_kl",
+    "expressibility_kl_haar_bins",
     "feature_projection",
     "feature_spectrum",
     "fmcr",
     "fmcr_from_spectrum",
     "haar_qce",
+    "meyer_wallach",
     "pairwise_qmi",
     "qce",
     "qcf",

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qmetric_lightning.functional.arguments import Values, as_real, require_count, undefined
+
 DEFAULT_BINS = 75
 _ROUNDING = 1e-3  # how far outside [0, 1] a computed fidelity may fall
 _FLOOR_REPEATS = 100
@@ -62,7 +64,7 @@ class FidelityBins:
         return float(self.divergence(torch.from_numpy(counts)).mean())
 
 
-def expressibility_kl(fidelities: Tensor, num_qubits: int, bins: int = DEFAULT_BINS) -> Tensor:
+def expressibility_kl(fidelities: Values, num_qubits: int, bins: int = DEFAULT_BINS) -> Tensor:
     """The KL divergence, in nats, of pair fidelities from Haar's, on bins of equal width.
 
     Args:
@@ -82,7 +84,7 @@ def expressibility_kl(fidelities: Tensor, num_qubits: int, bins: int = DEFAULT_B
 
 
 def expressibility_kl_haar_bins(
-    fidelities: Tensor, num_qubits: int, bins: int = DEFAULT_BINS
+    fidelities: Values, num_qubits: int, bins: int = DEFAULT_BINS
 ) -> Tensor:
     """`expressibility_kl` on bins of equal Haar probability, which stay sharp at any width.
 
@@ -94,12 +96,12 @@ def expressibility_kl_haar_bins(
     return _divergence(fidelities, FidelityBins.of_equal_haar_mass(num_qubits, bins))
 
 
-def _divergence(fidelities: Tensor, bins: FidelityBins) -> Tensor:
-    fidelities = torch.as_tensor(fidelities).detach()
-    if fidelities.ndim != 1 or fidelities.is_complex():
+def _divergence(fidelities: Values, bins: FidelityBins) -> Tensor:
+    fidelities = as_real(fidelities, "fidelities")
+    if fidelities.ndim != 1:
         raise ValueError(
             "fidelities must hold one real number for each pair of states, with shape (pairs,); "
-            f"got {fidelities.dtype} of shape {tuple(fidelities.shape)}."
+            f"got shape {tuple(fidelities.shape)}."
         )
     if ((fidelities < -_ROUNDING) | (fidelities > 1 + _ROUNDING)).any():
         raise ValueError(
@@ -107,13 +109,11 @@ def _divergence(fidelities: Tensor, bins: FidelityBins) -> Tensor:
             f"{float(fidelities.max()):.4g}. Normalise the states."
         )
     if fidelities.isnan().any():
-        return torch.tensor(math.nan, dtype=torch.float64)
+        return undefined()
     return bins.divergence(bins.count(fidelities))
 
 
 def _equal_steps(num_qubits: int, bins: int) -> Tensor:
-    if num_qubits < 1:
-        raise ValueError(f"num_qubits must be at least 1; got {num_qubits}.")
-    if bins < 2:
-        raise ValueError(f"bins must be at least 2; got {bins}.")
+    require_count(num_qubits, "num_qubits", 1)
+    require_count(bins, "bins", 2)
     return torch.linspace(0, 1, bins + 1, dtype=torch.float64)

@@ -3,28 +3,29 @@
 import torch
 from torch import Tensor
 
+from qmetric_lightning.functional.arguments import Values, as_states
+
 _ROUNDING_STEPS = 16  # a product state's measure stays within so many machine epsilons of 0
 
 
-def meyer_wallach(states: Tensor) -> Tensor:
+def meyer_wallach(states: Values) -> Tensor:
     """Q = 2 (1 - the mean over the qubits of each one's purity), from 0 to 1.
 
     Args:
-        states: (..., 2**n) state vectors. Each is normalised first; a zero vector gives NaN.
+        states: (states, 2**n) or (2**n,), each of length 1.
 
     Returns:
-        (...).
+        (states,).
 
-    >>> meyer_wallach(torch.tensor([[1.0, 0, 0, 1], [1, 1, 1, 1]]))
-    tensor([1., 0.])
+    >>> meyer_wallach([[0.5**0.5, 0, 0, 0.5**0.5], [0.5, 0.5, 0.5, 0.5]]).round().tolist()
+    [1.0, 0.0]
     """
-    dimension = states.shape[-1] if states.ndim else 0
-    num_qubits = dimension.bit_length() - 1
-    if dimension < 2 or dimension != 2**num_qubits:
-        raise ValueError(
-            f"states must have shape (..., 2**n) for n ≥ 1 qubits; got {tuple(states.shape)}."
-        )
-    states = states.to(torch.promote_types(states.dtype, torch.float32))
+    return unchecked_meyer_wallach(as_states(states))
+
+
+def unchecked_meyer_wallach(states: Tensor) -> Tensor:
+    """`meyer_wallach` of a simulator's (states, 2**n), in their own precision."""
+    num_qubits = states.shape[-1].bit_length() - 1
     conjugates = states.conj().resolve_conj()
     marginal = (states * conjugates).real
     determinants = torch.zeros_like(marginal[..., 0])
@@ -41,7 +42,7 @@ def meyer_wallach(states: Tensor) -> Tensor:
     return measure.masked_fill(is_rounding, 0).clamp(max=1)
 
 
-def entangling_capability(states: Tensor) -> Tensor:
+def entangling_capability(states: Values) -> Tensor:
     """The mean of `meyer_wallach` over (draws, 2**n) states: a scalar, NaN with no draws."""
     return meyer_wallach(states).mean()
 

@@ -53,22 +53,24 @@ def test_bad_fidelities(function):
             function(*arguments)
 
 
-@given(num_qubits=st.integers(2, 5), seed=st.integers(0, 99), scale=st.floats(0.1, 10))
-def test_meyer_wallach_matches_qiskit_at_any_norm(num_qubits, seed, scale):
+@given(num_qubits=st.integers(2, 5), seed=st.integers(0, 99))
+def test_meyer_wallach_matches_qiskit(num_qubits, seed):
     state, qubits = random_statevector(2**num_qubits, seed=seed), set(range(num_qubits))
     purities = [purity(partial_trace(state, list(qubits - {kept}))).real for kept in qubits]
     expected = 2 * (1 - np.mean(purities))
-    assert meyer_wallach(scale * torch.tensor(state.data)) == pytest.approx(expected)
+    assert float(meyer_wallach(state.data)) == pytest.approx(expected)
 
 
 def test_haar_states_have_the_closed_form(device):
     states = torch.randn(4000, 8, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
+    states /= states.norm(dim=1, keepdim=True)
     assert float(entangling_capability(states.to(device))) == pytest.approx(6 / 9, abs=0.01)
 
 
 def test_bad_states():
     assert entangling_capability(torch.zeros(0, 4)).isnan()
-    assert entangling_capability(torch.zeros(2, 4)).isnan()
+    with pytest.raises(ValueError, match="length 1"):
+        entangling_capability(torch.ones(2, 4))
     assert entangling_capability(torch.full((2, 4), math.nan)).isnan()
-    with pytest.raises(ValueError, match=r"2\*\*n"):
+    with pytest.raises(ValueError, match=r"2\*\*qubits"):
         entangling_capability(torch.ones(2, 6))
