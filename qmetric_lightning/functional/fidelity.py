@@ -32,21 +32,31 @@ def qce(states: Values) -> Tensor:
     tensor(0.8333, dtype=torch.float64)
     """
     rows = as_states(states)
-    return qce_from_rows(rows, len(rows))
+    return qce_from_overlaps(overlap_sums(rows), len(rows))
 
 
-def qce_from_rows(rows: Tensor, count: int) -> Tensor:
-    """QCE of `count` states, from any matrix R with RᴴR = Σ|ψ⟩⟨ψ|, such as the states."""
+def overlap_sums(rows: Tensor) -> Tensor:
+    """Σ_j |⟨i|j⟩|² for each row i of a complex matrix, j = i included: (N, d) -> (N,)."""
+    count, size = rows.shape
+    if count > 4 * size:
+        # Through the d × d matrix Σ|j⟩⟨j|, the cost is linear in N.
+        return torch.linalg.vecdot(rows, rows @ (rows.mH @ rows)).real
+    sums = rows.new_zeros(count, dtype=torch.float64)
+    for start in range(0, count, _ROW_BLOCK):
+        end = start + _ROW_BLOCK
+        overlaps = rows[start:] @ rows[start:end].mH
+        squares = overlaps.real.square() + overlaps.imag.square()
+        # The matrix is symmetric: each block below the diagonal counts for its mirror image too.
+        sums[start:end] += squares.sum(0)
+        sums[end:] += squares[_ROW_BLOCK:].sum(1)
+    return sums
+
+
+def qce_from_overlaps(sums: Tensor, count: int) -> Tensor:
+    """QCE of `count` states from their `overlap_sums`, or those of rows with the same Σ|j⟩⟨j|."""
     if count < 2:
-        return undefined(rows)
-    # RRᴴ and RᴴR have the same Frobenius norm, and each is Hermitian: form half of the smaller.
-    vectors = rows if len(rows) <= rows.shape[1] else rows.T
-    total = scalar(0.0, rows)
-    for start in range(0, len(vectors), _ROW_BLOCK):
-        block = vectors[start : start + _ROW_BLOCK]
-        squares = torch.view_as_real(vectors[start:] @ block.mH).square_()
-        total += 2 * squares.sum() - squares[: len(block)].sum()
-    pair_sum = (total - count) / 2
+        return undefined(sums)
+    pair_sum = (sums.sum() - count) / 2
     return (1 - pair_sum / (count * (count - 1))).clamp(0.5, 1)
 
 

@@ -25,7 +25,7 @@ def qgn(gradients: Gradients) -> Tensor:
     >>> qgn([torch.tensor([3.0]), torch.tensor([0.0, 4.0])])
     tensor(5., dtype=torch.float64)
     """
-    flat = _flatten(gradients)
+    flat = flatten_gradients(gradients)
     return torch.linalg.vector_norm(flat) if len(flat) else undefined(flat)
 
 
@@ -42,13 +42,14 @@ def bpi(gradients: Gradients, *, per_component: bool = True) -> Tensor:
     >>> bpi(torch.tensor([3.0, 4.0]))
     tensor(12.5000, dtype=torch.float64)
     """
-    flat = _flatten(gradients)
+    flat = flatten_gradients(gradients)
     if not len(flat):
         return undefined(flat)
     return flat.dot(flat) / (len(flat) if per_component else 1)
 
 
-def _flatten(gradients: Gradients) -> Tensor:
+def flatten_gradients(gradients: Gradients) -> Tensor:
+    """All components as one float64 vector, which is empty if there is no gradient."""
     if isinstance(gradients, Tensor | np.ndarray) or not isinstance(gradients, Iterable):
         gradients = [gradients]
     parts = [as_real(part, "gradients").flatten() for part in gradients if part is not None]

@@ -40,7 +40,7 @@ def feature_spectrum(features: Values, *, scale: float = 0.0) -> Tensor:
     tensor([2.6667, 0.6667], dtype=torch.float64)
     """
     matrix = as_features(features)
-    scatter, mean = _smaller_scatter(matrix)
+    scatter, mean = smaller_scatter(matrix)
     return spectrum_from_scatter(scatter, mean, len(matrix), relative_rounding(matrix.dtype), scale)
 
 
@@ -59,7 +59,7 @@ def feature_projection(features: Values, components: int = 2) -> Tensor:
     """
     require_count(components, "components", 1)
     matrix = as_features(features)
-    scatter, mean = _smaller_scatter(matrix)
+    scatter, mean = smaller_scatter(matrix)
     projection = scatter.new_zeros(len(matrix), components)
     if not matrix.numel() or not math.isfinite(scatter.trace()):
         return projection.fill_(math.nan)
@@ -144,12 +144,17 @@ def relative_rounding(dtype: torch.dtype) -> float:
     return 1e-13
 
 
+def require_scale(scale: float) -> None:
+    """Refuse a `scale` that `feature_spectrum` cannot use."""
+    if not 0 <= scale < math.inf:
+        raise ValueError(f"scale must be finite and not negative; got {scale!r}")
+
+
 def spectrum_from_scatter(
     scatter: Tensor, mean: Tensor, samples: int, rounding: float, scale: float
 ) -> Tensor:
     """The spectrum from XᵀX or XXᵀ, for centred features X whose column means were `mean`."""
-    if not 0 <= scale < math.inf:
-        raise ValueError(f"scale must be finite and not negative; got {scale!r}")
+    require_scale(scale)
     total = scatter.trace().item()
     if not math.isfinite(total):
         return scatter.new_full((len(scatter),), math.nan)
@@ -159,7 +164,7 @@ def spectrum_from_scatter(
     return torch.linalg.eigvalsh(scatter).flip(0).clamp_(min=0).div_(samples - 1)
 
 
-def _smaller_scatter(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def smaller_scatter(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """XᵀX or XXᵀ of the centred matrix, whichever is smaller, and the column means."""
     samples, columns = matrix.shape
     if samples >= columns:
