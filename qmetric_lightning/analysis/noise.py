@@ -200,5 +200,5 @@ def _untouched(model: "NoiseModel", circuit: "NoisyCircuit") -> NotMeasurableErr
     gates = ", ".join(sorted({step.noise_name for step in circuit.steps})) or "no gates"
     return NotMeasurableError(
         f"The noise model touches no gate of this circuit: it has errors on {noisy}{where}, and "
-        f"the circuit runs as {gates}. Add errors for those gates; readout error is not part of QCF."
+        f"the circuit runs as {gates}. Add errors for those. Readout error is not part of QCF."
     )

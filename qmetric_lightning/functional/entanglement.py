@@ -101,23 +101,24 @@ def split_qubits(
     """The two sets of qubits that EEE and QMI compare, checked and with the defaults filled in."""
     first = list(range(n_qubits // 2))
     if subsystem is not None:
-        first = _as_qubits(subsystem, "subsystem", n_qubits)
+        first = as_qubits(subsystem, "subsystem", n_qubits)
     rest = [qubit for qubit in range(n_qubits) if qubit not in first]
     if not rest:
         raise ValueError(f"subsystem must leave out at least one of the qubits; got {first}")
-    second = rest if other is None else _as_qubits(other, "other", n_qubits)
+    second = rest if other is None else as_qubits(other, "other", n_qubits)
     if not set(first).isdisjoint(second):
         raise ValueError(f"subsystem and other must share no qubit; got {first} and {second}")
     return first, second
 
 
-def _as_qubits(qubits: Sequence[int], name: str, n_qubits: int) -> list[int]:
+def as_qubits(qubits: Sequence[int], name: str, n_qubits: float = math.inf) -> list[int]:
+    """A checked list of qubits. Leave `n_qubits` out while the width is unknown."""
     listed = list(qubits) if isinstance(qubits, Iterable) else []
     in_range = all(isinstance(qubit, Integral) and 0 <= qubit < n_qubits for qubit in listed)
     if not listed or not in_range or len(set(listed)) < len(listed):
+        last = f"to {n_qubits - 1}" if n_qubits < math.inf else "up"
         raise ValueError(
-            f"{name} must be a list of different qubits from 0 to {n_qubits - 1}, such as [0]; "
-            f"got {qubits!r}"
+            f"{name} must be a list of different qubits from 0 {last}, such as [0]; got {qubits!r}"
         )
     return [int(qubit) for qubit in listed]
 
