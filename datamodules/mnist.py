@@ -194,6 +194,8 @@ class MNISTDataModule(LightningDataModule):
                 f"n_components must be from 1 to {most} with {training} training images, not "
                 f"{self.n_components}."
             )
+        if not 0 <= self.seed < 2**32:
+            raise ValueError(f"seed must be from 0 to 2**32 - 1, not {self.seed}.")
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
         if self.download and self.data_dir is None:

@@ -8,10 +8,7 @@ from qmetric_lightning.report.record import Report
 from qmetric_lightning.report.storage import save_report
 from tests.report.comparison_runs import report_of, seeds_of
 
-
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def save(folder, reports):

@@ -1,0 +1,30 @@
+"""`qmetric train`: one run of a bundled model, with every metric."""
+
+import shlex
+import shutil
+import sysconfig
+from pathlib import Path
+
+from qmetric_lightning.cli.train_arguments import expand_arguments
+
+
+def run(argv: list[str]) -> None:
+    """Train, and end with the command that shows the run in TensorBoard."""
+    arguments = expand_arguments(argv)
+    # Imported late, so that a mistyped model does not wait seconds for its answer.
+    from lightning.pytorch.loggers import TensorBoardLogger
+
+    from qmetric_lightning.cli.training import TrainingCLI
+
+    cli = TrainingCLI(arguments)
+    cli.fit()
+    boards = [logger for logger in cli.trainer.loggers if isinstance(logger, TensorBoardLogger)]
+    if boards and cli.trainer.is_global_zero:
+        # The folder of all runs, so that the HParams tab can compare them.
+        print(shlex.join([_tensorboard(), "--logdir", str(Path(boards[0].root_dir).absolute())]))
+
+
+def _tensorboard() -> str:
+    """The program's name, or its path if the virtual environment is not activated."""
+    installed = shutil.which("tensorboard", path=sysconfig.get_path("scripts"))
+    return "tensorboard" if installed in (None, shutil.which("tensorboard")) else str(installed)

@@ -1,0 +1,58 @@
+"""Turns the short forms of `qmetric train` into LightningCLI's own arguments."""
+
+import re
+from pathlib import Path
+
+from qmetric_lightning.cli.main import CommandParser
+
+MODELS = {
+    "hybrid": "qmetric_lightning.models.HybridClassifier",
+    "classical": "qmetric_lightning.models.ClassicalClassifier",
+}
+PAPER_PROTOCOL = ("--data.input_range=null", "--qmetric.features=outputs")
+
+
+def expand_arguments(argv: list[str]) -> list[str]:
+    """Order the arguments from weakest to strongest, with model names and --paper spelled out.
+
+    The order is: the settings of the run being resumed, config files, --paper, other options.
+
+    >>> expand_arguments(["--data.input_range", "[0,1]", "--paper"])[::2]
+    ['--data.input_range=null', '--data.input_range']
+    """
+    parser = CommandParser(prog="qmetric train", add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("--ckpt_path", type=Path)
+    parser.add_argument("--model", action="append", default=[])
+    parser.add_argument("--paper", action="store_true")
+    short, others = parser.parse_known_args(argv)
+
+    for argument in others:
+        # The link from the data would overwrite these without a word.
+        if linked := re.match(r"--model\.(?:init_args\.)?(n_features|n_classes)\b", argument):
+            raise ValueError(
+                f"{linked[1]} follows the data. Set --data.n_components or --data.digits."
+            )
+    configs, resuming = short.config, []
+    if short.ckpt_path is not None:
+        checkpoint = short.ckpt_path.expanduser().absolute()
+        resuming = [f"--ckpt_path={checkpoint}"]
+        # Lightning's layout is RUN/config.yaml and RUN/checkpoints/NAME.ckpt.
+        saved = checkpoint.parent.parent / "config.yaml"
+        if checkpoint.parent.name == "checkpoints" and saved.is_file():
+            configs = [saved, *configs]
+    return [
+        *(f"--config={config}" for config in configs),
+        *(f"--model={_class_path(model)}" for model in short.model),
+        *(PAPER_PROTOCOL if short.paper else ()),
+        *resuming,
+        *others,
+    ]
+
+
+def _class_path(model: str) -> str:
+    if model.lower() in MODELS:
+        return MODELS[model.lower()]
+    if model.isalpha() and model.islower():
+        raise ValueError(f"--model must be {' or '.join(MODELS)}, or a class path, not {model!r}.")
+    return model

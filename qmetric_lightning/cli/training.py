@@ -1,0 +1,109 @@
+"""The LightningCLI behind `qmetric train` and each run of `qmetric study`."""
+
+import pickle
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from qmetric_lightning.callbacks import QMetric
+from qmetric_lightning.cli.lightning_messages import plain_messages
+from qmetric_lightning.cli.train_arguments import MODELS
+
+_DESCRIPTION = (
+    "Train a model on MNIST digits and measure every metric. --model is hybrid (the default) or "
+    "classical; `--model.help HybridClassifier` lists a model's options. --paper selects the "
+    "paper's protocol: unscaled inputs, and features taken from the layer's output."
+)
+_TRAINER_DEFAULTS = {
+    "max_epochs": 30,
+    # More devices would multiply the batch size, and so change the experiment.
+    "devices": 1,
+    # An epoch of the case study has 13 steps, fewer than Lightning's 50.
+    "log_every_n_steps": 10,
+}
+
+
+class TrainingCLI(LightningCLI):
+    """Builds the model, the data and the Trainer from arguments; `fit` then trains."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        with plain_messages():
+            super().__init__(
+                resolve_name("qmetric_lightning.models.Classifier"),
+                resolve_name("qmetric_lightning.datamodules.MNISTDataModule"),
+                subclass_mode_model=True,
+                trainer_defaults=_TRAINER_DEFAULTS,
+                seed_everything_default=0,
+                parser_kwargs={
+                    "prog": "qmetric train",
+                    "usage": "qmetric train [--model hybrid|classical] [--paper] [options]",
+                    "description": _DESCRIPTION,
+                    "exit_on_error": False,
+                },
+                args=arguments,
+                run=False,
+                auto_configure_optimizers=False,
+                # The classes save plain hyperparameters, which load without jsonargparse.
+                load_from_checkpoint_support=False,
+            )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(QMetric, "qmetric")
+        parser.add_argument(
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint to resume from, with the settings that its run saved.",
+        )
+        parser.set_defaults({"model": {"class_path": MODELS["hybrid"]}})
+        parser.link_arguments("data.n_components", "model.init_args.n_features")
+        parser.link_arguments("data.digits", "model.init_args.n_classes", compute_fn=_count)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        # LightningCLI's own warns whenever it gets arguments in a process that has some too.
+        self.config = parser.parse_args(args)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        # What can fail on the user's files does so here, before a run's folder is made.
+        if (checkpoint := self.config["ckpt_path"]) is not None:
+            self._check_checkpoint(checkpoint)
+        self.datamodule.prepare_data()
+        self.datamodule.setup()
+        if self.datamodule.has_test_set:
+            self.datamodule.test_dataloader()
+        return super().instantiate_trainer(**kwargs)
+
+    def fit(self) -> None:
+        """Train, and then test if the data has a test set."""
+        checkpoint = self.config["ckpt_path"]
+        with plain_messages():
+            self.trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint, weights_only=True)
+            if self.datamodule.has_test_set:
+                self.trainer.test(self.model, self.datamodule)
+
+    def _check_checkpoint(self, checkpoint: str) -> None:
+        try:
+            content = torch.load(checkpoint, "cpu", weights_only=True)
+            saved, data = content["hyper_parameters"], content[type(self.datamodule).__qualname__]
+        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+            raise ValueError(
+                f"{checkpoint} is missing, damaged, or no checkpoint of `qmetric train`. Give a "
+                ".ckpt file from a run's checkpoints folder."
+            ) from error
+        self.datamodule.load_state_dict(data)
+        if saved.keys() != self.model.hparams.keys():
+            raise ValueError(f"{checkpoint} holds another kind of model. Set --model to match it.")
+        for name, value in self.model.hparams.items():
+            # Both engines share a checkpoint. A new learning rate would be dropped unnoticed.
+            if name != "engine" and saved[name] != value:
+                raise ValueError(
+                    f"{checkpoint} was trained with {name}={saved[name]}, not {value}. Use the "
+                    "checkpoint's value, or start a new run."
+                )
+
+
+def _count(digits: list[int]) -> int:
+    # Too few digits are for the DataModule to refuse, in its own terms.
+    return max(len(digits), 2)
