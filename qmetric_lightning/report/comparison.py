@@ -164,7 +164,7 @@ class Comparison:
         sizes = [median_low(run.trainable_parameters for run in g.runs) for g in self.groups]
         return [
             ["Runs", *(len(group.reports) for group in self.groups)],
-            ["Runs that never reached the threshold", *misses],
+            ["Missed the threshold", *misses],
             ["Trainable parameters", *sizes],
             *self._rows(range(len(self.groups)), finals),
         ]

@@ -51,7 +51,7 @@ def test_runs_that_never_reached_the_threshold_count(hybrid, classical, value, i
     comparison = compare(seeds_of("Hybrid", tei=hybrid), seeds_of("Classical", tei=classical))
     assert (comparison.metrics["rqtei"], comparison.intervals["rqtei"]) == (value, interval)
     misses = [hybrid.count(inf), classical.count(inf)]
-    assert ["Runs that never reached the threshold", *misses] in comparison.table().rows
+    assert ["Missed the threshold", *misses] in comparison.table().rows
     assert f"{max(misses)} of 5 runs never reached val_acc ≥ 0.9" in " ".join(comparison.notes)
 
 

@@ -1,0 +1,133 @@
+"""`qmetric study`: both models over several seeds, and the paper's Tables 3 to 5."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qmetric_lightning.cli.main import CommandParser
+from qmetric_lightning.cli.train_arguments import MODELS, expand_arguments
+
+if TYPE_CHECKING:
+    from qmetric_lightning.cli.study_runs import Job
+
+_PER_RUN = ("--model", "--seed_everything", "--trainer.default_root_dir")
+
+
+def run(argv: list[str]) -> None:
+    """Train the runs that the study's folder lacks, and tabulate them all."""
+    options, shared = _parser().parse_known_args(argv)
+    if options.seeds < 1 or options.jobs == 0:
+        raise ValueError("--seeds and --jobs must be at least 1.")
+    arguments = {model: _arguments_for(model, shared) for model in MODELS}
+
+    # Imported late, so that --help does not wait seconds for torch.
+    from rich.console import Console
+    from rich.progress import track
+
+    from qmetric_lightning.cli.study_folder import StudyFolder
+    from qmetric_lightning.cli.study_runs import Job, resolve_settings
+
+    settings = {}
+    for model in MODELS:
+        settings |= resolve_settings(model, arguments[model])
+    folder = StudyFolder(options.out, settings)
+    seeds = range(options.seeds)
+    wanted = [Job(model, seed, arguments[model]) for seed in seeds for model in MODELS]
+    jobs = [job for job in wanted if not folder.is_finished(job.model, job.seed)]
+    if jobs:
+        with _cluster(options.dask):
+            for job, files in track(
+                _finished_runs(jobs, options.jobs),
+                "Training",
+                total=len(wanted),
+                completed=len(wanted) - len(jobs),
+                console=Console(stderr=True),
+            ):
+                folder.store(job.model, job.seed, files)
+    _tabulate(options.out, {m: [folder.run_path(m, seed) for seed in seeds] for m in MODELS})
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = CommandParser(
+        prog="qmetric study",
+        description="Train the hybrid and the classical model on the same splits, once for each "
+        "seed, and write the paper's Tables 3 to 5. Repeat the command to continue a study.",
+        epilog="Every other option goes to `qmetric train`: --paper, --config, --data.*, "
+        "--trainer.*, --qmetric.*, and --model.* for both models. --hybrid.* and --classical.* "
+        "set one model's options, as in --hybrid.ansatz_reps 2.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the study's folder")
+    parser.add_argument("--seeds", type=int, default=10, metavar="N", help="seeds 0 to N-1 (10)")
+    parser.add_argument(
+        "--jobs", type=int, default=-1, metavar="N", help="runs at once (all cores)"
+    )
+    parser.add_argument("--dask", metavar="ADDRESS", help="run on the cluster of this scheduler")
+    return parser
+
+
+def _arguments_for(model: str, shared: list[str]) -> list[str]:
+    """The shared arguments with this model's own as --model.*, and without the other's."""
+    own, keep = [f"--model={model}"], True
+    for argument in shared:
+        if argument.startswith("--"):
+            if (name := argument.partition("=")[0]) in _PER_RUN:
+                raise ValueError(f"A study sets {name} itself. Leave it out.")
+            section, _, rest = argument[2:].partition(".")
+            keep = section == model or section not in MODELS
+            argument = f"--model.{rest}" if section == model else argument
+        if keep:
+            own.append(argument)
+    return expand_arguments(own)
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[None]:
+    if address is None:
+        yield
+        return
+    from joblib import parallel_config
+
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ValueError(
+            "--dask needs Dask here and on the workers: pip install distributed"
+        ) from error
+    with Client(address), parallel_config(backend="dask"):
+        yield
+
+
+def _finished_runs(jobs: list["Job"], n_jobs: int) -> Iterator[tuple["Job", dict[str, bytes]]]:
+    from joblib import Parallel, delayed, effective_n_jobs
+    from joblib.parallel import get_active_backend
+
+    from qmetric_lightning.cli.study_runs import train
+
+    calls = [delayed(train)(job) for job in jobs]
+    if get_active_backend()[0].supports_return_generator:
+        yield from Parallel(n_jobs, return_as="generator_unordered", batch_size=1)(calls)
+        return
+    # Ray's backend returns only whole lists, so it gets a round at a time.
+    with Parallel(n_jobs) as parallel:
+        width = effective_n_jobs(n_jobs)
+        for start in range(0, len(calls), width):
+            yield from parallel(calls[start : start + width])
+
+
+def _tabulate(out: Path, runs: dict[str, list[Path]]) -> None:
+    from qmetric_lightning.report.comparison import compare
+    from qmetric_lightning.report.comparison_page import write_comparison_html
+    from qmetric_lightning.report.storage import load_report
+    from qmetric_lightning.report.tables import print_table, write_csv, write_latex
+
+    comparison = compare(**{model: list(map(load_report, paths)) for model, paths in runs.items()})
+    tables = comparison.paper_tables()
+    for table in tables:
+        print_table(table)
+    write_comparison_html(comparison, out / "study.html")
+    write_csv(comparison.table(), out / "study.csv")
+    write_latex(tables, out / "study.tex")
+    print(f"\nWrote study.html, study.csv and study.tex to {out}")

@@ -1,0 +1,77 @@
+"""One run of a study, as a job that any joblib worker can take."""
+
+import json
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from qmetric_lightning.cli.training import TrainingCLI
+
+# Defaults for a run that nobody watches.
+_QUIET = (
+    "--trainer.enable_progress_bar=false",
+    "--trainer.enable_model_summary=false",
+    "--trainer.enable_checkpointing=false",
+    "--qmetric.verbose=false",
+    "--qmetric.html=false",
+)
+# A cluster's worker may have several threads, and a seed is global to its process.
+_ONE_RUN_AT_A_TIME = threading.Lock()
+
+
+class Job(NamedTuple):
+    """A model's name, a seed, and the arguments of `qmetric train` that all seeds share."""
+
+    model: str
+    seed: int
+    arguments: list[str]
+
+
+def resolve_settings(model: str, arguments: list[str]) -> dict[str, Any]:
+    """Check the arguments and fetch the data; return every option's value as `model/option`."""
+    with _without_announcements():
+        cli = TrainingCLI([*_QUIET, *arguments])
+    for name in ("ckpt_path", "trainer.logger", "trainer.fast_dev_run"):
+        if cli.config[name] != cli.parser.get_default(name):
+            raise ValueError(f"A study starts and logs its own runs. Leave {name} out.")
+    if cli.trainer.world_size > 1:
+        raise ValueError("A study gives each run one device. Use --jobs to train several at once.")
+    config = json.loads(cli.parser.dump(cli.config, format="json", skip_none=False))
+    del config["seed_everything"]
+    return {f"{model}/{name}": value for name, value in _flattened(config)}
+
+
+def train(job: Job) -> tuple[Job, dict[str, bytes]]:
+    """Train, and return the run's files by name: a worker may not share the study's disk."""
+    with _ONE_RUN_AT_A_TIME, _without_announcements(), TemporaryDirectory() as scratch:
+        own = [f"--seed_everything={job.seed}", f"--trainer.default_root_dir={scratch}"]
+        cli = TrainingCLI([*_QUIET, *job.arguments, *own])
+        # The saved config.yaml must repeat the run after the scratch folder has gone.
+        cli.config["trainer.default_root_dir"] = None
+        cli.fit()
+        folder = Path(cli.trainer.log_dir or scratch)
+        files = (file for file in folder.rglob("*") if file.is_file())
+        return job, {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, prefix if name == "init_args" else f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+@contextmanager
+def _without_announcements() -> Iterator[None]:
+    """Keep each run's lines on its devices and its end from breaking up the progress bar."""
+    before = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,92 @@
+import csv
+import shutil
+from pathlib import Path
+from statistics import median
+
+import pytest
+from joblib import parallel_config
+from joblib.parallel import ThreadingBackend
+
+from qmetric_lightning import load_report
+from qmetric_lightning.cli.main import main
+
+SMALL = ["--data.counts", "20", "--trainer.max_epochs", "3", "--trainer.accelerator", "cpu"]
+
+pytestmark = pytest.mark.usefixtures("scratch_folder")
+
+
+class ListsOnlyBackend(ThreadingBackend):
+    """Like Ray's backend, it cannot hand results over one by one."""
+
+    supports_return_generator = False
+
+
+def study(*arguments, out="study"):
+    main(["study", "--out", out, "--jobs", "1", *SMALL, *arguments])
+
+
+def reports(model, out="study"):
+    return [load_report(folder) for folder in sorted(Path(out, model).iterdir())]
+
+
+def test_a_study_trains_both_models_on_the_same_splits_and_tabulates_them(capsys):
+    study("--seeds=2", "--paper", "--hybrid.ansatz_reps", "1", "--classical.hidden_width=2")
+    hybrid, classical = reports("hybrid"), reports("classical")
+    splits = [report.run.data_hyperparameters for report in hybrid]
+    assert splits == [report.run.data_hyperparameters for report in classical]
+    assert [(split["seed"], split["input_range"]) for split in splits] == [(0, None), (1, None)]
+    assert [side[0].run.trainable_parameters for side in (hybrid, classical)] == [8, 11]
+
+    with open("study/study.csv", encoding="utf-8-sig", newline="") as file:
+        table = {row["Quantity"]: row["Hybrid"] for row in csv.DictReader(file)}
+    above, below = (median(r.metrics["tsi"] for r in side) for side in (hybrid, classical))
+    assert float(table["RQLSI"]) == pytest.approx(above / below)
+    written = [Path(f"study/study.{form}").read_text(encoding="utf-8") for form in ("tex", "html")]
+    for text in (capsys.readouterr().out, *written):
+        assert all(word in text for word in ("Circuit metrics", "FMCR", "Training dynamics"))
+        assert "do not match" not in text
+
+    main(["train", "--config", "study/classical/seed_1/config.yaml"])
+    assert load_report("lightning_logs/version_0").history == classical[1].history
+
+
+def test_an_unfinished_study_keeps_its_runs_and_refuses_other_settings(capsys):
+    study("--seeds=1")
+    kept, lost = Path("study/hybrid/seed_0/qmetric.json"), reports("classical")[0]
+    written = kept.stat().st_mtime_ns
+    shutil.rmtree("study/classical")
+
+    with pytest.raises(SystemExit, match="2"):
+        study("--seeds=1", "--paper")
+    assert "data.input_range was [0.0, 0.5] and is now null" in capsys.readouterr().err
+    study("--seeds=1", "--data.batch_size=32")
+    assert kept.stat().st_mtime_ns == written
+    assert reports("classical")[0].history == lost.history
+
+
+def test_threads_of_another_backend_give_the_same_runs():
+    study("--seeds=1")
+    with parallel_config(backend=ListsOnlyBackend()):
+        study("--seeds=1", "--jobs=2", out="threads")
+    for model in ("hybrid", "classical"):
+        assert reports(model, "threads")[0].history == reports(model)[0].history
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--seeds", "0"], "--seeds"),
+        (["--model", "hybrid"], "sets --model itself"),
+        (["--classical.depth", "3"], "depth"),
+        (["--data.counts", "600"], "has 500"),
+        (["--trainer.logger", "false"], "logger"),
+        (["--out", "."], "empty folder"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_training(arguments, message, capsys):
+    Path("thesis.tex").touch()
+    with pytest.raises(SystemExit, match="2"):
+        study(*arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert [path.name for path in Path().iterdir()] == ["thesis.tex"]
