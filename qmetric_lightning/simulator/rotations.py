@@ -4,9 +4,11 @@ A Clifford gate (H, CX, a change of basis) turns Pauli strings into Pauli string
 applied: it only renames the axes of the later rotations, and the observables.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -48,11 +50,16 @@ class Rotation(NamedTuple):
 
 @dataclass
 class RotationCircuit:
-    """Rotations of |0…0⟩, and the axes that stand for the observables' terms after them."""
+    """Rotations of |0…0⟩, and the axes that stand for the observables' terms after them.
+
+    `layout` has the x and z masks of all these axes in a basis of its own, and how many of the first
+    amplitudes can be nonzero after each.
+    """
 
     rotations: list[Rotation]
     observed: list[Axis]
     observables: Observables
+    layout: list[tuple[int, int, int]]
 
 
 def as_rotations(
@@ -75,7 +82,7 @@ def as_rotations(
     def rotate(axis: Axis, factor: float, angle: Form, per_row: bool = False) -> None:
         rotations.append(Rotation(axis, combine([(factor * axis.sign, angle)]), per_row))
 
-    for gate in gates:
+    for gate in _late_single_qubit_gates(gates):
         if images := _clifford_images(gate):
             new = [(renamed(x, gate.qubits), renamed(z, gate.qubits)) for x, z in images]
             for qubit, pair in zip(gate.qubits, new, strict=True):
@@ -95,7 +102,52 @@ def as_rotations(
         renamed(Axis(t.x_mask, t.z_mask, (t.x_mask & t.z_mask).bit_count() % 4), qubits)
         for t in observables.terms
     ]
-    return RotationCircuit(rotations, observed, observables)
+    layout = _growing_layout([*(rotation.axis for rotation in rotations), *observed])
+    return RotationCircuit(rotations, observed, observables, layout)
+
+
+def _late_single_qubit_gates(gates: Sequence[Gate]) -> Iterator[Gate]:
+    """The same circuit in an order that leaves each qubit untouched for as long as possible."""
+    waiting: dict[int, list[Gate]] = defaultdict(list)
+    started: set[int] = set()
+    for gate in gates:
+        if len(gate.qubits) == 1 and gate.qubits[0] not in started:
+            waiting[gate.qubits[0]].append(gate)
+            continue
+        started.update(gate.qubits)
+        for qubit in gate.qubits:
+            yield from waiting.pop(qubit, ())
+        yield gate
+    yield from chain(*waiting.values())
+
+
+def _growing_layout(axes: Sequence[Axis]) -> list[tuple[int, int, int]]:
+    """Make each new direction in which an axis flips the state the next bit of its index.
+
+    The state then starts with one amplitude and doubles as needed, so early rotations cost little.
+    """
+    directions: list[int] = []
+    reduced: list[tuple[int, int]] = []  # an echelon form of them, each with its new mask
+    flips = []
+    for axis in axes:
+        rest, x = axis.x, 0
+        for old, new in reduced:
+            if rest ^ old < rest:
+                rest, x = rest ^ old, x ^ new
+        if rest:
+            bit = 1 << len(directions)
+            directions.append(axis.x)
+            reduced.append((rest, x ^ bit))
+            x = bit
+        flips.append((x, 2 ** len(directions)))
+    return [
+        (
+            x,
+            sum(((axis.z & old).bit_count() % 2) << at for at, old in enumerate(directions)),
+            height,
+        )
+        for axis, (x, height) in zip(axes, flips, strict=True)
+    ]
 
 
 def _clifford_images(gate: Gate) -> list[tuple[Axis, Axis]] | None:

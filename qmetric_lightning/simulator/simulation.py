@@ -99,7 +99,7 @@ class Simulation:
         self._rotations = None
         if isinstance(reading, Observables) and not encodings:
             rotations = as_rotations(unitary, self._angles, reading, self.num_qubits)
-            if rotations and kernel_is_faster(rotations, self.num_qubits, plan_cost):
+            if rotations and kernel_is_faster(rotations, plan_cost):
                 self._rotations = rotations
         self._executors: dict[tuple[Precision, bool], Executor] = {}
 
@@ -130,16 +130,14 @@ class Simulation:
         rotations = self._rotations
         if rotations and (
             precision.device.type != "cpu"
-            or kernel_bytes(rotations, self.num_qubits, rows) > self._memory_budget // 2
+            or kernel_bytes(rotations, rows) > self._memory_budget // 2
         ):
             rotations = None
         key = precision, rotations is None
         if key not in self._executors:
             with torch.inference_mode():
                 self._executors[key] = (
-                    KernelExecutor(
-                        rotations, self.num_qubits, self._per_row, self._shared, precision
-                    )
+                    KernelExecutor(rotations, self._per_row, self._shared, precision)
                     if rotations
                     else self._stage_executor(precision)
                 )
