@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from qmetric_lightning import functional as functional
     from qmetric_lightning import metrics as metrics
+    from qmetric_lightning.analysis.effective_dimension import (
+        effective_dimension as effective_dimension,
+    )
     from qmetric_lightning.analysis.expressibility import (
         entangling_capability as entangling_capability,
     )
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
     from qmetric_lightning.analysis.expressibility import (
         measure_expressibility as measure_expressibility,
     )
+    from qmetric_lightning.analysis.fisher import fisher_spectrum as fisher_spectrum
     from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
     from qmetric_lightning.analysis.plateau import plateau_scan as plateau_scan
     from qmetric_lightning.callbacks import CircuitMonitor as CircuitMonitor
@@ -39,8 +43,10 @@ _HOMES = {
     "TrainingDynamicsMonitor": "callbacks",
     "accelerate": "layers.accelerated",
     "compare": "report.comparison",
+    "effective_dimension": "analysis.effective_dimension",
     "entangling_capability": "analysis.expressibility",
     "expressibility_kl": "analysis.expressibility",
+    "fisher_spectrum": "analysis.fisher",
     "inspect_circuit": "analysis.inspection",
     "load_report": "report.storage",
     "measure_expressibility": "analysis.expressibility",

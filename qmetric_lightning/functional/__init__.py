@@ -7,6 +7,7 @@ shape or kind raises a ValueError.
 from qmetric_lightning.functional.diversity import qlad, qlad_across
 from qmetric_lightning.functional.entanglement import eee, eee_and_qmi, pairwise_qmi, qmi
 from qmetric_lightning.functional.fidelity import haar_qce, qce, qcf
+from qmetric_lightning.functional.fisher import effective_dimension, quantum_fisher_information
 from qmetric_lightning.functional.gradients import bpi, qgn
 from qmetric_lightning.functional.haar_divergence import (
     expressibility_kl,
@@ -31,6 +32,7 @@ __all__ = [
     "edqfs_from_spectrum",
     "eee",
     "eee_and_qmi",
+    "effective_dimension",
     "entangling_capability",
     "expressibility_kl",
     "expressibility_kl_haar_bins",
@@ -49,6 +51,7 @@ __all__ = [
     "qlr",
     "qmi",
     "qos",
+    "quantum_fisher_information",
     "qvc",
     "rqlsi",
     "rqtei",

@@ -1,0 +1,86 @@
+"""Lends a model for differentiation: in evaluation mode, with its connectors on the simulator."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from math import prod
+
+import torch
+from qiskit_machine_learning.connectors import TorchConnector
+from torch import Tensor, nn
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.accelerated import AcceleratedConnector
+from qmetric_lightning.layers.circuit import LayerCircuit
+from qmetric_lightning.layers.discovery import find_quantum_layers
+from qmetric_lightning.layers.layer import QuantumLayer
+
+
+@contextmanager
+def borrowed(model: nn.Module, memory_budget: int) -> Iterator[None]:
+    """Within this, each parameter's ``data`` may be replaced. Afterwards all is as it was.
+
+    The model is not copied, because some quantum devices cannot be.
+    """
+    with ExitStack() as undo:
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "data", parameter.data)
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        for layer in find_quantum_layers(model):
+            if type(layer.module).forward in (TorchConnector.forward, AcceleratedConnector.forward):
+                vars(layer.module)["forward"] = _LinearizedConnector(layer, memory_budget)
+                undo.callback(vars(layer.module).pop, "forward")
+            else:
+                _require_exact_derivatives(layer)
+        gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+            yield
+
+
+def _require_exact_derivatives(layer: QuantumLayer) -> None:
+    noise = layer.noise()
+    if noise.shots or noise.precision:
+        raise NotMeasurableError(
+            f"Layer {layer.name!r} is sampled, and its noise would pass for information. Run it "
+            "without shots."
+        )
+    if not layer.passes_input_gradients:
+        raise NotMeasurableError(
+            f"Layer {layer.name!r} hides the derivatives by its inputs. Set input_gradients=True."
+        )
+
+
+class _LinearizedConnector:
+    """A connector's exact outputs and first derivatives, as plain torch operations.
+
+    Unlike the simulator's backward pass, those can be batched over many rows' gradients at once.
+    The derivatives by the inputs are there even if the network would not pass them on.
+    """
+
+    def __init__(self, layer: QuantumLayer, memory_budget: int) -> None:
+        described, self._connector = layer.describe(), layer.module
+        by_row = [*described.input_params, *described.weight_params]
+        self._outputs = LayerCircuit(
+            described.circuit, by_row, [], described.readout
+        ).compile_outputs(memory_budget)
+
+    def __call__(self, input_data: Tensor | None = None) -> Tensor:
+        weights = self._connector.get_parameter("weight")
+        inputs = weights.new_zeros(0) if input_data is None else input_data
+        leading = inputs.shape[:-1]
+        rows = inputs.reshape(prod(leading), inputs.shape[-1])
+        values = torch.cat([rows, weights.expand(len(rows), -1)], 1)
+        # In double precision, so that a probability near 0 stays in step with its derivative.
+        point = values.detach().double().requires_grad_()
+        exact = self._outputs(point, None)
+        outputs = exact.detach().flatten(1).to(weights.dtype)
+        if exact.requires_grad and values.requires_grad:
+            slopes = [
+                torch.autograd.grad(column.sum(), point, retain_graph=True, materialize_grads=True)
+                for column in exact.flatten(1).unbind(1)
+            ]
+            jacobian = torch.stack([slope for (slope,) in slopes], 1).to(values.dtype)
+            change = jacobian @ (values - values.detach())[..., None]
+            outputs = outputs + change[..., 0].to(weights.dtype)
+        return outputs.reshape(*leading, *exact.shape[1:])

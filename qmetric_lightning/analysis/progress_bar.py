@@ -1,0 +1,17 @@
+"""A progress bar for long measurements."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.progress import Progress
+
+
+@contextmanager
+def progress_bar(title: str, total: float, show: bool = True) -> Iterator[Callable[[float], None]]:
+    """Yield a function that advances the bar. It shows in a terminal or notebook, then goes."""
+    console = Console(stderr=True)
+    is_seen = show and (console.is_terminal or console.is_jupyter)
+    with Progress(console=console, transient=True, disable=not is_seen) as progress:
+        yield partial(progress.advance, progress.add_task(title, total=total))
