@@ -1,0 +1,171 @@
+"""`qmetric inspect`: measure and rank circuits without training them."""
+
+import argparse
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qmetric_lightning.cli.main import CommandParser
+from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
+
+if TYPE_CHECKING:
+    from qiskit import QuantumCircuit
+
+# Functions of qiskit.circuit.library, and whether each takes a pattern of entanglement.
+LIBRARY = {
+    "efficient_su2": True,
+    "real_amplitudes": True,
+    "pauli_two_design": False,
+    "z_feature_map": False,
+    "zz_feature_map": True,
+}
+_PATTERNS = ("full", "linear", "reverse_linear", "pairwise", "circular", "sca")
+_CIRCUIT_SUFFIXES = (".qasm", ".qasm2", ".qasm3", ".qpy")
+
+
+def run(argv: list[str]) -> None:
+    """Print the ranking, and write the forms that were asked for."""
+    options = _parser().parse_intermixed_args(argv)
+    outputs = [path for path in (options.json, options.csv, options.html) if path]
+    _check_options(options, outputs)
+    circuits = _load(options)
+    for path in outputs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    from qmetric_lightning.analysis.ranking import rank_circuits
+    from qmetric_lightning.report.ranking_page import write_ranking_html
+    from qmetric_lightning.report.storage import write_atomically
+    from qmetric_lightning.report.tables import print_table, write_csv
+
+    ranking = rank_circuits(
+        circuits,
+        pairs=options.pairs,
+        bins=options.bins,
+        seed=options.seed,
+        memory_budget=options.memory_budget,
+    )
+    for table in ranking.summary_tables(with_intervals=False):
+        print()
+        print_table(table)
+    if options.json:
+        write_atomically(options.json, ranking.model_dump_json(indent=1) + "\n")
+    if options.csv:
+        write_csv(ranking.full_table(), options.csv)
+    if options.html:
+        write_ranking_html(ranking, options.html)
+    for path in outputs:
+        print(f"Wrote {path}")
+
+
+def _check_options(options: argparse.Namespace, outputs: list[Path]) -> None:
+    files = [Path(source) for source in options.sources if source not in LIBRARY]
+    for file in files:
+        if not file.exists():
+            raise ValueError(
+                f"{file} is neither a file nor one of the named circuits: {', '.join(LIBRARY)}."
+            )
+    has_names = len(files) < len(options.sources)
+    if not has_names and (options.qubits or options.reps or options.entanglement):
+        raise ValueError("--qubits, --reps and --entanglement apply to named circuits, not files.")
+    taken = {file.resolve() for file in files}
+    for path in outputs:
+        # `--csv *.qasm`, with the file's name forgotten, must not cost a circuit.
+        if path.is_dir() or path.suffix.lower() in _CIRCUIT_SUFFIXES or path.resolve() in taken:
+            raise ValueError(
+                f"{path} is a circuit, a folder or another output. Name a file to write after "
+                "each of --json, --csv and --html."
+            )
+        taken.add(path.resolve())
+
+
+def _load(options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
+    # Imported late, so that --help does not wait seconds for Qiskit and torch.
+    from qmetric_lightning.analysis.ranking import free_angles
+    from qmetric_lightning.cli.circuit_files import read_circuits
+
+    circuits = {}
+    for source in options.sources:
+        circuits |= _build(source, options) if source in LIBRARY else read_circuits(Path(source))
+    for name, circuit in circuits.items():
+        if options.free_angles and not circuit.num_parameters:
+            try:
+                circuits[name] = free_angles(circuit)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from error
+    return circuits
+
+
+def _build(name: str, options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
+    from qiskit.circuit import library
+
+    from qmetric_lightning.cli.circuit_files import require_inspectable
+
+    circuits = {}
+    patterns = options.entanglement if LIBRARY[name] and options.entanglement else [None]
+    for qubits, reps, pattern in product(options.qubits or [4], options.reps or [3], patterns):
+        label = f"{name} n={qubits} reps={reps}" + (f" {pattern}" if pattern else "")
+        arguments = {"entanglement": pattern} if pattern else {}
+        if name == "pauli_two_design":
+            arguments["seed"] = options.seed
+        try:
+            circuits[label] = getattr(library, name)(qubits, reps=reps, **arguments)
+            require_inspectable(circuits[label])
+        except Exception as error:  # Qiskit raises several kinds for a width that does not fit
+            raise ValueError(f"{label}: {error}") from error
+    return circuits
+
+
+def _between(least: int, most: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}; got {text}")
+        return int(text)
+
+    whole_number.__name__ = "whole number"  # argparse names the type in its message
+    return whole_number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = CommandParser(
+        prog="qmetric inspect",
+        description="Measure circuits without training them, and rank them by expressibility.",
+        epilog="example: qmetric inspect mine.qpy efficient_su2 --qubits 4 --reps 1 2 3",
+    )
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="CIRCUIT",
+        help=f"a QPY or OpenQASM 2 or 3 file, or a name: {', '.join(LIBRARY)}",
+    )
+    parser.add_argument(
+        "--free-angles",
+        action="store_true",
+        help="in a file with no parameters (any OpenQASM 2), count each angle as one",
+    )
+    add = parser.add_argument_group("named circuits (each combination is measured)").add_argument
+    add("--qubits", nargs="+", type=_between(1, 64), metavar="N", help="widths (default: 4)")
+    add("--reps", nargs="+", type=_between(1, 200), metavar="N", help="depths (default: 3)")
+    add(
+        "--entanglement",
+        nargs="+",
+        choices=_PATTERNS,
+        metavar="PATTERN",
+        help=f"of {', '.join(_PATTERNS)} (default: the circuit's own)",
+    )
+    add = parser.add_argument_group("sampling").add_argument
+    add("--pairs", type=_between(3, 10**9), default=5000, metavar="N", help="default: %(default)s")
+    add("--bins", type=_between(2, 10**4), default=75, metavar="N", help="default: %(default)s")
+    add("--seed", type=_between(0, 2**32 - 1), default=0, metavar="N", help="default: %(default)s")
+    add(
+        "--memory-budget",
+        type=_between(1, 2**60),
+        default=DEFAULT_MEMORY_BUDGET,
+        metavar="BYTES",
+        help="default: %(default)s",
+    )
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=Path, metavar="FILE", help="write every value, spectrum and histogram")
+    add("--csv", type=Path, metavar="FILE", help="write the full-precision values")
+    add("--html", type=Path, metavar="FILE", help="write one offline page with the histograms")
+    return parser
