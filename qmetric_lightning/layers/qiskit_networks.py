@@ -18,9 +18,8 @@ from qmetric_lightning.simulator import logical_qubits, measured_qubits
 
 def describe_network(network: NeuralNetwork) -> LayerCircuit:
     """The circuit and readout of an `EstimatorQNN` or a `SamplerQNN`."""
-    kind = type(network)
-    stock = next((base for base in (EstimatorQNN, SamplerQNN) if issubclass(kind, base)), None)
-    if stock is None or any(
+    kind, stock = type(network), EstimatorQNN if isinstance(network, EstimatorQNN) else SamplerQNN
+    if not isinstance(network, EstimatorQNN | SamplerQNN) or any(
         getattr(kind, name) is not getattr(stock, name)
         for name in dir(stock)
         if "forward" in name or name == "_postprocess"
@@ -30,12 +29,15 @@ def describe_network(network: NeuralNetwork) -> LayerCircuit:
             "outputs. Only those of EstimatorQNN and SamplerQNN can be simulated."
         )
     readout: Sequence[SparsePauliOp] | Outcomes
-    if stock is EstimatorQNN:
+    if isinstance(network, EstimatorQNN):
         readout = [_as_pauli_sum(observable) for observable in network.observables]
     else:
         readout = _outcomes(network)
     return LayerCircuit(
-        network.circuit, list(network.input_params), list(network.weight_params), readout
+        network.circuit,
+        list(network.input_params or ()),
+        list(network.weight_params or ()),
+        readout,
     )
 
 
@@ -103,7 +105,8 @@ class _Columns(Sequence[int]):
     """Each outcome's output column, worked out on first use: a wide layer has too many to list."""
 
     def __init__(self, network: SamplerQNN, qubit_values: list[int]) -> None:
-        self._interpret, self._shape = network.interpret, tuple(network.output_shape)
+        self._interpret: Any = network.interpret
+        self._shape = tuple(network.output_shape)
         self._qubit_values = qubit_values
 
     @cached_property
@@ -118,7 +121,7 @@ class _Columns(Sequence[int]):
                 f"The network maps an outcome to an index outside its output_shape {self._shape}. "
                 "Give SamplerQNN an interpret function and an output_shape that fit each other."
             )
-        return np.ravel_multi_index(tuple(indices.T), self._shape, mode="wrap").tolist()
+        return np.ravel(np.ravel_multi_index(tuple(indices.T), self._shape, mode="wrap")).tolist()
 
     def __len__(self) -> int:
         return 2 ** len(self._qubit_values)

@@ -68,7 +68,7 @@ class Assembly:
         self._require_room(self._table_bytes)
 
     def _order_for(self, groups: Sequence[Group]) -> list[int]:
-        """An order of the qubits in which each group's are neighbours: if possible, the usual one."""
+        """An order in which each group's qubits are neighbours: if possible, the present one."""
         for order in (self._order, sorted(self._order)):
             places = [[order.index(qubit) for qubit in group.qubits] for group in groups]
             if all(max(bits) - min(bits) < len(bits) for bits in places):

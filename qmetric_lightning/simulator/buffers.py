@@ -20,7 +20,7 @@ _pool: defaultdict[Any, list[_Views]] = defaultdict(list)
 class Buffer:
     """An uninitialised `(height, width)` tensor that returns to a pool when the buffer is dropped.
 
-    A view of it is valid only while the buffer is held. Use it in inference mode.
+    A view of it is valid only while the buffer is held. Write to it in inference mode.
     """
 
     __slots__ = ("_free", "_views", "height", "tensor", "width")

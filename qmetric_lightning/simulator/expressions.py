@@ -150,9 +150,10 @@ class Terms:
 
     def linear_map(self, forms: Sequence[Form], device: torch.device) -> LinearMap:
         """The map from `evaluate`'s result, transposed, to the values of `forms`."""
-        return LinearMap(forms, self._columns(), device)
+        return LinearMap(forms, self.columns(), device)
 
-    def _columns(self) -> list[int]:
+    def columns(self) -> list[int]:
+        """The terms in the order of `evaluate`'s result."""
         computed = (term for _, terms in self._batches() for term in terms)
         return [*range(len(self._parameters)), *computed]
 
@@ -167,7 +168,7 @@ class Terms:
 
     def _maps_on(self, device: torch.device) -> list[Any]:
         if device not in self._maps:
-            columns, known, maps = self._columns(), len(self._parameters), []
+            columns, known, maps = self.columns(), len(self._parameters), []
             for (_, function, fixed), terms in self._batches():
                 operands = zip(*terms.values(), strict=True)
                 linear = [LinearMap(forms, columns[:known], device) for forms in operands]

@@ -9,7 +9,7 @@ from qiskit.exceptions import QiskitError
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 
-# Beyond this width a circuit with idle qubits is taken for a device's register that lost its layout.
+# Beyond this width a circuit with idle qubits is taken for a device's that lost its layout.
 _WIDEST_WITH_IDLE_QUBITS = 20
 
 _WITHOUT_EFFECT = ("barrier", "delay")

@@ -21,13 +21,13 @@ def _write_forward(w: PassWriter) -> None:
         w.clear(state)
         w.store(state, [INT(0)], [(w.one, w.zero)])
         with w.loop(INT(0), args.num_rotations) as rotation:
-            cos, sin = w.read(args.cosines, rotation, row), w.read(args.sines, rotation, row)
+            cos, sin = w.cos_and_sin(rotation, row)
             for indices, sign, apply in w.each_pair(rotation):
                 psi = w.load(state, indices)
                 w.store(state, indices, w.mix(cos, psi, b.fmul(sign, sin), apply(psi, 1)))
         with (
             w.loop(args.num_rotations, args.num_axes) as axis,
-            w.sum_into(args.terms, b.sub(axis, args.num_rotations), row),
+            w.adding_to(args.outputs, args.outputs_width, axis, row),
         ):
             for indices, sign, apply in w.each_pair(axis):
                 psi = w.load(state, indices)
@@ -40,7 +40,7 @@ def _write_backward(w: PassWriter) -> None:
     for row, state in w.each_state():
         w.clear(adjoints)
         with w.loop(args.num_rotations, args.num_axes) as axis:
-            weight = w.read(args.terms, b.sub(axis, args.num_rotations), row)
+            weight = b.fmul(w.by_term(axis, row), w.vector(2.0))
             for indices, sign, apply in w.each_pair(axis):
                 psi, adjoint = w.load(state, indices), w.load(adjoints, indices)
                 adjoint = w.mix(w.one, adjoint, b.fmul(sign, weight), apply(psi, 0))
@@ -48,8 +48,8 @@ def _write_backward(w: PassWriter) -> None:
         last = b.sub(args.num_rotations, INT(1))
         with w.loop(INT(0), b.sub(args.num_rotations, args.first)) as undone:
             rotation = b.sub(last, undone)
-            cos, sin = w.read(args.cosines, rotation, row), w.read(args.sines, rotation, row)
-            with w.sum_into(args.gradients, rotation, row):
+            cos, sin = w.cos_and_sin(rotation, row)
+            with w.adding_to(args.gradients, args.values_width, rotation, row):
                 for indices, sign, apply in w.each_pair(rotation):
                     psi, adjoint = w.load(state, indices), w.load(adjoints, indices)
                     back = b.fmul(sign, b.fneg(sin))

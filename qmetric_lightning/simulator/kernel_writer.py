@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from math import factorial, tau
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,8 @@ from llvmlite import ir
 LANES = 8
 
 INT, DOUBLE = ir.IntType(64), ir.DoubleType()
+_WIDE = ir.VectorType(DOUBLE, LANES)
+_TAYLOR_TERMS = 12  # enough for float64 up to a quarter turn
 _FUSABLE = ("contract",)
 _Complex = tuple[Any, Any]
 _Apply = Callable[[list[_Complex], int], list[_Complex]]
@@ -31,13 +34,18 @@ class Arguments(ctypes.Structure):
             "height",  # the amplitudes of a state
             "num_rotations",
             "num_axes",
-            "axes",  # int64 (axes, 3): x, z and height of the rotations, then of the observed terms
-            "cosines",  # float64 (rotations, rows)
-            "sines",
-            "terms",  # float64 (terms, rows): their values come out, and 2 × their gradients go in
+            "axes",  # int64 (axes + 1, 4): x, z, height and the first entry; rotations, then terms
+            "offsets",  # float64 (rotations,): the angles' constants
+            # An angle is a weighted sum of columns of `values`; a term adds to one of `outputs`.
+            "columns",  # int64 (entries,)
+            "factors",  # float64 (entries,)
+            "values",  # float64 (rows, values_width)
+            "values_width",
+            "outputs",  # float64 (rows, outputs_width); in the backward pass, their gradients
+            "outputs_width",
             "states",  # one for each LANES rows, which forward fills and backward uses up
             "first",  # backward: the earliest rotation to go back to
-            "gradients",  # backward: float64 (rotations, rows), by the angles
+            "gradients",  # backward: float64, by the values
             "adjoints",  # backward: room for a state per thread; each thread takes the next
             "next_row",  # starts at 0; each thread takes the next LANES rows until none are left
         )
@@ -53,6 +61,7 @@ class PassWriter:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT.as_pointer()]), name)
         b = self.b = ir.IRBuilder(function.append_basic_block())
         self.total, self.signs = b.alloca(self.vector), b.alloca(self.vector, 2)
+        self.wide_total = b.alloca(_WIDE)
         b.store(self.one, self.signs)
         b.store(b.fneg(self.one), b.gep(self.signs, [INT(1)]))
         self.fields = {
@@ -85,28 +94,65 @@ class PassWriter:
         at = self.b.add(self.b.mul(index, INT(of)), INT(part))
         return self.b.gep(self.b.inttoptr(address, kind.as_pointer()), [at])
 
-    def lanes(self, table: Any, line: Any, row: Any) -> list[Any]:
-        """Where a table holds the lanes' numbers. Lanes past the last row repeat that row."""
-        b, last = self.b, self.b.sub(self.args.rows, INT(1))
-        rows = [b.add(row, INT(lane)) for lane in range(LANES)]
-        rows = [b.select(b.icmp_signed("<", own, last), own, last) for own in rows]
-        return [self.element(table, DOUBLE, b.add(b.mul(line, self.args.rows), r)) for r in rows]
+    def _entries(
+        self, table: Any, width: Any, axis: Any, row: Any
+    ) -> Iterator[tuple[Any, Any, list[Any]]]:
+        """Loop over an axis's entries: the factor, the table's column, and where its lanes lie."""
+        b, args = self.b, self.args
+        first, stop = (b.load(self.element(args.axes, INT, axis, part, 4)) for part in (3, 7))
+        # Lanes past the last row repeat that row.
+        rows, last = [b.add(row, INT(lane)) for lane in range(LANES)], b.sub(args.rows, INT(1))
+        starts = [b.mul(b.select(b.icmp_signed("<", own, last), own, last), width) for own in rows]
+        with self.loop(first, stop) as entry:
+            column = b.load(self.element(args.columns, INT, entry))
+            places = [self.element(table, DOUBLE, b.add(start, column)) for start in starts]
+            factor = b.load(self.element(args.factors, DOUBLE, entry))
+            yield self._pack([factor] * LANES), self._pack([b.load(at) for at in places]), places
 
-    def read(self, table: Any, line: Any, row: Any) -> Any:
-        vector = self.zero
-        for lane, place in enumerate(self.lanes(table, line, row)):
-            number = self.b.fptrunc(self.b.load(place), self.real)
+    def _pack(self, numbers: list[Any]) -> Any:
+        vector = _WIDE(None)
+        for lane, number in enumerate(numbers):
             vector = self.b.insert_element(vector, number, INT(lane))
         return vector
 
+    def _weighted_sum(self, table: Any, width: Any, axis: Any, row: Any, offset: Any) -> Any:
+        self.b.store(self._pack([offset] * LANES), self.wide_total)
+        for factor, column, _ in self._entries(table, width, axis, row):
+            total = self.multiply_add(factor, column, self.b.load(self.wide_total))
+            self.b.store(total, self.wide_total)
+        return self.b.load(self.wide_total)
+
+    def by_term(self, axis: Any, row: Any) -> Any:
+        """The loss's gradient by an observed term."""
+        total = self._weighted_sum(self.args.outputs, self.args.outputs_width, axis, row, DOUBLE(0))
+        return self.b.fptrunc(total, self.vector)
+
+    def cos_and_sin(self, rotation: Any, row: Any) -> tuple[Any, Any]:
+        """Of a rotation's angle, in float64 by the Taylor series of half of it within one turn."""
+        b, args = self.b, self.args
+        offset = b.load(self.element(args.offsets, DOUBLE, rotation))
+        angle = self._weighted_sum(args.values, args.values_width, rotation, row, offset)
+        rounder = _WIDE(1.5 * 2**52)  # a sum with it has no fraction
+        turns = b.fsub(b.fadd(b.fmul(angle, _WIDE(1 / tau)), rounder), rounder)
+        half = b.fmul(self.multiply_add(turns, _WIDE(-tau), angle), _WIDE(0.5))
+        square, cos, sin = b.fmul(half, half), _WIDE(None), _WIDE(None)
+        for n in reversed(range(_TAYLOR_TERMS)):
+            cos = self.multiply_add(cos, square, _WIDE((-1) ** n / factorial(2 * n)))
+            sin = self.multiply_add(sin, square, _WIDE((-1) ** n / factorial(2 * n + 1)))
+        sin = b.fmul(sin, half)
+        doubled = b.fsub(b.fmul(cos, cos), b.fmul(sin, sin)), b.fmul(b.fadd(sin, sin), cos)
+        return b.fptrunc(doubled[0], self.vector), b.fptrunc(doubled[1], self.vector)
+
     @contextmanager
-    def sum_into(self, table: Any, line: Any, row: Any) -> Iterator[None]:
-        """Write to the table what `add_overlap` collects inside."""
+    def adding_to(self, table: Any, width: Any, axis: Any, row: Any) -> Iterator[None]:
+        """Add what `add_overlap` collects inside to the axis's columns of a table."""
         self.b.store(self.zero, self.total)
         yield
-        for lane, place in enumerate(self.lanes(table, line, row)):
-            number = self.b.extract_element(self.b.load(self.total), INT(lane))
-            self.b.store(self.b.fpext(number, DOUBLE), place)
+        total = self.b.fpext(self.b.load(self.total), _WIDE)
+        for factor, column, places in self._entries(table, width, axis, row):
+            column = self.multiply_add(factor, total, column)
+            for lane, place in enumerate(places):
+                self.b.store(self.b.extract_element(column, INT(lane)), place)
 
     def add_overlap(self, left: list[_Complex], sign: Any, right: list[_Complex]) -> None:
         """Collect sign · Re(left* · right)."""
@@ -161,7 +207,7 @@ class PassWriter:
         is emitted three times: for a diagonal axis, and for an odd and an even number of Y.
         """
         b = self.b
-        x, z, height = (b.load(self.element(self.args.axes, INT, axis, n, 3)) for n in range(3))
+        x, z, height = (b.load(self.element(self.args.axes, INT, axis, n, 4)) for n in range(3))
 
         def parity(mask: Any) -> Any:
             return b.and_(b.ctpop(b.and_(mask, z)), INT(1))

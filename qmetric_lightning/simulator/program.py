@@ -1,4 +1,4 @@
-"""The simulator's entry points: a circuit goes in, and a function of inputs and weights comes out."""
+"""The simulator's entry points: each turns a circuit into a function of inputs and weights."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -139,7 +139,7 @@ def compile_expectations(
     if widths != {circuit.num_qubits}:
         raise UnsupportedCircuitError(
             f"The circuit has {circuit.num_qubits} qubits, but its observables act on "
-            f"{sorted(widths)}. For a transpiled circuit, use observable.apply_layout(circuit.layout)."
+            f"{sorted(widths)}. After transpiling, use observable.apply_layout(circuit.layout)."
         )
     parts = expectation_simulations(gates, inputs, weights, observables, memory_budget)
     return Program(parts, len(inputs), len(weights), len(observables), memory_budget)

@@ -52,8 +52,8 @@ class Rotation(NamedTuple):
 class RotationCircuit:
     """Rotations of |0…0⟩, and the axes that stand for the observables' terms after them.
 
-    `layout` has the x and z masks of all these axes in a basis of its own, and how many of the first
-    amplitudes can be nonzero after each.
+    `layout` has the x and z masks of all these axes in a basis of its own, and how many of the
+    first amplitudes can be nonzero after each.
     """
 
     rotations: list[Rotation]

@@ -52,7 +52,7 @@ def schedule(gates: Sequence[Gate], num_qubits: int) -> tuple[list[Step], float]
 
 
 def layer_times(gates: Sequence[Gate]) -> list[int]:
-    """Each gate's earliest layer, where odd layers hold the gates with an angle and even the rest."""
+    """Each gate's earliest layer: an odd one if it has an angle, else an even one."""
     reached: dict[int, int] = defaultdict(int)
     times = []
     for gate in gates:

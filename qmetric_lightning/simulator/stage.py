@@ -37,7 +37,9 @@ class Coefficients:
 class Stage(Protocol):
     """A unitary that is applied to the whole state at once."""
 
-    reads: Literal["per_row", "shared"] | None
+    @property
+    def reads(self) -> Literal["per_row", "shared"] | None:
+        """The kind of coefficient that the stage depends on, if any."""
 
     def prepare(self, coefficients: Coefficients) -> Any:
         """The operator that `apply` and `undo` take."""

@@ -45,7 +45,8 @@ def test_every_standard_gate_with_inputs_and_with_weights(name):
     assert_states_match(circuit, [], angles)
 
 
-@settings(max_examples=60)
+@pytest.mark.usefixtures("either_executor")
+@settings(max_examples=40)
 @given(seeds, st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
 def test_random_circuits(seed, num_qubits, length, rows):
     circuit, inputs, weights = random_circuit(seed, num_qubits, length)
@@ -68,6 +69,7 @@ def test_random_circuits(seed, num_qubits, length, rows):
         np.testing.assert_allclose(program(x.float(), w.float()), expected, atol=2e-5)
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_case_study_reference_value(case_study, device):
     program = compile_expectations(*case_study, observables=[SparsePauliOp("ZZZ")])
     values = torch.arange(1, 13, dtype=torch.float64, device=device) / 10

@@ -8,7 +8,12 @@ from qiskit.quantum_info import SparsePauliOp
 from qiskit_machine_learning.circuit.library import raw_feature_vector
 from torch.utils.checkpoint import checkpoint
 
-from qmetric_lightning.simulator import compile_expectations, compile_probabilities, compile_states
+from qmetric_lightning.simulator import (
+    compile_expectations,
+    compile_probabilities,
+    compile_states,
+    simulation,
+)
 from tests.simulator.circuits import random_circuit, random_observables, random_values
 
 
@@ -17,7 +22,8 @@ def assert_gradients_match_differences(program, x, w):
     assert torch.autograd.gradcheck(program, (x, w), fast_mode=True, atol=1e-7, rtol=1e-5)
 
 
-@settings(max_examples=60)
+@pytest.mark.usefixtures("either_executor")
+@settings(max_examples=40)
 @given(st.integers(0, 10**6), st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
 def test_random_circuits(seed, num_qubits, length, rows):
     circuit = random_circuit(seed, num_qubits, length)
@@ -31,6 +37,7 @@ def test_random_circuits(seed, num_qubits, length, rows):
         assert_gradients_match_differences(program, x, w)
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_closed_form(device):
     x, w = ParameterVector("x", 3), ParameterVector("w", 3)
     circuit = QuantumCircuit(3)
@@ -68,8 +75,9 @@ def test_chunking_undoing_and_recomputing_change_nothing(ansatz, rows_of_memory,
     torch.testing.assert_close(run(memory_budget=(rows_of_memory + 4) * 2**9 * 16), run())
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_calls_in_flight_do_not_share_memory(case_study):
-    program = compile_probabilities(*case_study)
+    program = compile_expectations(*case_study, observables=[SparsePauliOp("XYZ")])
     x, w = random_values(0, 6, *case_study[1:])
     with torch.inference_mode():
         program(x[:3], w)
@@ -92,6 +100,7 @@ def test_activation_checkpointing_and_offloading(case_study):
         torch.testing.assert_close(torch.autograd.grad(outputs[:, 0].sum(), w), expected)
 
 
+@pytest.mark.usefixtures("either_executor")
 def test_autocast_does_not_lower_the_precision(case_study, device):
     program = compile_expectations(*case_study, observables=[SparsePauliOp("ZZZ")])
     x, w = (v.float().to(device).requires_grad_() for v in random_values(0, 4, *case_study[1:]))
@@ -103,3 +112,25 @@ def test_autocast_does_not_lower_the_precision(case_study, device):
     with torch.autocast(device, torch.bfloat16):
         mixed = run()
     torch.testing.assert_close(mixed, run(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9, 37])
+def test_the_kernels_threads_change_no_bit(rows, monkeypatch):
+    monkeypatch.setattr(simulation, "kernel_is_faster", lambda *_: True)
+    circuit = random_circuit(1, 9, 80)
+    program = compile_expectations(*circuit, observables=random_observables(3, 9))
+    values = [v.float().requires_grad_() for v in random_values(0, rows, *circuit[1:])]
+
+    def run(threads):
+        torch.set_num_threads(threads)
+        outputs = program(*values)
+        return outputs, torch.autograd.grad(outputs.square().sum(), values)
+
+    torch.testing.assert_close(run(3), run(1), rtol=0, atol=0)
+
+
+def test_a_second_derivative_is_refused(case_study):
+    x, w = random_values(0, 2, *case_study[1:])
+    outputs = compile_probabilities(*case_study)(x, w.requires_grad_())
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.autograd.grad(outputs[0, 0], w, create_graph=True)
