@@ -27,7 +27,9 @@ _ROUNDING = 2.5e-3
 # Round upper ends for the suggested input range, and the turns that it may cover: less than one,
 # so that the two ends of the data stay apart.
 _RANGE_ENDS = (3, 2, 1, 0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001)
-_SUGGESTED_TURNS = 0.8
+_SUGGESTED_TURNS = 0.95
+# Pauli terms on at most this many qubits count as local.
+_LOCAL_QUBITS = 4
 
 
 def collect_evidence(
@@ -137,6 +139,7 @@ def _output_fields(
     deviation = one_shot / math.sqrt(noise.shots) if noise.shots else noise.precision
     fields: dict[str, Any] = {
         "output_spread": _spread(exact / size),
+        "probabilities": exact.shape[1] if isinstance(circuit.readout, Outcomes) else None,
         "derivative_noise": deviation / math.sqrt(2),  # half the difference of two shifted runs
         "shots": noise.shots or (max(1, round(deviation**-2)) if deviation else None),
         "device_noise": noise.device,
@@ -158,9 +161,12 @@ def _size_and_shot_deviation(circuit: LayerCircuit, exact: Tensor) -> tuple[Tens
         return _row_norm(exact).expand(exact.shape[1]), variance.sqrt().item()
     sizes, variances = [], []
     for observable in circuit.readout:
-        is_constant = ~(observable.paulis.x | observable.paulis.z).any(axis=1)
-        coefficients = abs(observable.coeffs[~is_constant])
-        sizes.append(float(coefficients.sum()) or 1.0)
+        qubits = (observable.paulis.x | observable.paulis.z).sum(axis=1)
+        coefficients = abs(observable.coeffs) * (qubits > 0)
+        # A Hamiltonian's local terms vary independently; a projector's many wide ones add up.
+        is_local = qubits <= _LOCAL_QUBITS
+        size = math.hypot(*coefficients[is_local]) + float(coefficients[~is_local].sum())
+        sizes.append(size or 1.0)
         variances.append(float((coefficients**2).sum()))
     return exact.new_tensor(sizes), math.sqrt(sum(variances) / len(variances))
 

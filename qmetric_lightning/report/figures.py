@@ -25,8 +25,8 @@ _GRADIENT_DECADES = 6
 _CAPTIONS = {
     "loss": "Both should fall. A validation loss that turns upward is overfitting.",
     "score": "TEI counts the epochs until this curve first reaches the dashed target.",
-    "gradient": "Healthy gradients shrink after the loss has fallen. On a plateau they are tiny "
-    "from the first epoch.",
+    "gradient": "It shrinks once the loss has converged. On a plateau it is tiny from the first "
+    "epoch.",
     "entanglement": "Mean EEE over the sampled inputs. At 0, the two parts of the register are "
     "independent.",
     "gradient_by_parameter": "Each weight's RMS gradient. A row that is dark throughout is a "
@@ -126,7 +126,10 @@ def _draw_entanglement(curves: _Curves, axes: "Axes") -> None:
 def _draw_gradients(layer: LayerRecord, axes: "Axes") -> None:
     gradients = np.ma.masked_invalid(layer.gradient_rms).T
     floor = gradients.max() / 10**_GRADIENT_DECADES
-    _draw_map(np.ma.log10(gradients.clip(min=floor)), "log₁₀ RMS gradient", axes)
+    logarithms = np.ma.log10(gradients.clip(min=floor))
+    # At least three decades, so that a dark row is a small gradient and not merely the smallest.
+    darkest = min(logarithms.min(), logarithms.max() - 3)
+    _draw_map(logarithms, "log₁₀ RMS gradient", axes, vmin=darkest)
     axes.set_xticks(*_spaced_labels(layer.gradient_epochs, 6))
     # The end of a long name holds the index.
     names = [name if len(name) <= 10 else f"…{name[-9:]}" for name in layer.weight_names]
@@ -176,16 +179,20 @@ def _draw_spectrum(layer: LayerRecord, axes: "Axes") -> None:
 
 
 def _draw_projection(layer: LayerRecord, axes: "Axes") -> None:
-    points, labels = np.array(layer.projection), np.array(layer.projection_labels)
+    (x, y), labels = np.array(layer.projection).T, np.array(layer.projection_labels)
+    scatter = partial(axes.scatter, s=14, alpha=0.75, linewidths=0)
+    second = "component 2"
+    if not y.any():  # one feature: on a line, the points would hide each other
+        y, second = np.arange(len(x)), "sample"
     classes = np.unique(labels)
     if not len(classes):
-        axes.scatter(*points.T, s=14, alpha=0.75, linewidths=0)
+        scatter(x, y)
     elif len(classes) <= len(COLORS):
-        dots = [axes.scatter(*points[labels == c].T, s=14, alpha=0.75, lw=0) for c in classes]
+        dots = [scatter(x[labels == c], y[labels == c]) for c in classes]
         _legend(axes, dots, [f"{c:g}" if len(classes) > 3 else f"target {c:g}" for c in classes])
     else:
-        _color_bar(axes, axes.scatter(*points.T, c=labels, s=14, linewidths=0), "target")
-    axes.set(xlabel="component 1", ylabel="component 2")
+        _color_bar(axes, scatter(x, y, c=labels), "target")
+    axes.set(xlabel="component 1", ylabel=second)
     axes.locator_params(nbins=5)
 
 
@@ -206,9 +213,9 @@ def _legend(axes: "Axes", artists: Sequence, labels: Sequence[str]) -> None:
 
 def _color_bar(axes: "Axes", colored: "ScalarMappable", label: str) -> None:
     left, bottom, width, height = axes.get_position().bounds
-    axes.set_position((left, bottom, width - 0.16, height))
+    axes.set_position((left, bottom, width - 0.19, height))
     bar = axes.figure.colorbar(colored, cax=axes.inset_axes((1.04, 0, 0.04, 1)), label=label)
-    bar.ax.locator_params(nbins=5)
+    bar.ax.locator_params("y", nbins=4, steps=[1, 2, 5, 10])
     bar.ax.spines[:].set_visible(False)
 
 

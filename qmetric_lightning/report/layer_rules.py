@@ -94,6 +94,8 @@ def dead_parameters(report: Report, name: str) -> Finding | None:
         "measurement or never reach a measured qubit. Remove them, or measure more qubits or "
         "another basis."
     )
+    if len(dead) == total:
+        message += " A transpiled circuit needs observable.apply_layout(circuit.layout)."
     return _finding("dead_parameters", name, message, warn=len(dead) > MANY_DEAD_SHARE * total)
 
 
@@ -163,8 +165,8 @@ def output_mismatch(report: Report, name: str) -> Finding | None:
         else:
             message += (
                 "The circuit and feature metrics may so describe another function than the one "
-                "trained. Give a SamplerQNN a circuit with no classical register of its own, and "
-                "on a transpiled circuit pass observable.apply_layout(circuit.layout)."
+                "trained. Give a SamplerQNN a circuit with no classical register of its own, or "
+                "one made by measure_all(); in your own layer, check quantum_circuit()."
             )
         return _finding("output_mismatch", name, message, warn=not evidence.device_noise)
     return None

@@ -17,7 +17,7 @@ COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a
 
 _INK = "#39424e"
 _STYLE: dict[Any, Any] = {
-    "font.size": 9,
+    "font.size": 9.5,
     "text.color": _INK,
     "text.parse_math": False,  # a dollar sign in a user's name stays one
     "axes.prop_cycle": f"cycler(color={list(COLORS)})",
@@ -32,8 +32,8 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 # Fixed margins: a layout engine would draw every figure twice.
-_AXES_BOX = (0.16, 0.155, 0.81, 0.745)
-_INCHES = (4.4, 3.0)
+_AXES_BOX = (0.175, 0.165, 0.805, 0.73)
+_INCHES = (4.2, 2.9)
 _DOTS_PER_INCH = 170
 
 

@@ -20,12 +20,18 @@ HOPELESS_SENSITIVITY = 0.002
 # A whole radian then changes the loss in its fifth digit. Anything larger could be an energy
 # with a big constant term.
 VANISHED_GRADIENT = 1e-5
+# A loss on probabilities has no such term. Healthy ones change by 1 to 10% a radian.
+VANISHED_PROBABILITY_GRADIENT = 1e-3
+# From here on, a single outcome's probability is about 1% or less.
+MANY_PROBABILITIES = 64
 # A fall of less than 2% is within the noise of shuffled batches.
 STUCK_FALL = 0.02
 # Adam can leave a plateau within a few epochs, so training is not stopped on fewer.
 CONFIRMING_EPOCHS = 5
 # On a plateau the gradient stays level. One that grows or shrinks this much has found a slope.
 GRADIENT_CHANGE = 5.0
+# A circuit that learns spreads its outputs out; a head that only fits its bias leaves them be.
+SPREAD_GROWTH = 2.0
 
 _FLAT_REMEDY = (
     "Measure a local observable (Z on one qubit, not on all), use fewer layers or qubits, or "
@@ -46,7 +52,9 @@ def barren_plateau(report: Report, name: str) -> Finding | None:
 
     sensitivity = _largest_sensitivity(layer)
     flat = sensitivity is not None and sensitivity < FLAT_SENSITIVITY
-    vanished = max(gradients) <= VANISHED_GRADIENT * abs(losses[0])
+    probabilities = max((each.probabilities or 0 for each in layer.evidence), default=0)
+    least = VANISHED_PROBABILITY_GRADIENT if probabilities else VANISHED_GRADIENT
+    vanished = max(gradients) <= least * abs(losses[0])
     if not flat and not vanished:
         return None
 
@@ -64,8 +72,8 @@ def barren_plateau(report: Report, name: str) -> Finding | None:
             f"A radian of a weight moves the circuit's outputs by only {sensitivity:.2g} of their "
             "size, where a trainable circuit has 0.1 to 1."
         )
-        if stuck or vanished or sensitivity < HOPELESS_SENSITIVITY:
-            hidden = "" if stuck else " Any progress is the classical layers' work."
+        if stuck or vanished or sensitivity < HOPELESS_SENSITIVITY or _stood_still(report, layer):
+            hidden = "" if stuck else " The circuit has little part in any progress."
             return _finding(name, "warning", f"{seen} {cause}{hidden} {_FLAT_REMEDY}")
         outlook = "The loss still fell, but more qubits or shot noise would stop it."
         return _finding(name, "info", f"{seen} {cause} {outlook} {_FLAT_REMEDY}")
@@ -82,6 +90,11 @@ def barren_plateau(report: Report, name: str) -> Finding | None:
         "radian), so the gradient is lost after it. Look for a saturated activation, dead ReLUs "
         "or a tiny factor between the circuit and the loss."
     )
+    if probabilities >= MANY_PROBABILITIES:
+        cause += (
+            f" A loss on a few of the {probabilities:,} probabilities is such a factor: use single "
+            "qubits' probabilities instead."
+        )
     return _finding(name, "warning" if stuck else "info", f"{seen} {cause}")
 
 
@@ -101,6 +114,12 @@ def _found_a_slope(layer: LayerRecord, gradients: list[float], running: bool) ->
         # With no inputs, the outputs are as still at the minimum as they were on the plateau.
         return max(gradients) > GRADIENT_CHANGE * min(first, recent)
     return running and recent > GRADIENT_CHANGE * first
+
+
+def _stood_still(report: Report, layer: LayerRecord) -> bool:
+    """Whether the layer tells its inputs apart no better than at first, in a model that failed."""
+    spreads = [each.output_spread for each in layer.evidence if each.rows and each.output_spread]
+    return bool(spreads) and spreads[-1] < SPREAD_GROWTH * spreads[0] and not has_learned(report)
 
 
 def _largest_sensitivity(layer: LayerRecord) -> float | None:

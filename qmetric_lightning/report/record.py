@@ -82,6 +82,8 @@ class Evidence(_Record):
     """The same over each angle's central 90% of rows, which a few outliers do not move."""
     suggested_input_range: tuple[Number, Number] | None = None
     """A range for every input column that keeps each angle within a turn."""
+    probabilities: int | None = None
+    """How many probabilities the layer outputs; None if it outputs expectation values."""
     output_spread: Number | None = None
     """The outputs' relative standard deviation across rows."""
     sensitivity: Number | None = None

@@ -44,6 +44,18 @@ def test_sensitivity_ignores_an_observables_scale_and_constant(factor):
     assert evidence.dead_weights == ["w[1]", "w[2]"]
 
 
+def test_a_sum_of_local_terms_is_not_taken_for_a_plateau():
+    weights = ParameterVector("w", 12)
+    circuit = QuantumCircuit(12)
+    for qubit, weight in enumerate(weights):
+        circuit.ry(weight, qubit)
+    total_z = SparsePauliOp.from_sparse_list([("Z", [qubit], 1) for qubit in range(12)], 12)
+    layer = LayerCircuit(circuit, [], list(weights), [total_z])
+    evidence = collect_evidence(1, torch.empty(1, 0), None, torch.ones(12), layer)
+    assert evidence.sensitivity == pytest.approx(math.sin(1) / math.sqrt(12))
+    assert evidence.rows == 0
+
+
 def test_a_weight_at_a_stationary_point_is_not_dead():
     evidence = collect_evidence(1, INPUTS[:1], None, torch.zeros(3), cosine_layer())
     assert evidence.sensitivity == pytest.approx(0, abs=1e-12)

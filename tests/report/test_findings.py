@@ -153,6 +153,14 @@ class TestPlateau:
         report = record(FALLING, 1e-4, sensitivity=1e-4, typical_sensitivity=1e-4)
         assert verdicts(report) == {"barren_plateau": "warning"}
 
+    def test_a_head_that_slowly_fits_its_bias_does_not_hide_one(self):
+        losses = [1.0 - 0.04 * epoch for epoch in range(8)]
+        assert verdicts(record(losses, **FLAT)) == {"barren_plateau": "warning"}
+
+    def test_a_loss_on_one_of_many_probabilities_is_one(self):
+        (finding,) = diagnose(record(STUCK, 2e-4, probabilities=1024))
+        assert "1,024 probabilities" in finding.message
+
     def test_an_escape_is_none(self):
         report = record(FALLING, **FLAT)
         report.layers["quantum"].evidence.append(Evidence(epoch=8, rows=100, sensitivity=0.3))
