@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from statistics import NormalDist, stdev
+from statistics import stdev
 
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
+from scipy.special import stdtrit
 from torch import Tensor
 
 from qmetric_lightning.analysis.entanglement import measure_entanglement
@@ -37,7 +38,6 @@ from qmetric_lightning.simulator import logical_qubits
 LAYER_NAME = "circuit"
 """The name of an inspected circuit in `Report.layers`."""
 
-_Z_95 = NormalDist().inv_cdf(0.975)
 _QCF_DRAWS = 32
 _ENTROPY_GROUPS = 40
 _PAIRWISE_AMPLITUDES = 2**18
@@ -163,16 +163,20 @@ def _draw(circuit: QuantumCircuit) -> str | None:
     return str(circuit.draw("text", fold=-1, idle_wires=circuit.layout is None))
 
 
-def _add_estimate(report: Report, key: str, value: float, error: float | None, most: float) -> None:
+def _add_estimate(
+    report: Report, key: str, value: float, error: float | None, samples: int, most: float = 1
+) -> None:
     report.metrics[key] = value
     if error is not None:
+        # Student's t, since a large circuit's error may rest on a few samples.
+        margin = error * float(stdtrit(samples - 1, 0.975))
         report.standard_errors[key] = error
-        report.intervals[key] = (max(value - _Z_95 * error, 0), min(value + _Z_95 * error, most))
+        report.intervals[key] = (max(value - margin, 0), min(value + margin, most))
 
 
 def _add_qce(report: Report, states: Tensor) -> None:
     estimate = estimate_qce(states)
-    _add_estimate(report, "qce", estimate.value, estimate.standard_error, most=1)
+    _add_estimate(report, "qce", estimate.value, estimate.standard_error, estimate.draws)
     report.references["qce"] = estimate.haar
     report.settings["draws"] = estimate.draws
 
@@ -187,7 +191,7 @@ def _add_entanglement(
         means = [result[key] for result in results]
         total = sum(mean * len(group) for mean, group in zip(means, groups, strict=True))
         error = stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
-        _add_estimate(report, key, total / len(states), error, most=math.inf)
+        _add_estimate(report, key, total / len(states), error, len(means), most=math.inf)
     few = states[: max(_PAIRWISE_AMPLITUDES // states.shape[1], 1)]
     report.layers[LAYER_NAME].pairwise_qmi = pairwise_qmi(few).tolist()
 
@@ -209,8 +213,14 @@ def _add_qcf(
         seed=seed,
         memory_budget=memory_budget,
     )
-    _add_estimate(report, "qcf", estimate.value, estimate.standard_error, most=1)
-    report.settings |= {"qcf_draws": estimate.rows, "trajectories": estimate.trajectories}
+    samples = estimate.trajectories or estimate.rows
+    _add_estimate(report, "qcf", estimate.value, estimate.standard_error, samples)
+    report.settings |= {
+        "qcf_draws": estimate.rows,
+        "qcf_gates": estimate.gates,
+        "qcf_noisy_gates": estimate.noisy_gates,
+        "trajectories": estimate.trajectories,
+    }
 
 
 def _add_expressibility(

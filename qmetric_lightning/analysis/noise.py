@@ -27,9 +27,10 @@ if TYPE_CHECKING:
 Noise: TypeAlias = "NoiseModel | BackendV2 | None"
 
 # Work is counted in updates of one amplitude by one gate. A gate also has a fixed cost in Python.
-_GATE_OVERHEAD = 2**13
-_USUAL_WORK = 2**25
-_MOST_DENSITY_WORK = 2**28
+# The usual amounts take about a second. They are counts, not times, so that results repeat.
+_GATE_OVERHEAD = 2**14
+_USUAL_DENSITY_WORK = 2**26
+_MOST_DENSITY_WORK = 2**29
 _USUAL_TRAJECTORY_WORK = 2**29
 _MOST_TRAJECTORY_WORK = 2**33
 _MOST_ROWS = 32
@@ -50,6 +51,10 @@ class QcfEstimate:
     """How many of the given rows were simulated."""
     trajectories: int | None
     """Over all rows. None if density matrices were used."""
+    gates: int
+    """After translation into the gates that the noise is defined on."""
+    noisy_gates: int
+    """Those that the noise touches."""
 
 
 def measure_qcf(
@@ -82,7 +87,11 @@ def measure_qcf(
     Raises:
         NotMeasurableError: If the noise touches no gate, or the circuit is out of reach.
     """
-    from qmetric_lightning.analysis.noisy_circuit import noise_model_for, touches_a_gate, translate
+    from qmetric_lightning.analysis.noisy_circuit import (
+        count_noisy_gates,
+        noise_model_for,
+        translate,
+    )
     from qmetric_lightning.analysis.noisy_runs import exact_fidelities, sampled_fidelities
 
     require_noise(noise)
@@ -105,9 +114,9 @@ def measure_qcf(
     rows = rows[torch.linspace(0, len(rows) - 1, n_rows).round().long()]
     circuits = [first, *map(noisy_circuit, rows[1:])]
     model = noise_model_for(circuits, noise)
-    touched = touches_a_gate(model, circuits)
+    noisy_gates = count_noisy_gates(model, circuits)
     # A device's model adds relaxation to delays without listing it, so only a run can tell.
-    if not touched and not any(step.noise_name == "delay" for step in first.steps):
+    if not noisy_gates and not any(step.noise_name == "delay" for step in first.steps):
         raise _untouched(model, first)
     if shots is None:
         fidelities = exact_fidelities(circuits, model)
@@ -115,9 +124,11 @@ def measure_qcf(
         at_once = memory_budget // (_BYTES_PER_ENTRY * 2 ** len(first.active))
         fidelities = sampled_fidelities(circuits, model, shots, at_once, seed)
     value = min(float(fidelities.mean()), 1.0)
-    if not touched and math.isclose(value, 1):
+    if not noisy_gates and math.isclose(value, 1):
         raise _untouched(model, first)
-    return QcfEstimate(value, _standard_error(fidelities), n_rows, shots and shots * n_rows)
+    gates = max(len(circuit.steps) for circuit in circuits)
+    error, sampled = _standard_error(fidelities), shots and shots * n_rows
+    return QcfEstimate(value, error, n_rows, sampled, gates, noisy_gates)
 
 
 def require_noise(noise: object) -> None:
@@ -167,7 +178,7 @@ def _plan(
         fewest, work = min(rows, 2), gates * (4**width + _GATE_OVERHEAD)
         room = memory_budget // (_BYTES_PER_ENTRY * 4**width)
         if fewest <= room and fewest * work <= _MOST_DENSITY_WORK:
-            return min(rows, _MOST_ROWS, room, max(fewest, _USUAL_WORK // work)), None
+            return min(rows, _MOST_ROWS, room, max(fewest, _USUAL_DENSITY_WORK // work)), None
     require_memory(_BYTES_PER_ENTRY * 2**width, memory_budget, f"A noisy state of {width} qubits")
     if trajectories is None:
         work = gates * 2**width

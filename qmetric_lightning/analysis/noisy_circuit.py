@@ -101,16 +101,18 @@ def noise_model_for(
     return NoiseModel.from_backend(AerSimulator(target=used), readout_error=False)
 
 
-def touches_a_gate(model: NoiseModel, circuits: Sequence[NoisyCircuit]) -> bool:
-    """Whether any of the model's gate errors applies to a gate of the circuits."""
-    gates = {(step.noise_name, step.qubits) for circuit in circuits for step in circuit.steps}
-    anywhere = {(name, None) for name, _ in gates}
-    return any(
-        (name, qubits) in gates or (name, qubits) in anywhere
+def count_noisy_gates(model: NoiseModel, circuits: Sequence[NoisyCircuit]) -> int:
+    """How many gates one of the model's errors applies to, in the circuit that has the most."""
+    places = {
+        (name, qubits)
         for error in model.to_dict()["errors"]
         if error["type"] == "qerror"
         for name in error["operations"]
         for qubits in error.get("gate_qubits", [None])
+    }
+    return max(
+        sum((name, qubits) in places or (name, None) in places for _, qubits, name in circuit.steps)
+        for circuit in circuits
     )
 
 

@@ -12,6 +12,7 @@ from qiskit.circuit.library import (
     real_amplitudes,
 )
 from qiskit.circuit.random import random_circuit
+from qiskit.providers.basic_provider import BasicSimulator
 from qiskit.providers.fake_provider import GenericBackendV2
 from qiskit.quantum_info import (
     DensityMatrix,
@@ -142,7 +143,10 @@ def test_nesting_barriers_and_final_measurements_change_nothing(bound):
 
 
 def unusual_circuits():
-    circuits = [QuantumCircuit(3) for _ in range(5)]
+    circuits = [QuantumCircuit(3) for _ in range(6)]
+    with circuits[5].box():
+        circuits[5].h(1)
+        circuits[5].cx(1, 2)
     circuits[0].unitary(random_unitary(8, seed=0), [2, 0, 1])
     circuits[1].append(random_clifford(2, seed=0), [2, 0])
     circuits[2].initialize(np.arange(8) / 140**0.5)
@@ -199,6 +203,21 @@ def test_local_noise_stays_on_its_qubit_when_others_are_idle():
     assert sampled.value == pytest.approx(0.9, abs=4 * sampled.standard_error)
 
 
+def test_the_gates_that_a_model_misses_are_counted():
+    circuit = QuantumCircuit(3)
+    circuit.cx(0, [1, 2])
+    estimate = measure_qcf(circuit, noise=model_with(depolarizing_error(0.2, 2), ["cx"], [0, 1]))
+    assert (estimate.gates, estimate.noisy_gates) == (2, 1)
+
+
+def test_noise_on_unitaries_reaches_the_users_own_and_no_other_gate():
+    circuit = QuantumCircuit(1)
+    circuit.x(0)
+    circuit.unitary(np.eye(2), 0, label="idle")
+    estimate = measure_qcf(circuit, noise=model_with(flip(0.25), ["unitary"]))
+    assert estimate.value == pytest.approx(0.75)
+
+
 def readout_only():
     model = NoiseModel()
     model.add_all_qubit_readout_error(ReadoutError([[0.9, 0.1], [0.1, 0.9]]))
@@ -210,6 +229,7 @@ def readout_only():
     [
         NoiseModel(),
         AerSimulator(),
+        BasicSimulator(),
         readout_only(),
         model_with(flip(0.1), ["measure"]),
         model_with(flip(0.1), ["id"]),
@@ -218,6 +238,7 @@ def readout_only():
         model_with(depolarizing_error(0.1, 2), ["cx"], [2, 0]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*has no QubitProperties")
 @pytest.mark.parametrize("idle", [False, True])
 def test_noise_that_touches_no_gate_is_not_a_perfect_score(bound, noise, idle):
     if idle:
