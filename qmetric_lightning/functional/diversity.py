@@ -1,8 +1,14 @@
 """The variance of the features, within each sample and across samples."""
 
+from functools import reduce
+
+import torch
 from torch import Tensor
 
 from qmetric_lightning.functional.arguments import Values, as_features, undefined
+
+# Entries taken at a time, so that wide features need no float64 copy of the whole.
+_BLOCK_ENTRIES = 2**18
 
 
 def qlad(features: Values) -> Tensor:
@@ -40,6 +46,11 @@ def qlad_across(features: Values) -> Tensor:
 
 
 def _mean_variance(matrix: Tensor, dim: int) -> Tensor:
-    # Taking the first entry off makes a constant exactly 0. torch.var is several times slower.
-    shifted = matrix - matrix.narrow(dim, 0, 1).double()
-    return shifted.sub_(shifted.mean(dim, keepdim=True)).square_().mean()
+    step = max(_BLOCK_ENTRIES // matrix.shape[dim], 1)
+    blocks = [matrix] if matrix.numel() <= _BLOCK_ENTRIES else matrix.split(step, dim=1 - dim)
+    sums = []
+    for block in blocks:
+        # Taking the first entry off makes a constant exactly 0. torch.var is several times slower.
+        shifted = block.to(torch.float64, copy=True).sub_(block.narrow(dim, 0, 1).double())
+        sums.append(shifted.sub_(shifted.mean(dim, keepdim=True)).square_().sum())
+    return reduce(torch.add, sums) / matrix.numel()

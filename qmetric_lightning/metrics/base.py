@@ -25,8 +25,12 @@ class PreciseMetric(Metric):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Add a batch and return its own value. If the batch is refused, nothing changes."""
-        # TorchMetrics empties the state for the batch, and an error would leave it so.
-        before = {k: v.copy() if isinstance(v, list) else v for k, v in vars(self).items()}
+        # TorchMetrics empties the state for the batch, lists in place. An error would leave it so,
+        # and in a collection other metrics may share the lists.
+        before = dict(vars(self))
+        for name, state in self.metric_state.items():
+            if isinstance(state, list):
+                setattr(self, name, state.copy())
         try:
             value = super().forward(*args, **kwargs)
             self._condense()

@@ -85,6 +85,7 @@ def test_the_larger_square_matrix_is_never_formed(shape):
     # It would take 2 TB.
     features = torch.eye(4).repeat(shape[0] // 4, shape[1] // 4)
     assert float(F.edqfs(features)) == pytest.approx(3)
+    assert F.qlad(features) == F.qlad_across(features) == 3 / 16
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

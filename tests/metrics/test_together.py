@@ -40,10 +40,14 @@ def test_a_collection_gives_each_metrics_own_value(columns, method):
         collection.reset()
 
 
-def test_edqfs_and_fmcr_share_their_state():
-    collection = feature_metrics()
-    collection.update(normal(4))
+def test_edqfs_and_fmcr_share_their_state_and_forward_keeps_it_whole():
+    collection, features = feature_metrics(), normal(50)
+    collection.update(features[:10])
     assert ["edqfs", "fmcr"] in collection.compute_groups.values()
+    members = dict(collection.items(copy_state=False))
+    collection(features[10:])
+    values = {key: metric.compute() for key, metric in members.items()}
+    assert floats(values) == pytest.approx(feature_values(features))
 
 
 @pytest.mark.parametrize(
