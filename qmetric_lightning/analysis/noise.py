@@ -17,7 +17,7 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
-from qmetric_lightning.simulator import compile_angles, logical_qubits
+from qmetric_lightning.simulator import compile_angles
 
 if TYPE_CHECKING:
     from qiskit_aer.noise import NoiseModel
@@ -103,11 +103,9 @@ def measure_qcf(
     # is NaN here where it would be an obscure error in Qiskit.
     if not (rows.isfinite().all() and compile_angles(circuit, parameters)(rows).isfinite().all()):
         raise NotMeasurableError("The circuit's inputs, weights or angles are not finite.")
-    logical = logical_qubits(circuit)
 
     def noisy_circuit(row: Tensor) -> "NoisyCircuit":
-        values = dict(zip(parameters, row.tolist(), strict=True))
-        return translate(circuit.assign_parameters(values, strict=False), logical, noise)
+        return translate(circuit, dict(zip(parameters, row.tolist(), strict=True)), noise)
 
     first = noisy_circuit(rows[0])
     n_rows, shots = _plan(first, len(rows), trajectories, memory_budget)

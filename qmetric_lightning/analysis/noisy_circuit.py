@@ -6,22 +6,23 @@ defined on, with no optimization, which would remove noisy gates. Then each gate
 labelled with the name of its noise: both of Aer's methods can run that, whatever the gate was.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
 from qiskit import QuantumCircuit, transpile
-from qiskit.circuit import Instruction, Operation
+from qiskit.circuit import Instruction, Operation, Parameter
 from qiskit.circuit.library import UnitaryGate, get_standard_gate_name_mapping
+from qiskit.exceptions import QiskitError
 from qiskit.providers import BackendV2
 from qiskit.quantum_info import Operator
-from qiskit.transpiler import Target, TranspilerError
+from qiskit.transpiler import Target
 from qiskit_aer import AerSimulator
 from qiskit_aer.noise import NoiseModel, depolarizing_error
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.simulator.instructions import walk
+from qmetric_lightning.simulator.instructions import logical_qubits, walk
 
 DEFAULT_DEPOLARIZING = {1: 0.001, 2: 0.01}
 """Aer's depolarizing parameter after a gate, by the gate's number of qubits."""
@@ -59,18 +60,20 @@ class NoisyCircuit:
 
 
 def translate(
-    circuit: QuantumCircuit, logical: Sequence[int], noise: NoiseModel | BackendV2 | None
+    circuit: QuantumCircuit, values: Mapping[Parameter, float], noise: NoiseModel | BackendV2 | None
 ) -> NoisyCircuit:
-    """The bound `circuit`, whose user's qubits are `logical`, in the gates that `noise` knows."""
+    """The circuit at `values`, in the gates that `noise` is defined on."""
+    logical = logical_qubits(circuit)
     try:
+        circuit = circuit.assign_parameters(values, strict=False)
         if noise is None:
-            return NoisyCircuit(list(_to_narrow_gates(circuit)), list(logical))
+            return NoisyCircuit(list(_to_narrow_gates(circuit)), logical)
         if isinstance(noise, AerSimulator) and noise.coupling_map is None:
             noise = noise.options.noise_model or NoiseModel()
         if isinstance(noise, NoiseModel):
-            return NoisyCircuit(_to_model_basis(circuit, noise), list(logical))
+            return NoisyCircuit(_to_model_basis(circuit, noise), logical)
         return _to_device(circuit, logical, noise)
-    except TranspilerError as error:
+    except QiskitError as error:
         raise NotMeasurableError(
             f"The circuit cannot be translated for the given noise: {error.message}"
         ) from error

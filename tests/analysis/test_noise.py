@@ -296,6 +296,13 @@ def test_a_circuit_wider_than_the_backend_is_refused(line):
         measure_qcf(random_circuit(6, 1, seed=0), noise=line)
 
 
+def test_a_delay_of_unknown_length_is_refused(line):
+    circuit = QuantumCircuit(1)
+    circuit.delay(circuit.add_stretch("gap"), 0)
+    with pytest.raises(NotMeasurableError, match="cannot be translated"):
+        measure_qcf(circuit, noise=line)
+
+
 def test_trajectories_scatter_as_their_standard_error_says():
     circuit = QuantumCircuit(1)
     circuit.x(0)
