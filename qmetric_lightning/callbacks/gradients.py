@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import accumulate, pairwise
+from operator import add
 from typing import Any
 
 import torch
@@ -22,6 +24,19 @@ _ALL_LAYERS = ""
 
 _Tag = tuple[int, tuple[int, ...]]
 """A step's place on the x-axis, and the parameters whose gradient it consumed."""
+
+
+@dataclass
+class _Totals:
+    """One layer's sums over the epoch's finite steps."""
+
+    squares: list[float]
+    """Of each component."""
+    counts: list[int]
+    """The steps that used each component."""
+    steps: int = 0
+    qgn: float = 0.0
+    bpi: float = 0.0
 
 
 class GradientProbe(Probe):
@@ -44,7 +59,7 @@ class GradientProbe(Probe):
             self._members[_ALL_LAYERS] = list(position.values())
         self._reader: GradientReader | None = None
         self._buffer: StepBuffer[_Tag] = StepBuffer()
-        self._totals: dict[str, dict[str, Any]] = {}
+        self._totals: dict[str, _Totals] = {}
         self._has_news = False
         if self.training and self._parameters and self.trainer.is_global_zero:
             strategy = type(self.trainer.strategy)
@@ -78,9 +93,9 @@ class GradientProbe(Probe):
         undefined = "No step of the last epoch had a finite gradient."
         for name, totals in self._totals.items():
             for key in self.keys:
-                mean = totals[key] / totals["steps"] if totals["steps"] else math.nan
+                mean = getattr(totals, key) / totals.steps if totals.steps else math.nan
                 self.ledger.record(key, mean, name or None, undefined=undefined)
-            if name and totals["steps"]:
+            if name and totals.steps:
                 self._record_components(name, totals)
 
     def finish(self, hurried: bool) -> None:
@@ -89,13 +104,10 @@ class GradientProbe(Probe):
         self.ledger.default(self.keys, NO_QUANTUM_LAYER)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"totals": {name: dict(totals) for name, totals in self._totals.items()}}
+        return {"totals": {name: asdict(totals) for name, totals in self._totals.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._totals = {
-            name: {key: v.cpu() if isinstance(v, Tensor) else v for key, v in totals.items()}
-            for name, totals in state["totals"].items()
-        }
+        self._totals = {name: _Totals(**totals) for name, totals in state["totals"].items()}
 
     def _add_block(self, block: Tensor, tags: list[_Tag]) -> None:
         self._has_news = True
@@ -128,16 +140,16 @@ class GradientProbe(Probe):
         counted = [math.isfinite(n) and not o for n, o in zip(norms, overflowed, strict=True)]
         values = [(n, s) if ok else None for n, s, ok in zip(norms, squares, counted, strict=True)]
 
-        empty = {"steps": 0, "qgn": 0.0, "bpi": 0.0, "squares": 0.0, "counts": 0}
+        empty = _Totals([0.0] * len(used), [0] * len(used))
         totals, steps = self._totals.setdefault(name, empty), sum(counted)
-        totals["steps"] += steps
+        totals.steps += steps
         for norm, square in filter(None, values):
-            totals["qgn"] += norm
-            totals["bpi"] += square
+            totals.qgn += norm
+            totals.bpi += square
         if name:
             finite = gradients if all(counted) else gradients[counted]
-            totals["squares"] = totals["squares"] + finite.square().sum(0)
-            totals["counts"] = totals["counts"] + steps * torch.tensor(used)
+            totals.squares = list(map(add, totals.squares, finite.square().sum(0).tolist()))
+            totals.counts = [n + steps * u for n, u in zip(totals.counts, used, strict=True)]
             record, overflows = self.ledger.report.layers[name], int(sum(overflowed))
             record.overflow_steps += overflows
             record.non_finite_steps += len(block) - steps - overflows
@@ -148,7 +160,7 @@ class GradientProbe(Probe):
         interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         return bool(interval) and (step < interval or (step + 1) % interval == 0)
 
-    def _record_components(self, name: str, totals: dict[str, Any]) -> None:
+    def _record_components(self, name: str, totals: _Totals) -> None:
         record = self.ledger.report.layers[name]
         if not record.weight_names:
             layer = next(layer for layer in self.layers if layer.name == name)
@@ -157,7 +169,8 @@ class GradientProbe(Probe):
             record.gradient_epochs.pop()
             record.gradient_rms.pop()
         record.gradient_epochs.append(self.ledger.epoch)
-        record.gradient_rms.append((totals["squares"] / totals["counts"]).sqrt().tolist())
+        sums = zip(totals.squares, totals.counts, strict=True)
+        record.gradient_rms.append([math.sqrt(total / n) if n else math.nan for total, n in sums])
 
     def _why_unmeasured(self, members: list[int]) -> str:
         parameters = [self._parameters[member] for member in members]

@@ -1,0 +1,30 @@
+import logging
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_hidden_failure(request, caplog):
+    """The monitors contain their own faults, which must not let a test pass."""
+    caplog.set_level(logging.DEBUG, "qmetric_lightning")
+    yield
+    if "failing" not in request.fixturenames:
+        faults = [
+            record
+            for record in caplog.get_records("call")
+            if record.name == "qmetric_lightning"
+            and (record.exc_info or "could not" in record.getMessage())
+        ]
+        assert not faults, logging.Formatter().format(faults[0])
+
+
+@pytest.fixture
+def failing():
+    """For a test that makes a measurement fail on purpose."""

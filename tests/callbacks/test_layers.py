@@ -1,0 +1,398 @@
+"""Feature-space and circuit metrics on many kinds of model, against Qiskit and scikit-learn."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from qiskit import QuantumCircuit, transpile
+from qiskit.circuit import ParameterVector
+from qiskit.circuit.library import real_amplitudes
+from qiskit.primitives import StatevectorEstimator, StatevectorSampler
+from qiskit.providers.fake_provider import GenericBackendV2
+from qiskit.quantum_info import SparsePauliOp, Statevector
+from qiskit_aer.noise import NoiseModel, depolarizing_error
+from qiskit_aer.primitives import EstimatorV2
+from qiskit_machine_learning.connectors import TorchConnector
+from qiskit_machine_learning.neural_networks import EstimatorQNN, SamplerQNN
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from qmetric_lightning import CircuitMonitor, FeatureSpaceMonitor, LayerCircuit, accelerate
+from tests.callbacks import runs
+
+VAL_INPUTS, VAL_TARGETS = runs.data(12, seed=1)
+
+
+def fit(model, monitor=None, loaders=None, **options):
+    monitor = monitor or runs.quiet()
+    runs.trainer(monitor, **options).fit(model, *(loaders or runs.loaders()))
+    return monitor.report
+
+
+def assert_matches(report, layer, inputs, suffix="", rel=1e-6):
+    expected = runs.reference_metrics(layer.cpu(), inputs)
+    found = {key: report.metrics[key + suffix] for key in expected}
+    assert found == pytest.approx(expected, rel=rel)
+
+
+def jacobian_qos(layer, inputs, observable):
+    def outputs(rows):
+        states = runs.states_of(layer, rows)
+        return np.array([state.expectation_value(observable).real for state in states])
+
+    steps = 1e-6 * torch.eye(inputs.shape[1], dtype=torch.float64)
+    slopes = [(outputs(inputs + step) - outputs(inputs - step)) / 2e-6 for step in steps]
+    return np.mean(np.square(slopes))
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
+
+
+def test_every_metric_of_a_plain_model(device):
+    model = runs.Classifier()
+    report = fit(model, accelerator=device, devices=1)
+    assert report.skipped == {}
+    assert set(runs.SINGLE_RUN_KEYS) < set(report.metrics)
+    assert_matches(report, model.quantum, VAL_INPUTS)
+    qos = jacobian_qos(model.quantum, VAL_INPUTS, SparsePauliOp("ZZ"))
+    assert report.metrics["qos"] == pytest.approx(qos, rel=0.05)
+    # Two H, three P and four RY gates, and three CX.
+    assert report.metrics["qlr"] == 9 / 12
+    assert report.metrics["qvc"] == 4 / (2 * model.quantum.neural_network.circuit.depth())
+    assert report.references["qce"] == 1 - 2**-3
+    low, high = report.intervals["entangling_capability"]
+    assert low < report.metrics["entangling_capability"] < high
+    assert report.epochs["edqfs"] == report.epochs["eee"] == report.epochs["qcf"] == [1, 2]
+    layer = report.layers["quantum"]
+    assert layer.pairwise_qmi[0][1] == pytest.approx(report.metrics["qmi"])
+    assert (len(layer.projection), layer.projection_labels) == (12, VAL_TARGETS.tolist())
+    assert sum(layer.spectrum) == pytest.approx(1)
+    assert [evidence.epoch for evidence in layer.evidence] == [1, 2]
+    assert (layer.qubits, "Ry(θ[3])" in layer.drawing) == (2, True)
+
+
+def test_each_monitor_alone_and_side_by_side():
+    model, features, circuit = runs.Classifier(), FeatureSpaceMonitor(), CircuitMonitor()
+    runs.trainer(features, circuit).fit(model, *runs.loaders())
+    assert set(features.report.metrics) == {"fmcr", "edqfs", "qlad", "qlad_across", "qos"}
+    assert features.report.metrics.keys().isdisjoint(circuit.report.metrics)
+    expected = runs.reference_metrics(model.quantum, VAL_INPUTS)
+    found = runs.only(features.report.metrics | circuit.report.metrics, expected)
+    assert found == pytest.approx(expected)
+    assert "forward" not in vars(model.quantum)
+
+
+def test_the_papers_reading_of_features():
+    report = fit(runs.Classifier(), FeatureSpaceMonitor(features="outputs"))
+    expected = {"fmcr": 2, "edqfs": 1, "qlad": 0}
+    assert runs.only(report.metrics, expected) == expected
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed"])
+def test_inputs_are_those_that_leave_the_classical_layers(precision):
+    seen = []
+    before = nn.Sequential(nn.Linear(3, 2), nn.Dropout(0.5))
+    model = runs.Classifier(runs.connector(input_gradients=True), before)
+    before.register_forward_hook(lambda module, args, output: seen.append(output.detach()))
+    report = fit(model, loaders=runs.loaders(3), precision=precision)
+    assert_matches(report, model.quantum, torch.cat(seen[-3:]))
+    assert "output_mismatch" not in codes(report)
+
+
+def test_direct_forward_calls_dict_batches_and_later_changes_in_place():
+    class Unusual(runs.Classifier):
+        def training_step(self, batch, batch_idx):
+            return self.quantum.forward(batch["x"]).mean()
+
+        def validation_step(self, batch, batch_idx):
+            inputs = batch["x"].clone()
+            self.quantum.forward(input_data=inputs).zero_()
+            inputs.zero_()
+
+    rows = [{"x": x, "label": y, "name": "a"} for x, y in zip(VAL_INPUTS, VAL_TARGETS, strict=True)]
+    model = Unusual()
+    report = fit(model, loaders=[DataLoader(rows, 5)] * 2)
+    assert_matches(report, model.quantum, VAL_INPUTS)
+    assert report.layers["quantum"].projection_labels == VAL_TARGETS.tolist()
+    assert "output_mismatch" not in codes(report)
+
+
+def test_one_layer_called_on_many_patches():
+    class Convolution(runs.Classifier):
+        def forward(self, inputs):
+            return sum(self.quantum(patch) for patch in inputs.split(2, dim=1)).squeeze(-1)
+
+    model = Convolution()
+    report = fit(model, loaders=runs.loaders(6))
+    assert_matches(report, model.quantum, runs.data(12, 6, seed=1)[0].reshape(-1, 2))
+    assert report.layers["quantum"].projection_labels == []
+
+
+def test_several_layers_each_have_their_values_and_a_mean():
+    first = runs.connector(observables=[SparsePauliOp(label) for label in ("ZI", "IZ", "XX")])
+    model = runs.Classifier(runs.connector(3, input_gradients=True), before=first)
+    report = fit(model)
+    assert_matches(report, first, VAL_INPUTS, "/before")
+    assert_matches(report, model.quantum, first(VAL_INPUTS), "/quantum", rel=1e-5)
+    for key in ("edqfs", "qlr", "qcf"):
+        both = report.metrics[f"{key}/before"] + report.metrics[f"{key}/quantum"]
+        assert report.metrics[key] == pytest.approx(both / 2)
+    assert report.skipped == {}
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_training_inputs_serve_when_validation_does_not_reach_the_layer(validates):
+    class Blind(runs.Classifier):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    model = Blind()
+    report = fit(model, limit_val_batches=int(validates))
+    assert_matches(report, model.quantum, runs.data(16)[0])
+    assert report.epochs["edqfs"] == [1, 2]
+    assert "output_mismatch" not in codes(report)
+
+
+def test_metrics_wait_for_validation_and_early_evidence_does_not():
+    monitor = FeatureSpaceMonitor()
+    report = fit(runs.Classifier(), monitor, max_epochs=5, check_val_every_n_epoch=2)
+    assert report.epochs["edqfs"] == [2, 4]
+    assert [evidence.epoch for evidence in report.layers["quantum"].evidence] == [1, 4]
+
+
+def test_a_run_that_ends_before_its_first_validation():
+    model = runs.Classifier()
+    assert_matches(fit(model, max_steps=2), model.quantum, runs.data(16)[0][:8])
+
+
+def test_the_sample_is_capped_and_covers_sorted_data():
+    positions = torch.arange(9000.0)
+    inputs = torch.stack([positions / 9000, positions % 2], dim=1)
+    model, monitor = runs.Classifier(), FeatureSpaceMonitor(max_samples=40)
+    runs.trainer(monitor).test(model, DataLoader(TensorDataset(inputs, positions), 500))
+    chosen = torch.tensor(monitor.report.layers["quantum"].projection_labels).long()
+    assert len(chosen) == 40
+    assert chosen.diff().max() < 3 * 9000 / 40
+    assert 15 <= (chosen % 2).sum() <= 25
+    expected = runs.reference_metrics(model.quantum, inputs[chosen])
+    assert monitor.report.metrics["edqfs"] == pytest.approx(expected["edqfs"])
+
+
+def test_a_wide_layers_final_values_use_the_whole_sample():
+    model = runs.Classifier(runs.connector(9))
+    report = fit(model, loaders=(runs.loader(4, 9), runs.loader(24, 9)))
+    inputs = runs.data(24, 9)[0]
+    assert_matches(report, model.quantum, inputs, rel=1e-4)
+    qos = jacobian_qos(model.quantum, inputs, SparsePauliOp("Z" * 9))
+    assert report.metrics["qos"] == pytest.approx(qos, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["estimator", "sampler"])
+def test_a_sampling_primitives_noise_stays_out_of_the_metrics(kind):
+    if kind == "estimator":
+        qnn = runs.network(estimator=StatevectorEstimator(seed=0))
+    else:
+        qnn = runs.network(kind=SamplerQNN, sampler=StatevectorSampler(seed=0))
+    model = runs.Classifier(TorchConnector(qnn), outputs=qnn.output_shape[0])
+    report = fit(model, max_epochs=1, limit_train_batches=1)
+    assert_matches(report, model.quantum, VAL_INPUTS)
+    assert "output_mismatch" not in codes(report)
+    if kind == "estimator":
+        qos = jacobian_qos(model.quantum, VAL_INPUTS, SparsePauliOp("ZZ"))
+        assert report.metrics["qos"] == pytest.approx(qos, rel=0.05)
+
+
+def test_a_noisy_primitive_and_the_users_noise_model():
+    noise = NoiseModel()
+    noise.add_all_qubit_quantum_error(depolarizing_error(0.3, 2), "cx")
+    options = {"backend_options": {"noise_model": noise, "method": "density_matrix"}}
+    qnn = runs.network(estimator=EstimatorV2(options=options), default_precision=0.0)
+    model = runs.Classifier(TorchConnector(qnn))
+    report = fit(model, runs.quiet(noise=noise), max_epochs=1, limit_train_batches=1)
+    assert_matches(report, model.quantum, VAL_INPUTS)
+    # Three gates each mix the whole register.
+    assert report.metrics["qcf"] == pytest.approx(0.7**3 + (1 - 0.7**3) / 4)
+    assert {"output_mismatch", "noise_sensitive"} <= set(codes(report))
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_layer_that_does_not_compute_its_circuit_is_found_out(validates):
+    class Averaging(TorchConnector):
+        def forward(self, inputs):
+            return super().forward(inputs).mean(0).expand(len(inputs), 1)
+
+    model = runs.Classifier(Averaging(runs.network()))
+    options = {"max_epochs": 1, "limit_train_batches": 1, "limit_val_batches": int(validates)}
+    assert "output_mismatch" in codes(fit(model, FeatureSpaceMonitor(), **options))
+
+
+@pytest.mark.parametrize("kind", [EstimatorQNN, SamplerQNN])
+def test_a_layer_with_no_inputs(kind):
+    class Generative(runs.Classifier):
+        def training_step(self, batch, batch_idx):
+            return self.quantum().flatten()[0]
+
+    ansatz = real_amplitudes(2, reps=1)
+    layer = accelerate(TorchConnector(kind(circuit=ansatz, weight_params=ansatz.parameters)))
+    report = fit(Generative(layer), limit_val_batches=0)
+    state = Statevector(ansatz.assign_parameters(layer.weight.tolist()))
+    assert report.metrics["qlad"] == pytest.approx(state.probabilities().var())
+    assert {"qgn", "eee", "qcf", "qce"} < set(report.metrics)
+    assert {report.skipped[key] for key in ("fmcr", "edqfs", "qos")} == {"The layer has no inputs."}
+
+
+def rotations(qubits):
+    inputs, weights = ParameterVector("x", qubits), ParameterVector("w", qubits)
+    circuit = QuantumCircuit(qubits)
+    for qubit in range(qubits):
+        circuit.ry(inputs[qubit] + weights[qubit], qubit)
+    return circuit, list(inputs), list(weights)
+
+
+class OneQubit(nn.Module):
+    """A layer written by hand, with the documented protocol."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([0.3]))
+
+    def forward(self, inputs):
+        return torch.cos(inputs + self.weight)
+
+    def quantum_circuit(self):
+        return LayerCircuit(*rotations(1), [SparsePauliOp("Z")])
+
+
+def test_one_qubit_through_the_protocol():
+    model = runs.Classifier(OneQubit())
+    report = fit(model, loaders=runs.loaders(1))
+    angles = runs.data(12, 1, seed=1)[0] + model.quantum.weight.item()
+    assert report.metrics["qos"] == pytest.approx(angles.sin().square().mean().item(), rel=0.02)
+    assert report.metrics["qlad"] == pytest.approx(angles.cos().square().mean().item() / 4)
+    assert set(report.skipped) == {"eee", "qmi"}
+
+
+def test_a_module_declared_by_name_gets_the_output_metrics_and_is_left_alone():
+    layer = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout())
+    report = fit(runs.Classifier(layer, outputs=3), runs.quiet(layers=["quantum"]))
+    assert layer[1].num_batches_tracked == 8
+    with torch.no_grad():
+        expected = runs.reference_features(layer.eval()(VAL_INPUTS).double().numpy(), 2)
+        matrix = layer(torch.eye(2)) - layer(torch.zeros(2, 2))
+    expected["qos"] = matrix.square().sum().item() / 2
+    assert runs.only(report.metrics, expected) == pytest.approx(expected, rel=1e-3)
+    assert "quantum_circuit()" in report.skipped["eee"]
+
+
+def test_a_declared_module_is_never_run_as_far_as_its_primitive():
+    jobs = []
+
+    class Remote(nn.Linear):
+        def forward(self, inputs):
+            jobs.append(inputs.detach().numpy())
+            return super().forward(inputs)
+
+    model = runs.Classifier(Remote(2, 1))
+    report = fit(model, FeatureSpaceMonitor(layers=["quantum"]), num_sanity_val_steps=0)
+    assert len(jobs) == 2 * (4 + 3)
+    assert "leave torch" in report.skipped["qos"]
+    assert report.metrics["edqfs"] == 1
+
+
+def test_pennylane_gives_the_same_values_as_qiskit():
+    qml = pytest.importorskip("pennylane")
+
+    @qml.qnode(qml.device("default.qubit", wires=2))
+    def circuit(inputs, weights):
+        for wire in range(2):
+            qml.RX(inputs[..., wire], wire)
+            qml.RY(weights[wire], wire)
+        qml.CNOT([0, 1])
+        return [qml.expval(qml.Z(1))]
+
+    twin, inputs, weights = QuantumCircuit(2), ParameterVector("x", 2), ParameterVector("y", 2)
+    for qubit in range(2):
+        twin.rx(inputs[qubit], qubit)
+        twin.ry(weights[qubit], qubit)
+    twin.cx(0, 1)
+    qnn = EstimatorQNN(
+        circuit=twin, observables=SparsePauliOp("ZI"), input_params=inputs, weight_params=weights
+    )
+    reports = []
+    for layer in (qml.qnn.TorchLayer(circuit, {"weights": 2}), accelerate(TorchConnector(qnn))):
+        torch.manual_seed(0)
+        next(layer.parameters()).data = torch.tensor([0.4, 1.1])
+        reports.append(fit(runs.Classifier(layer)))
+    assert reports[0].skipped == {}
+    # The frameworks name their parameters differently, and so draw them in another order.
+    drawn = ("qce", "entangling_capability", "expressibility_kl", "expressibility_kl_haar_bins")
+    for key, value in reports[1].metrics.items():
+        tolerance = {"abs": 0.03} if key in drawn else {"rel": 1e-3}
+        assert reports[0].metrics[key] == pytest.approx(value, **tolerance), key
+
+
+def test_forty_qubits_train_and_get_one_message(caplog):
+    circuit, inputs, weights = QuantumCircuit(40), ParameterVector("x", 2), ParameterVector("w", 1)
+    for qubit in range(40):
+        circuit.ry(inputs[qubit % 2], qubit)
+    circuit.ry(weights[0], 0)
+    for qubit in range(39):
+        circuit.cx(qubit, qubit + 1)
+    estimator = EstimatorV2(options={"backend_options": {"method": "matrix_product_state"}})
+    qnn = EstimatorQNN(
+        circuit=circuit, estimator=estimator, input_params=inputs, weight_params=weights
+    )
+    report = fit(runs.Classifier(TorchConnector(qnn)), loaders=(runs.loader(4), runs.loader(4)))
+    assert set(report.metrics) == {"qgn", "bpi", "tsi", "tei", "qlr", "qvc"}
+    assert report.metrics["qlr"] == 41 / 80
+    (message,) = (record for record in caplog.records if record.name == "qmetric_lightning")
+    assert "memory budget" in message.getMessage()
+
+
+def test_the_memory_budget_can_be_set():
+    report = fit(runs.Classifier(), FeatureSpaceMonitor(memory_budget=100))
+    assert "memory_budget" in report.skipped["edqfs"]
+
+
+def test_a_small_circuit_on_a_127_qubit_device_is_measured_in_full():
+    logical = runs.connector()
+    qnn = logical.neural_network
+    backend = GenericBackendV2(127, coupling_map=[[i, i + 1] for i in range(126)], seed=0)
+    circuit = transpile(qnn.circuit, backend, initial_layout=[90, 89], seed_transpiler=0)
+    wide = EstimatorQNN(
+        circuit=circuit,
+        observables=SparsePauliOp("ZZ").apply_layout(circuit.layout),
+        input_params=qnn.input_params,
+        weight_params=qnn.weight_params,
+    )
+    model = runs.Classifier(accelerate(TorchConnector(wide)))
+    report = fit(model)
+    logical.weight.data = model.quantum.weight.data
+    assert_matches(report, logical, VAL_INPUTS)
+    assert report.skipped == {}
+    assert len(report.layers["quantum"].drawing.splitlines()) < 10
+
+
+def test_frozen_weights_still_have_their_circuit_measured():
+    model = runs.Classifier(runs.connector().requires_grad_(False))
+    report = fit(model)
+    assert set(report.skipped) == {"qgn", "bpi"}
+    assert "not_trained" not in codes(report)
+
+
+@pytest.mark.parametrize(("value", "reason"), [(0.5, "same for every input"), (math.nan, "finite")])
+def test_undefined_values_are_skipped_and_never_zero(value, reason):
+    validation = DataLoader(TensorDataset(torch.full((8, 2), value), torch.ones(8)), 4)
+    report = fit(runs.Classifier(), loaders=(runs.loader(), validation))
+    assert reason in report.skipped["edqfs"]
+    assert "edqfs" not in report.metrics | report.history
+    assert not any(math.isnan(number) for number in report.metrics.values())
+
+
+def test_a_classical_model_gets_the_training_metrics():
+    report = fit(runs.Classifier(nn.Linear(2, 1)))
+    assert set(report.metrics) == {"tsi", "tei"}
+    assert all("no quantum layer" in reason for reason in report.skipped.values())
+    assert set(runs.SINGLE_RUN_KEYS) < report.metrics.keys() | report.skipped.keys()
