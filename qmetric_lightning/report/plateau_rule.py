@@ -63,6 +63,7 @@ def barren_plateau(report: Report, name: str) -> Finding | None:
     stuck = recent_fall(losses, CONFIRMING_EPOCHS) <= STUCK_FALL * unit and not has_learned(report)
     if running and not stuck:
         return None
+    stuck = stuck or _stood_still(report, layer)
     seen = (
         f"The quantum gradient never exceeded {max(gradients):.2g} (RMS per weight), and the "
         f"training loss went from {losses[0]:.4g} to {losses[-1]:.4g} in {len(losses)} epochs."
@@ -72,7 +73,7 @@ def barren_plateau(report: Report, name: str) -> Finding | None:
             f"A radian of a weight moves the circuit's outputs by only {sensitivity:.2g} of their "
             "size, where a trainable circuit has 0.1 to 1."
         )
-        if stuck or vanished or sensitivity < HOPELESS_SENSITIVITY or _stood_still(report, layer):
+        if stuck or vanished or sensitivity < HOPELESS_SENSITIVITY:
             hidden = "" if stuck else " The circuit has little part in any progress."
             return _finding(name, "warning", f"{seen} {cause}{hidden} {_FLAT_REMEDY}")
         outlook = "The loss still fell, but more qubits or shot noise would stop it."
