@@ -1,5 +1,7 @@
 """Qiskit Machine Learning's `TorchConnector` as a quantum layer."""
 
+from typing import cast
+
 from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
@@ -20,7 +22,8 @@ class ConnectorLayer(QuantumLayer):
 
     def parameters(self) -> list[nn.Parameter]:
         # A subclass may add classical parameters, and a network may have no weights.
-        return [self.module.weight] if self.module.weight.numel() else []
+        weight = cast(nn.Parameter, self.module.weight)
+        return [weight] if weight.numel() else []
 
     def weight_names(self) -> list[str]:
         weight_params = getattr(self.module.neural_network, "weight_params", None)

@@ -62,6 +62,12 @@ class PennyLaneLayer(QuantumLayer):
             output = output.movedim(0, -2)
         return super().output_rows(output, rows)
 
+    def describe(self, inputs: Tensor | None = None) -> LayerCircuit:
+        # Unlike other refusals this one is not remembered: a later call may bring inputs.
+        if inputs is None and self._description is None and not offers_circuit(self.module):
+            raise NotMeasurableError(f"Layer {self.name!r} has not been called yet.")
+        return super().describe(inputs)
+
     def noise(self) -> OutputNoise:
         return OutputNoise(shots=self.module.qnode.shots.total_shots, device=self._bias())
 
@@ -85,10 +91,8 @@ class PennyLaneLayer(QuantumLayer):
         }
 
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
-        if offers_circuit(self.module):
+        if inputs is None or offers_circuit(self.module):
             return super()._read_circuit(inputs)
-        if inputs is None:
-            raise NotMeasurableError(f"Layer {self.name!r} has not been called yet.")
         refusal = f"The PennyLane circuit of layer {self.name!r} cannot be read"
         if unknown := self._transforms() - _NOISE_TRANSFORMS - _TRANSFORMS_THAT_KEEP_OUTPUTS:
             raise NotMeasurableError(f"{refusal}: the transform {min(unknown)} may change it.")

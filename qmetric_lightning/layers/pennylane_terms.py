@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 
-Value = ParameterExpression | complex
+Value: TypeAlias = ParameterExpression | complex
 
 
 def _sigmoid(x: Value) -> Value:

@@ -234,6 +234,8 @@ def test_a_wide_layer_is_read_without_simulating_it():
         return qml.expval(qml.Z(0))
 
     layer = as_layer(function, qml.device("default.qubit"), shapes={"w": (1, 40)})
+    with pytest.raises(NotMeasurableError, match="not been called"):
+        layer.describe(None)
     assert layer.describe(torch.zeros(2, 40)).circuit.count_ops() == {"rx": 80, "cx": 40}
 
 
