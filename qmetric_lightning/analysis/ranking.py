@@ -61,12 +61,10 @@ def _measure(
         name=name,
         qubits=len(logical_qubits(circuit)),
         parameters=circuit.num_parameters,
-        **{
-            field: {
-                key: value for key, value in getattr(report, field).items() if key in OTHER_KEYS
-            }
-            for field in ("metrics", "intervals", "references", "skipped")
-        },
+        metrics=_others(report.metrics),
+        intervals=_others(report.intervals),
+        references=_others(report.references),
+        skipped=_others(report.skipped),
     )
     with suppress(NotMeasurableError):  # the reason is that of QLR
         row.depth = flatten(circuit).depth()
@@ -90,3 +88,7 @@ def _measure(
         row.fisher_eigenvalues = spectrum.eigenvalues.tolist()
         row.redundant_parameters = spectrum.redundant
     return row
+
+
+def _others(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in OTHER_KEYS}

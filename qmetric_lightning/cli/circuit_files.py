@@ -13,14 +13,18 @@ from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.simulator.instructions import walk
 
 MOST_BYTES = 4 * 2**20
-MOST_QASM3_CHARACTERS = 2**17  # its parser is hundreds of times slower than the others
+MOST_QASM3_CHARACTERS = 2**16  # its parser takes milliseconds a line
 MOST_BITS = 10_000
 MOST_GATES = 20_000
 
+_TOO_MANY_GATES = f"the circuit has more than the limit of {MOST_GATES:,} gates"
+_TOO_MANY_BITS = f"it declares more than the limit of {MOST_BITS:,} qubits and bits"
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _VERSION = re.compile(r"\s*OPENQASM\s+(\d+)")
 _REGISTER = re.compile(r"\b(?:[qc]reg\s+\w+|qubit|bit)\s*\[([^\[\]]*)\]")
-_DEFINITION = re.compile(r"\bgate\s+(\w+)\b[^{};]{0,4096}\{([^{}]*)\}")
+_DEFINITION = re.compile(r"\bgate\s+(\w+)\b(?:(?!\bgate\b)[^{};])*+\{([^{}]*)\}")
+_ARGUMENTS = re.compile(r"\([^()]*\)")
+_WHOLE_REGISTER = re.compile(r"\b[^\W\d]\w*+\s*+[,;]")
 
 
 def read_circuits(path: Path) -> dict[str, QuantumCircuit]:
@@ -51,7 +55,7 @@ def require_inspectable(circuit: QuantumCircuit) -> None:
     with contextlib.suppress(UnsupportedCircuitError):
         gates = [step for step, _ in islice(walk(circuit), MOST_GATES + 1)]
         if len(gates) > MOST_GATES:
-            raise ValueError(f"the circuit has more than the limit of {MOST_GATES:,} gates")
+            raise ValueError(_TOO_MANY_GATES)
         if all(step.name == "measure" or not step.qubits for step in gates):
             raise ValueError("the circuit has no gates")
 
@@ -59,7 +63,7 @@ def require_inspectable(circuit: QuantumCircuit) -> None:
 def _read_qpy(content: bytes) -> list[QuantumCircuit]:
     try:
         if max(_declared_bits(content), default=0) > MOST_BITS:
-            raise ValueError(f"it declares more than the limit of {MOST_BITS:,} qubits and bits")
+            raise ValueError(_TOO_MANY_BITS)
         circuits = qpy.load(io.BytesIO(content))
     except Exception as error:  # damaged bytes raise errors of many kinds
         raise ValueError(
@@ -89,7 +93,7 @@ def _read_qasm(content: bytes, folder: Path) -> QuantumCircuit:
     text = _COMMENT.sub(lambda match: match[1] or " " + "\n" * match[0].count("\n"), text)
     if not text.strip():
         raise ValueError("it is empty, or holds only comments")
-    _require_small_registers(text)
+    _require_small_program(text)
     defined = _defined_gates(text)
     header = _VERSION.match(text)
     version = header[1] if header else "2" if "qelib1.inc" in text else "3"
@@ -98,6 +102,9 @@ def _read_qasm(content: bytes, folder: Path) -> QuantumCircuit:
             f"it is longer than the limit of {MOST_QASM3_CHARACTERS:,} characters for OpenQASM 3. "
             "Save the circuit as QPY"
         )
+    if header and not text.rstrip().endswith((";", "}")):
+        last_line = len(text.rstrip().splitlines())
+        raise ValueError(f"it is cut off, or lacks a semicolon, at the end of line {last_line}")
     try:
         if version == "2":
             # Qiskit writes gates that qelib1.inc lacks. A file's own definition comes first.
@@ -117,13 +124,20 @@ def _explain(error: BaseException) -> str:
     return f"line {token.line}: unexpected {token.text!r}" if token else message
 
 
-def _require_small_registers(text: str) -> None:
-    """The parsers allocate every bit that a file declares."""
+def _require_small_program(text: str) -> None:
+    """The parsers allocate every bit and gate that a file asks for."""
     sizes = [size.strip() for size in _REGISTER.findall(text)]
     if unclear := [size for size in sizes if not size.isdecimal()]:
         raise ValueError(f"a register's size must be a plain number, not {unclear[0][:40]!r}")
-    if sum(map(float, sizes)) > MOST_BITS:
-        raise ValueError(f"it declares more than the limit of {MOST_BITS:,} qubits and bits")
+    highest_physical = max(map(float, re.findall(r"\$(\d+)", text)), default=0)
+    if sum(map(float, sizes)) + highest_physical > MOST_BITS:
+        raise ValueError(_TOO_MANY_BITS)
+    # A gate on a whole register stands for one on each qubit. This only estimates the count, so
+    # it stops the files that are far too large, and leaves the rest to the exact count.
+    statements = _ARGUMENTS.sub("", _DEFINITION.sub("", text))
+    spread = len(_WHOLE_REGISTER.findall(statements)) * max(map(int, sizes), default=1)
+    if statements.count(";") + spread > 10 * MOST_GATES:
+        raise ValueError(_TOO_MANY_GATES)
 
 
 def _defined_gates(text: str) -> set[str]:

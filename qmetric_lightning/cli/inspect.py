@@ -84,7 +84,7 @@ def _load(options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
     from qmetric_lightning.analysis.ranking import free_angles
     from qmetric_lightning.cli.circuit_files import read_circuits
 
-    circuits = {}
+    circuits: dict[str, QuantumCircuit] = {}
     for source in options.sources:
         circuits |= _build(source, options) if source in LIBRARY else read_circuits(Path(source))
     for name, circuit in circuits.items():

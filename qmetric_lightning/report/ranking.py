@@ -1,5 +1,6 @@
 """Circuits ranked by expressibility: the record, and its tables."""
 
+import math
 from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -100,8 +101,7 @@ class Ranking(BaseModel):
                 "KL-Haar and KL: lower is closer to Haar-random states, whose own KL-Haar is "
                 f"{floor} with this many pairs. MW: 0 is no entanglement, 1 the most."
             )
-            ceiling = ranked[0].intervals[RANK_KEY][1]
-            if tied := [c.name for c in ranked[1:] if c.intervals[RANK_KEY][0] <= ceiling]:
+            if tied := [c.name for c in ranked[1:] if _are_tied(ranked[0], c)]:
                 notes.append(f"Within sampling error of the first: {list_names(tied)}.")
         if len({circuit.qubits for circuit in ranked}) > 1:
             notes.append("The widths differ, and each is set against Haar states of its own width.")
@@ -117,6 +117,12 @@ class Ranking(BaseModel):
             f"No {what} for {list_names(names)}. {reason}"
             for (what, reason), names in missing.items()
         ]
+
+
+def _are_tied(better: RankedCircuit, worse: RankedCircuit) -> bool:
+    # The upper margins are sampling error alone. The lower ones add a bias that both values share.
+    margins = (c.intervals[RANK_KEY][1] - c.metrics[RANK_KEY] for c in (better, worse))
+    return worse.metrics[RANK_KEY] - better.metrics[RANK_KEY] <= math.hypot(*margins)
 
 
 def _acronyms(keys: Sequence[str]) -> list[str]:

@@ -65,6 +65,14 @@ def test_named_circuits_are_ranked_and_each_form_has_the_librarys_values(tmp_pat
     assert all(f"{value:.4g}" in text for value in divergences for text in (page, printed))
 
 
+def test_only_close_circuits_are_called_tied(capsys):
+    first, second, *_ = inspect(
+        *["efficient_su2", "z_feature_map", "--qubits", "3", "--reps", "6", "7"]
+    )
+    assert first.startswith("efficient_su2")
+    assert f"Within sampling error of the first: {second}." in capsys.readouterr().out
+
+
 def test_every_format_gives_the_same_values(tmp_path):
     circuit = efficient_su2(2, reps=1)
     bound = circuit.assign_parameters(range(1, 9))
@@ -132,8 +140,11 @@ BROKEN = {
     "limit of 4 MiB": b" " * (MOST_BYTES + 1),
     "characters for OpenQASM 3": (QASM3 + GATES * 5000).encode(),
     "10,000 qubits": f"{QASM2}qreg r[4000000000];".encode(),
+    "limit of 10,000": b"OPENQASM 3;\nU(1, 2, 3) $3000000;",
+    "cut off, or lacks a semicolon, at the end of line 7": CLEAN[3][:-6].encode(),
     "plain number": f"{QASM3}qubit[70000 * 70000] r;".encode(),
     "expands to more than": f"{QASM3}{NESTED}g60 q[0];".encode(),
+    "20,000 gates": (QASM2 + "qreg r[9000];" + "h r;" * 3000).encode(),
     "limit of 20,000 gates": (QASM2 + "h q;" * 7000).encode(),
 }
 
