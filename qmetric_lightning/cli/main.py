@@ -1,6 +1,8 @@
 """The `qmetric` command: finds the subcommand, and turns a user's mistake into one line."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -21,9 +23,15 @@ EXIT_MISTAKE = 2
 EXIT_INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """Run the subcommand that `argv` (by default, the command line) names."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
+def main(argv: Sequence[str] | None = None, *, leading: Sequence[str] = ()) -> None:
+    """Run the subcommand that `leading` and `argv` (by default, the command line) name."""
+    if argv is None:
+        argv = sys.argv[1:]
+        # The process is ours. Sweeping the long-lived objects of torch, Lightning and Qiskit
+        # again and again while they load, and once more at exit, takes a fifth of a default run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+    arguments = [*leading, *argv]
     command = _parser().parse_args(arguments[:1] or ["--help"]).command
     try:
         import_module(f"qmetric_lightning.cli.{command}").run(arguments[1:])

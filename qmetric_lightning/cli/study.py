@@ -1,6 +1,8 @@
 """`qmetric study`: both models over several seeds, and the paper's Tables 3 to 5."""
 
 import argparse
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,12 +26,12 @@ def run(argv: list[str]) -> None:
 
     # Imported late, so that --help does not wait seconds for torch.
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
     from qmetric_lightning.cli.study_folder import StudyFolder
     from qmetric_lightning.cli.study_runs import Job, resolve_settings
 
-    settings = {}
+    settings: dict[str, object] = {}
     for model in MODELS:
         settings |= resolve_settings(model, arguments[model])
     folder = StudyFolder(options.out, settings)
@@ -37,15 +39,12 @@ def run(argv: list[str]) -> None:
     wanted = [Job(model, seed, arguments[model]) for seed in seeds for model in MODELS]
     jobs = [job for job in wanted if not folder.is_finished(job.model, job.seed)]
     if jobs:
-        with _cluster(options.dask):
-            for job, files in track(
-                _finished_runs(jobs, options.jobs),
-                "Training",
-                total=len(wanted),
-                completed=len(wanted) - len(jobs),
-                console=Console(stderr=True),
-            ):
+        progress = Progress(console=Console(stderr=True))
+        bar = progress.add_task("Training", total=len(wanted), completed=len(wanted) - len(jobs))
+        with _termination_as_interrupt(), _cluster(options.dask), progress:
+            for job, files in _finished_runs(jobs, options.jobs):
                 folder.store(job.model, job.seed, files)
+                progress.advance(bar)
     _tabulate(options.out, {m: [folder.run_path(m, seed) for seed in seeds] for m in MODELS})
 
 
@@ -81,6 +80,19 @@ def _arguments_for(model: str, shared: list[str]) -> list[str]:
         if keep:
             own.append(argument)
     return expand_arguments(own)
+
+
+@contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """Treat a scheduler's SIGTERM as Ctrl-C, after which joblib ends its workers too."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

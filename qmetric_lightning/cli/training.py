@@ -81,7 +81,9 @@ class TrainingCLI(LightningCLI):
         with plain_messages():
             self.trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint, weights_only=True)
             if self.datamodule.has_test_set:
-                self.trainer.test(self.model, self.datamodule)
+                self.trainer.test(
+                    self.model, self.datamodule, verbose=self.config["qmetric.verbose"]
+                )
 
     def _check_checkpoint(self, checkpoint: str) -> None:
         try:

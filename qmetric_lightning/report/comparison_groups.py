@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,7 +52,7 @@ def target_of(run: Run) -> str:
 def settings_of(report: Report) -> dict[str, str]:
     """What defines the run's experiment, by name, as text."""
     run = run_of(report)
-    sections = {
+    sections: dict[str, Mapping[str, object]] = {
         "model.": run.hyperparameters,
         "data.": run.data_hyperparameters,
         "qmetric.": report.settings,

@@ -115,8 +115,11 @@ def write_csv(table: Table, path: str | Path) -> None:
 
 
 def write_latex(tables: Sequence[Table], path: str | Path) -> None:
-    """Write one `table` environment for each table. They need the booktabs package."""
-    parts = ["% Needs \\usepackage{booktabs}\n", *map(_latex_table, tables)]
+    """Write one `table` environment for each table. They need booktabs and T1 fonts."""
+    parts = [
+        "% Needs \\usepackage{booktabs} and \\usepackage[T1]{fontenc}\n",
+        *map(_latex_table, tables),
+    ]
     Path(path).write_text("\n".join(parts), encoding="utf-8")
 
 

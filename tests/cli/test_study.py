@@ -60,16 +60,23 @@ def test_an_unfinished_study_keeps_its_runs_and_refuses_other_settings(capsys):
         study("--seeds=1", "--paper")
     assert "data.input_range was [0.0, 0.5] and is now null" in capsys.readouterr().err
     study("--seeds=1", "--data.batch_size=32")
+    assert "100%" in capsys.readouterr().err
     assert kept.stat().st_mtime_ns == written
     assert reports("classical")[0].history == lost.history
 
 
-def test_threads_of_another_backend_give_the_same_runs():
+def test_worker_processes_and_another_backends_threads_give_the_same_runs():
     study("--seeds=1")
     with parallel_config(backend=ListsOnlyBackend()):
         study("--seeds=1", "--jobs=2", out="threads")
+    with parallel_config(backend="loky", idle_worker_timeout=1):
+        study("--seeds=1", "--jobs=2", out="processes")
     for model in ("hybrid", "classical"):
-        assert reports(model, "threads")[0].history == reports(model)[0].history
+        curves = [
+            reports(model, out)[0].history["val_loss"] for out in ("study", "threads", "processes")
+        ]
+        assert curves[1] == curves[0]
+        assert curves[2] == pytest.approx(curves[0], rel=1e-5)
 
 
 @pytest.mark.parametrize(

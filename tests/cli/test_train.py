@@ -1,4 +1,5 @@
 import math
+import re
 import shlex
 import statistics
 import subprocess
@@ -112,7 +113,11 @@ def test_the_papers_protocol_gives_the_papers_values():
     assert 3 < values["qos"] < 30
     assert max(report.history["val_acc"]) < 0.9
     assert values["tei"] == math.inf
-    assert "encoding_wraps" in warnings_of(report)
+
+    (message,) = (each.message for each in report.findings if each.code == "encoding_wraps")
+    advice = shlex.split(re.search(r'--data\.input_range "[^"]+"', message)[0])
+    mended, _ = train("--paper", *advice, *QUIET, "--trainer.default_root_dir=mended")
+    assert mended.history["val_acc"][-1] >= 0.95
 
 
 @pytest.mark.parametrize(
