@@ -2,13 +2,13 @@
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median_low
 from typing import cast
 
 from qmetric_lightning import functional
 from qmetric_lightning.catalog import CATALOG
-from qmetric_lightning.report.comparison_groups import Group
+from qmetric_lightning.report.comparison_groups import Group, differing_settings
 from qmetric_lightning.report.comparison_notes import fairness_notes, noise_notes, outcome_notes
 from qmetric_lightning.report.comparison_statistics import Sample, interval
 from qmetric_lightning.report.record import Report
@@ -30,41 +30,37 @@ def compare(
         raise ValueError(
             "Only the second argument has quantum layers. Call compare(hybrid, classical)."
         )
-    return Comparison(groups, baseline=1, rated=[0])
+    return Comparison(groups, ratios={0: 1})
 
 
 class Comparison:
-    """Columns of runs, each judged against the `baseline` column.
+    """Columns of runs, each judged against a baseline.
 
     Args:
         groups: The columns.
-        baseline: By default the first classical column, or else the first.
-        rated: The columns that get RQLSI and r-QTEI. By default the hybrid ones, if the baseline
-            is classical.
+        ratios: The columns that get RQLSI and r-QTEI, each with its baseline. By default every
+            hybrid column, with the classical one whose settings are closest. The remaining
+            columns are judged against the first of them.
 
     Attributes:
-        metrics: `rqlsi` and `rqtei` of the first rated column.
+        metrics: `rqlsi` and `rqtei` of the first column that has them.
         intervals: Their 95% bootstrap intervals, if both sides have several runs.
         skipped: Why either is undefined, if it is.
         notes: What to know before trusting the numbers.
     """
 
-    def __init__(
-        self, groups: Sequence[Group], baseline: int | None = None, rated: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, groups: Sequence[Group], ratios: Mapping[int, int] | None = None) -> None:
         self.groups = groups
-        if baseline is None:
-            baseline = next((i for i, group in enumerate(groups) if not group.is_hybrid), 0)
-            if not groups[baseline].is_hybrid:
-                rated = [i for i, group in enumerate(groups) if group.is_hybrid]
-        self._baseline = baseline
+        rated = _closest_classical(groups) if ratios is None else ratios
+        unrated = [index for index in range(len(groups)) if index not in rated]
+        self._baselines = dict(rated) | dict.fromkeys(unrated[1:], unrated[0])
         self._scores = {
             run.score_key: run.score_key for group in groups for run in group.runs if run.score_key
         }
         self._names = self._scores | _LOSSES | _metric_names(groups)
         self._samples = [
-            {key: Sample(values, index) for key in self._names if (values := group.values(key))}
-            for index, group in enumerate(groups)
+            {key: Sample(values) for key in self._names if (values := group.values(key))}
+            for group in groups
         ]
         self._ratios = {index: {key: self._ratio(index, key) for key in _RATIOS} for index in rated}
 
@@ -104,34 +100,35 @@ class Comparison:
         """A column's ratio to the baseline, or the reason why there is none."""
         source, formula = _RATIOS[key]
         name = CATALOG[source].acronym
-        for side in (index, self._baseline):
+        baseline = self._baselines[index]
+        for side in (index, baseline):
             if source not in self._samples[side]:
                 group = self.groups[side]
                 reason = group.reports[0].skipped.get(source, "It was not measured.")
                 return f"{group.label} has no {name}. {reason}"
-        above, below = self._samples[index][source], self._samples[self._baseline][source]
+        above, below = self._samples[index][source], self._samples[baseline][source]
         value = formula(above.median, below.median).item()
         if math.isnan(value):
             return f"Both models' {name} is {'infinite' if math.isinf(above.median) else 0}."
         if min(len(above.values), len(below.values)) == 1:
             return value
-        return Estimate(value, *interval(formula(above.resampled, below.resampled).numpy()))
+        return Estimate(value, *interval(formula(above.resampled, below.as_baseline).numpy()))
 
     def _notes(self) -> list[str]:
         notes = [*fairness_notes(self.groups)]
-        baseline, reference = self.groups[self._baseline].label, self._samples[self._baseline]
         judged = [*self._scores, "val_loss", "tsi", "tei"]
-        for index, (group, samples) in enumerate(zip(self.groups, self._samples, strict=True)):
-            if index != self._baseline:
-                shared = [key for key in judged if key in samples and key in reference]
-                pairs = {self._names[key]: (samples[key], reference[key]) for key in shared}
-                notes += noise_notes(group.label, baseline, pairs)
+        for index, baseline in self._baselines.items():
+            group, other = self.groups[index], self.groups[baseline]
+            samples, reference = self._samples[index], self._samples[baseline]
+            shared = [key for key in judged if key in samples and key in reference]
+            pairs = {self._names[key]: (samples[key], reference[key]) for key in shared}
+            notes += noise_notes(group.label, other.label, pairs)
+            if index in self._ratios and len(self.groups) > 2:
+                notes.append(f"RQLSI and r-QTEI of {group.label} are relative to {other.label}.")
             for key, ratio in self._ratios.get(index, {}).items():
                 if isinstance(ratio, str):
                     notes.append(f"{CATALOG[key].acronym} of {group.label} is undefined. {ratio}")
         notes += outcome_notes(self.groups, self._names)
-        if self._ratios and len(self.groups) > 2:
-            notes.append(f"RQLSI and r-QTEI are relative to {baseline}.")
         if any(len(group.reports) > 1 for group in self.groups):
             notes.append("Values are medians over the runs, with 95% bootstrap intervals.")
         return notes
@@ -178,6 +175,17 @@ def _group(argument: str, given: Report | Sequence[Report]) -> Group:
             "QMetric's .report, or load_report(path)."
         )
     return Group(argument.capitalize(), cast(list[Report], reports))
+
+
+def _closest_classical(groups: Sequence[Group]) -> dict[int, int]:
+    """For each hybrid column, the first classical one with the fewest differing settings."""
+    classical = [index for index, group in enumerate(groups) if not group.is_hybrid]
+    baselines = {}
+    for index, group in enumerate(groups):
+        if group.is_hybrid and classical:
+            gaps = [differing_settings([group.reports[0], groups[c].reports[0]]) for c in classical]
+            baselines[index] = classical[gaps.index(min(gaps, key=len))]
+    return baselines
 
 
 def _metric_names(groups: Sequence[Group]) -> dict[str, str]:

@@ -125,7 +125,7 @@ def _identity(report: Report) -> tuple[object, ...]:
 
 
 def _told_apart(groups: list[Group]) -> list[Group]:
-    """Lengthen equal labels by the settings that differ or, failing that, by the first run."""
+    """Lengthen equal labels by the settings that differ or, failing that, by the runs' place."""
     labels = []
     for group in groups:
         namesakes = [other.reports[0] for other in groups if other.label == group.label]
@@ -133,7 +133,18 @@ def _told_apart(groups: list[Group]) -> list[Group]:
         details = [f"{name}={own[name]}" for name in differing_settings(namesakes) if name in own]
         detailed = f"{group.label} ({', '.join(details)})"
         labels.append(detailed if details and len(detailed) <= _LONGEST_LABEL else group.label)
-    return [
-        replace(group, label=f"{label} ({group.paths[0]})" if labels.count(label) > 1 else label)
-        for group, label in zip(groups, labels, strict=True)
+    folders = [_common_folder(group.paths) for group in groups]
+    places = [
+        folder if folder.name and folders.count(folder) == 1 else group.paths[0]
+        for group, folder in zip(groups, folders, strict=True)
     ]
+    return [
+        replace(group, label=f"{label} ({place})" if labels.count(label) > 1 else label)
+        for group, label, place in zip(groups, labels, places, strict=True)
+    ]
+
+
+def _common_folder(paths: Sequence[Path]) -> Path:
+    # Not os.path.commonpath, which refuses a mix of absolute and relative paths.
+    candidates = (paths[0], *paths[0].parents)
+    return next((c for c in candidates if all(path.is_relative_to(c) for path in paths)), Path())

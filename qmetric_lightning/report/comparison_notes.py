@@ -77,11 +77,12 @@ def noise_notes(
 
 
 def _by_group(name: str, groups: Sequence[Group], values: Sequence[Sequence[object]]) -> str:
-    parts = []
+    labels: dict[str, list[str]] = {}
     for group, own in zip(groups, values, strict=True):
         if distinct := dict.fromkeys(str(value) for value in own if value is not None):
-            parts.append(f"{' or '.join(distinct)} for {group.label}")
-    return f"{name} is {_listed(parts)}"
+            labels.setdefault(" or ".join(distinct), []).append(group.label)
+    parts = (f"{value} for {_listed(sharing)}" for value, sharing in labels.items())
+    return f"{name} is {', but '.join(parts)}"
 
 
 def _share(count: int, group: Group) -> str:

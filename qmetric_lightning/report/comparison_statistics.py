@@ -13,14 +13,21 @@ MIN_RUNS = 5
 
 
 class Sample:
-    """One quantity's values over runs. Samples that will be compared take different `stream`s."""
+    """One quantity's values over runs.
 
-    def __init__(self, values: Sequence[float], stream: int = 0) -> None:
+    `resampled` holds bootstrap medians. `as_baseline` holds a second set, which is independent
+    of every sample's first.
+    """
+
+    def __init__(self, values: Sequence[float]) -> None:
         # Sorted, so that the order in which runs are named does not move an interval.
         self.values = np.sort(np.asarray(values, dtype=float))
         self.median = float(np.median(self.values))
         size = (RESAMPLES, len(self.values))
-        self.resampled = np.median(np.random.default_rng(stream).choice(self.values, size), axis=1)
+        self.resampled, self.as_baseline = (
+            np.median(np.random.default_rng(seed).choice(self.values, size), axis=1)
+            for seed in (0, 1)
+        )
 
     def summary(self) -> float | Estimate:
         """The median with its 95% interval; a single run has no interval."""
@@ -41,8 +48,8 @@ def interval(resampled: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def differ(first: Sample, second: Sample) -> bool:
+def differ(sample: Sample, baseline: Sample) -> bool:
     """Whether the 95% interval of the medians' difference leaves out zero."""
-    above = np.mean(first.resampled > second.resampled)
-    below = np.mean(first.resampled < second.resampled)
+    above = np.mean(sample.resampled > baseline.as_baseline)
+    below = np.mean(sample.resampled < baseline.as_baseline)
     return bool(max(above, below) > 1 - TAIL)

@@ -50,7 +50,16 @@ def test_repeated_seeds_and_unfinished_runs_are_not_pooled(second, options):
 def test_folders_of_runs_stay_apart():
     for folder in ("before", "after"):
         save(folder, [report_of(seed=None), report_of(seed=None)])
-    assert [count for count in compared("before", "after")["Runs"].values() if count] == ["2", "2"]
+    runs = compared("before", "after")["Runs"]
+    assert (runs["Hybrid (before)"], runs["Hybrid (after)"]) == ("2", "2")
+
+
+def test_each_hybrid_is_rated_against_the_classical_model_on_its_own_data():
+    for size, tsi in ((8, 2), (32, 4)):
+        data = {"data_hyperparameters": {"batch_size": size}}
+        save(str(size), [report_of(**data), report_of("Classical", tsi=tsi, **data)])
+    ratios = compared("8", "32")["RQLSI"]
+    assert [ratios[f"Hybrid (data.batch_size={size})"] for size in (8, 32)] == ["0.5", "0.25"]
 
 
 def test_names_stay_text_in_every_form(capsys):

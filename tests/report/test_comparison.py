@@ -79,7 +79,7 @@ def test_an_interval_holds_its_value_whatever_the_order_of_the_runs(hybrid, clas
 
 def test_equal_distributions_rarely_differ():
     draws = np.random.default_rng(0).lognormal(size=(200, 2, 5))
-    assert sum(differ(Sample(first, 0), Sample(second, 1)) for first, second in draws) <= 10
+    assert sum(differ(Sample(first), Sample(second)) for first, second in draws) <= 10
 
 
 def test_says_which_differences_are_within_noise():
@@ -97,8 +97,8 @@ def test_says_which_differences_are_within_noise():
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"data_hyperparameters": {"batch_size": 8}}, "data.batch_size is 8 for Hybrid and 32 for"),
-        ({"epochs": 9}, "the number of epochs is 9 for Hybrid and 2 for Classical"),
+        ({"data_hyperparameters": {"batch_size": 8}}, "data.batch_size is 8 for Hybrid, but 32"),
+        ({"epochs": 9}, "the number of epochs is 9 for Hybrid, but 2 for Classical"),
         ({"score_threshold": 0.8}, "the threshold is val_acc ≥ 0.8 for Hybrid"),
         ({"seed": 1}, "different seeds"),
         ({"status": "interrupted"}, "Hybrid: the run did not finish"),
