@@ -63,7 +63,10 @@ class TrainingCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # LightningCLI's own warns whenever it gets arguments in a process that has some too.
-        self.config = parser.parse_args(args)
+        try:
+            self.config = parser.parse_args(args)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"A config file is not UTF-8 ({error}). Save it as UTF-8.") from error
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         # What can fail on the user's files does so here, before a run's folder is made.

@@ -174,6 +174,17 @@ def test_a_run_is_repeated_by_its_config_and_resumed_by_its_checkpoint(capsys):
         assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_the_stock_engine_continues_an_accelerated_run():
+    tiny = ["--data.counts=4", "--qmetric.html=false"]
+    _, folder = train(*tiny, "--trainer.max_epochs=1")
+    (checkpoint,) = map(str, folder.glob("checkpoints/*.ckpt"))
+    stock, _ = train("--ckpt_path", checkpoint, "--model.engine=qiskit", "--trainer.max_epochs=3")
+    accelerated, _ = train(*tiny, "--trainer.max_epochs=3")
+    assert stock.run.hyperparameters["engine"] == "qiskit"
+    for key in ("train_loss", "val_loss", "qgn"):
+        assert stock.history[key] == pytest.approx(accelerated.history[key], abs=1e-5)
+
+
 def test_a_data_folder_adds_the_test_set(capsys):
     write_mnist(Path("mnist"))
     report, _ = train(*SMALL, "--data.data_dir=mnist", "--trainer.max_epochs=2")
@@ -198,10 +209,12 @@ def test_a_data_folder_adds_the_test_set(capsys):
         (["--trainer.max_epochs", "-5"], "max_epochs"),
         (["--qmetric.features", "states"], "states"),
         (["--config", "absent.yaml"], "absent.yaml"),
+        (["--config", "utf16.yaml"], "Save it as UTF-8"),
         (["--ckpt_path", "text.ckpt"], "text.ckpt"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_no_run(arguments, message, capsys):
+    Path("utf16.yaml").write_text("seed_everything: 1", encoding="utf-16")
     Path("text.ckpt").write_text("no checkpoint")
     with pytest.raises(SystemExit, match="2"):
         main(["train", *arguments])
