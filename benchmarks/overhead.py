@@ -1,8 +1,8 @@
 """What `QMetric()` adds to a training run: ``python -m benchmarks.overhead``.
 
-Epochs with and without the callback take turns, in short fits of the bundled hybrid model with a
-TensorBoard logger, and the medians are compared. Checkpoints and the progress bar are off, which
-makes the epochs shorter and so the ratios stricter.
+Epochs with and without the callback take turns within one fit of the bundled hybrid model with a
+TensorBoard logger, so that the machine's drift cancels. Checkpoints and the progress bar are off,
+which makes the epochs shorter and so the ratios stricter.
 """
 
 import argparse
@@ -11,22 +11,24 @@ import tempfile
 import time
 import warnings
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import median
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from qmetric_lightning.models.hybrid import HybridClassifier
 from rich.console import Console
 from rich.table import Table
 from torch.utils.data import DataLoader
 
 from qmetric_lightning import QMetric
-from qmetric_lightning.models.hybrid import HybridClassifier
 
 BATCH_SIZE = 32
 TARGETS = {400: 0.25, 4000: 0.05}
 """By training samples, the share of an accelerated epoch that monitoring may add."""
 STOCK_TARGET = 0.01
 ONE_OFF_TARGET_SECONDS = 2.0
+FEWEST_EPOCHS = 7
 
 
 class EpochClock(Callback):
@@ -40,7 +42,23 @@ class EpochClock(Callback):
 
     def steady_epochs(self) -> list[float]:
         """All but the first, which holds the one-off work, and the last, which has no end."""
-        return [end - start for start, end in zip(self.starts[1:], self.starts[2:], strict=False)]
+        return [end - start for start, end in pairwise(self.starts[1:])]
+
+
+class TakeTurns(Callback):
+    """Takes `monitor` out of every second epoch, and ends the fit after about `seconds`."""
+
+    def __init__(self, monitor: Callback, seconds: float) -> None:
+        self.monitor, self.seconds, self.start = monitor, seconds, 0.0
+
+    def on_train_epoch_start(self, trainer: Trainer, *args: object) -> None:
+        epoch = trainer.current_epoch
+        others = [callback for callback in trainer.callbacks if callback is not self.monitor]
+        trainer.callbacks = others if epoch % 2 else [*others, self.monitor]
+        if epoch == 1:
+            self.start = time.perf_counter()
+        elif epoch > FEWEST_EPOCHS and epoch % 2 == 0:
+            trainer.should_stop = time.perf_counter() - self.start > self.seconds
 
 
 def batches(samples: int, qubits: int) -> DataLoader:
@@ -77,14 +95,16 @@ def fit(
         return time.perf_counter() - start, clock.steady_epochs()
 
 
-def epoch_seconds(qubits: int, samples: int, rounds: int) -> tuple[float, float]:
-    """The median epoch without the callback, and what the callback adds to it."""
-    epochs = 12 if samples * qubits < 8000 else 5
-    plain, watched = [], []
-    for _ in range(rounds):
-        plain += fit(qubits, samples, epochs, [])[1]
-        watched += fit(qubits, samples, epochs, [QMetric(verbose=False, html=False)])[1]
-    return median(plain), median(watched) - median(plain)
+def epoch_seconds(qubits: int, samples: int, seconds: float) -> tuple[float, float]:
+    """The median epoch without the callback, and the median of what it adds to its neighbours."""
+    monitor = QMetric(verbose=False, html=False)
+    _, epochs = fit(qubits, samples, -1, [TakeTurns(monitor, seconds), monitor])
+    plain, watched = epochs[::2], epochs[1::2]
+    added = [
+        during - (before + after) / 2
+        for during, (before, after) in zip(watched, pairwise(plain), strict=False)
+    ]
+    return median(plain), median(added)
 
 
 def one_off_seconds() -> float:
@@ -104,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--qubits", type=int, nargs="+", default=[3, 8, 12])
     parser.add_argument("--samples", type=int, nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--rounds", type=int, default=3, help="fits of each kind")
+    parser.add_argument("--seconds", type=float, default=15, help="for each row")
     options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -114,7 +134,7 @@ def main() -> None:
     table = Table("Engine", "Qubits", "Samples", "Epoch, ms", "Added, ms", "Added", "Target")
     for qubits in options.qubits:
         for samples in options.samples:
-            epoch, added = epoch_seconds(qubits, samples, options.rounds)
+            epoch, added = epoch_seconds(qubits, samples, options.seconds)
             rows = [("accelerated", epoch, TARGETS[samples])]
             if (qubits, samples) == (3, 400):
                 # The callback's work is the same on both engines, and lost in the stock's noise.

@@ -23,10 +23,11 @@ def batch_size(batch: Any) -> int:
 def _first_length(batch: Any) -> int:
     if isinstance(batch, Tensor):
         return batch.shape[0] if batch.ndim else 0
-    if isinstance(batch, list | tuple | Mapping):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            if length := _first_length(part):
-                return length
+    if not isinstance(batch, (list, tuple)):
+        batch = batch.values() if isinstance(batch, Mapping) else ()
+    for part in batch:
+        if length := _first_length(part):
+            return length
     return 0
 
 

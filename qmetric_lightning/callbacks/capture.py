@@ -14,9 +14,9 @@ from qmetric_lightning.callbacks.tap import listen, unlisten
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.layer import QuantumLayer
 
-# Calls and rows that may wait before they are thinned out, which bounds the memory held.
+# Calls and values that may wait before they are thinned out, which bounds the memory held.
 _WAITING_CALLS = 256
-_WAITING_ROWS = 4096
+_WAITING_VALUES = 2**20
 
 
 class Capture:
@@ -26,18 +26,20 @@ class Capture:
         self._layer = layer
         self._count, self._seed = count, seed
         self._rank, self._ranks = rank, ranks
-        self.first_call: Call | None = None
-        """The run's first call. Between training batches the weights change, so a sample's
-        outputs cannot be checked against the circuit, but this call's can."""
         self.reset()
 
-    def reset(self, rows_seen: int = 0) -> None:
-        self._rows_seen = rows_seen
+    def reset(self) -> None:
+        self.first_call: Call | None = None
+        """Kept for its weights: training changes them, and averaging swaps them for validation."""
+        self._rows_seen = 0
+        self._clear()
+
+    def _clear(self) -> None:
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
         self._targets: list[Tensor | None] = []
         self._kept_positions = torch.zeros(0, dtype=torch.long)
-        self._waiting_rows = 0
+        self._waiting_rows = self._waiting_values = 0
         self._calls_in_batch = 0
         self._failure: str | None = None
 
@@ -65,7 +67,7 @@ class Capture:
         assert targets is not None
         parts = self._inputs[0].cpu(), self._outputs[0].cpu(), targets.cpu()
         sample = Sample(self._kept_positions, *parts)
-        self.reset(self._rows_seen)
+        self._clear()
         return sample
 
     def _note_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
@@ -77,16 +79,19 @@ class Capture:
             if rows == 0:
                 return
             outputs = self._layer.output_rows(output, rows)
-            if self._waiting_rows >= _WAITING_ROWS or len(self._inputs) >= _WAITING_CALLS:
+            if self._waiting_values >= _WAITING_VALUES or len(self._inputs) >= _WAITING_CALLS:
                 self._thin_out()
             # Copies, since the model may go on to change either in place.
             self._inputs.append(inputs.clone())
             self._outputs.append(outputs.clone())
             self._targets.append(None)
             if self.first_call is None:
-                kept = (part[-1][: self._count] for part in (self._inputs, self._outputs))
-                self.first_call = Call(*kept, self._layer.weights())
+                inputs_kept, outputs_kept = self._inputs[-1], self._outputs[-1]
+                self.first_call = Call(
+                    inputs_kept[: self._count], outputs_kept[: self._count], self._layer.weights()
+                )
             self._waiting_rows += rows
+            self._waiting_values += inputs.numel() + outputs.numel()
             self._rows_seen += rows
             self._calls_in_batch += 1
         except Exception as error:
@@ -114,4 +119,4 @@ class Capture:
             [columns[1]],
             [columns[2].float()],
         )
-        self._kept_positions, self._waiting_rows = positions, 0
+        self._kept_positions, self._waiting_rows, self._waiting_values = positions, 0, 0

@@ -12,7 +12,7 @@ from qmetric_lightning.analysis.expressibility import (
     measure_expressibility,
 )
 from qmetric_lightning.analysis.noise import measure_qcf
-from qmetric_lightning.analysis.random_states import measure_qce
+from qmetric_lightning.analysis.random_states import measure_qce, simulation_work
 from qmetric_lightning.analysis.structure import measure_structure
 from qmetric_lightning.callbacks.measure import NOT_FINITE, Measure
 from qmetric_lightning.callbacks.snapshot import Snapshot
@@ -102,8 +102,7 @@ class CircuitMeasure(Measure):
     def _record_expressibility(self, snapshot: Snapshot) -> None:
         name, circuit, report = snapshot.layer.name, snapshot.circuit.circuit, self.ledger.report
         snapshot.require_states_fit()
-        pair_work = 2**snapshot.qubits * max(flatten(circuit).size(), 1)
-        pairs = min(DEFAULT_PAIRS, _EXPRESSIBILITY_WORK // pair_work)
+        pairs = min(DEFAULT_PAIRS, _EXPRESSIBILITY_WORK // simulation_work(circuit))
         if pairs < _FEWEST_PAIRS:
             reason = "The circuit is too large to sample during training. Use inspect_circuit."
             self.ledger.skip(EXPRESSIBILITY_KEYS, reason, name)

@@ -42,7 +42,7 @@ class CurveReader:
         self._rows = 0
 
     def before_backward(self, loss: Tensor) -> None:
-        self._backward_losses.append(loss.detach())
+        self._backward_losses.append(loss)
 
     def end_batch(self, outputs: Any, batch: Any) -> None:
         rows = batch_size(batch)
@@ -97,11 +97,11 @@ class CurveReader:
         if self._automatic and len(passes) > 1:
             # `outputs` has the last trial point's loss; the step's own is the first.
             self.reevaluates = True
-            return passes[0]
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            return passes[0].detach()
+        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
         if isinstance(loss, Tensor) and loss.numel() == 1:
-            return loss.detach()
-        return passes[0] if len(passes) == 1 and not self._scaled else None
+            return loss.detach() if loss.requires_grad else loss
+        return passes[0].detach() if len(passes) == 1 and not self._scaled else None
 
     def _add_step(self, source: str, value: Tensor, rows: int, factor: int) -> None:
         if source not in self._buffers:

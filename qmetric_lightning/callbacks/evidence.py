@@ -26,7 +26,7 @@ class EvidenceMeasure(Measure):
             outputs = snapshot.sample.outputs[:rows]
             evidence = self._collect(snapshot, Call(snapshot.inputs, outputs, snapshot.weights))
             if not snapshot.current:
-                # Only the first training call's outputs go with weights that we still have.
+                # Only the epoch's first call's outputs go with weights that we still have.
                 checked = Evidence(epoch=snapshot.epoch)
                 if (call := snapshot.first_call) is not None:
                     width = snapshot.inputs.shape[1]

@@ -7,9 +7,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from qmetric_lightning.errors import NotMeasurableError
+
 Reading = tuple[Tensor, tuple[int, ...]]
 """All parameters' gradients, flat, and the indices of those that were consumed; the others are
-zeros. The last element is no gradient: it is 1 if a gradient scaler skipped the step, else 0."""
+zeros. With a gradient scaler one more element follows: 1 if it skipped the step, else 0."""
 
 
 class GradientReader:
@@ -21,7 +23,6 @@ class GradientReader:
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         device = parameters[0].device
         self._zeros = [torch.zeros(p.numel(), device=device) for p in parameters]
-        self._no_overflow = torch.zeros(1, device=device)
         self._one = torch.ones(1, device=device)
         self._owned: dict[tuple[Optimizer, int], list[int]] = {}
         self._latest: dict[int, Tensor] = {}
@@ -34,9 +35,9 @@ class GradientReader:
     def after_backward(self) -> None:
         # With accumulation only the last copy of a window is used, and DDP has averaged that one.
         self._latest = {
-            index: parameter.grad.detach().flatten().clone()
+            index: _flat_copy(gradient)
             for index, parameter in enumerate(self._parameters)
-            if parameter.grad is not None and parameter.requires_grad
+            if (gradient := parameter.grad) is not None and parameter.requires_grad
         }
         self._latest_scale = self._scale()
 
@@ -68,12 +69,12 @@ class GradientReader:
     def _close_step(self) -> None:
         if not self._consumed:
             return
-        overflow = self._no_overflow
-        if self._consumed_scale is not None:
-            # The scaler lowers its scale after it skips a step, whichever gradient overflowed.
-            overflow = (self._scale() < self._consumed_scale).float()  # type: ignore[operator]
         parts = [self._consumed.get(index, zeros) for index, zeros in enumerate(self._zeros)]
-        self._readings.append((torch.cat([*parts, overflow]), tuple(self._consumed)))
+        if self._consumed_scale is not None and (scale := self._scale()) is not None:
+            # The scaler lowers its scale after it skips a step, whichever gradient overflowed.
+            parts.append((scale < self._consumed_scale).float())
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        self._readings.append((flat, tuple(self._consumed)))
         self._consumed = {}
 
     def _scale(self) -> Tensor | None:
@@ -87,6 +88,14 @@ class GradientReader:
             held = optimized_ids([optimizer])
             self._owned[key] = [i for i, p in enumerate(self._parameters) if id(p) in held]
         return self._owned[key]
+
+
+def _flat_copy(gradient: Tensor) -> Tensor:
+    # This runs at every step, where each operation that is not needed shows.
+    if gradient.is_sparse or gradient.is_complex():
+        raise NotMeasurableError("The gradient is sparse or complex, as no circuit's angles are.")
+    copy = (gradient.detach() if gradient.requires_grad else gradient).clone()
+    return copy if copy.ndim == 1 else copy.flatten()
 
 
 def optimized_ids(optimizers: Sequence[Optimizer]) -> set[int]:

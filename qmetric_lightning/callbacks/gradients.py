@@ -132,11 +132,13 @@ class GradientProbe(Probe):
         used = [member in consumed for member in members for _ in self._columns[member]]
         if not any(used):
             return []
-        gradients = block[:, [column for member in members for column in self._columns[member]]]
+        parts = [block[:, self._columns[m].start : self._columns[m].stop] for m in members]
+        gradients = torch.cat(parts, dim=1)
         measured = gradients if all(used) else gradients[:, used]
         bpi = partial(functional.bpi, per_component=self.settings.bpi_per_component)
         norms, squares = (torch.vmap(f)(measured).tolist() for f in (functional.qgn, bpi))
-        overflowed = block[:, -1].tolist()
+        scaled = block.shape[1] > self._columns[-1].stop
+        overflowed = block[:, -1].tolist() if scaled else [0] * len(block)
         counted = [math.isfinite(n) and not o for n, o in zip(norms, overflowed, strict=True)]
         values = [(n, s) if ok else None for n, s, ok in zip(norms, squares, counted, strict=True)]
 

@@ -143,7 +143,6 @@ class LayerProbe(Probe):
     def _record_training(self, name: str, taken: list[Sample | str], moment: Moment) -> None:
         earlier = [self._training_samples[name]] if name in self._training_samples else []
         snapshot = self._snapshot(name, [*earlier, *taken], current=False)
-        snapshot.first_call = self._training[name].first_call
         self._training_samples[name] = snapshot.sample
         if self._validated or not self.trainer.enable_validation:
             self._measure(snapshot)
@@ -157,8 +156,15 @@ class LayerProbe(Probe):
         if len(samples) < len(taken):
             raise NotMeasurableError(next(reason for reason in taken if isinstance(reason, str)))
         sample = merge(samples, self.settings.max_samples, self.settings.seed)
-        programs, epoch = self._programs[name], self.ledger.epoch
-        self._last[name] = Snapshot(programs, sample, epoch, self.settings, current=current)
+        first_call = (self._validation if current else self._training)[name].first_call
+        self._last[name] = Snapshot(
+            self._programs[name],
+            sample,
+            first_call,
+            self.ledger.epoch,
+            self.settings,
+            current=current,
+        )
         return self._last[name]
 
     def _measure(self, snapshot: Snapshot) -> None:

@@ -12,12 +12,10 @@ from qmetric_lightning.callbacks.checkpoint import State, read_state
 from qmetric_lightning.callbacks.handover import Handover
 from qmetric_lightning.callbacks.probe import Context, Moment, Probe
 from qmetric_lightning.callbacks.run_record import open_ledger
-from qmetric_lightning.callbacks.session import Session
+from qmetric_lightning.callbacks.session import Session, Status
 from qmetric_lightning.callbacks.settings import Settings
-from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.entanglement import split_qubits
 from qmetric_lightning.layers.discovery import find_quantum_layers
-from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.report.record import Report
 from qmetric_lightning.simulator import logical_qubits
 
@@ -50,7 +48,7 @@ class Monitor(Callback):
             self._state = None  # A checkpoint's state, if there is one, arrives after this.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._find_layers(pl_module)  # A wrong name fails before the sanity check.
+        self._check_arguments(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trained = id(pl_module)
@@ -76,7 +74,9 @@ class Monitor(Callback):
 
     # Training
 
-    def on_train_batch_start(self, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         if self._session:
             self._session.start_batch()
 
@@ -114,6 +114,7 @@ class Monitor(Callback):
             run = self._report.run
             # The report of a fit is not given up for a test of the same model.
             if not (run and (run.epochs or run.steps) and self._trained in (id(pl_module), None)):
+                self._check_arguments(pl_module)
                 self._begin(trainer, training=False)
         if self._session:
             self._session.tell("start_validation")
@@ -187,16 +188,19 @@ class Monitor(Callback):
     def _ended(self, session: Session) -> None:
         """The report is complete."""
 
-    def _find_layers(self, module: LightningModule) -> list[QuantumLayer]:
+    def _check_arguments(self, module: LightningModule) -> None:
+        """Refuse layer names and qubits that the model does not have."""
         layers = find_quantum_layers(module, self.settings.layers)
         for layer in layers if self.settings.subsystem is not None else ():
-            with suppress(NotMeasurableError):
+            try:
                 qubits = len(logical_qubits(layer.describe().circuit))
+            except Exception:
+                continue  # Some circuits need inputs to be read. Any other cause is told later.
+            if qubits > 1:
                 split_qubits(qubits, self.settings.subsystem)
-        return layers
 
     def _begin(self, trainer: Trainer, *, training: bool) -> None:
-        layers = self._find_layers(trainer.lightning_module)
+        layers = find_quantum_layers(trainer.lightning_module, self.settings.layers)
         state = self._state if training else None
         ledger = open_ledger(trainer, layers, self.settings, state)
         if not training:
@@ -204,7 +208,7 @@ class Monitor(Callback):
         context = Context(trainer, layers, self.settings, ledger, training)
         self._session = Session(context, self.probes, state, self._name(trainer))
 
-    def _close(self, status: str) -> Session:
+    def _close(self, status: Status) -> Session:
         session, self._session = self._session, None
         assert session is not None
         if session.training:
@@ -213,7 +217,7 @@ class Monitor(Callback):
         self._report = session.finish(status)
         return session
 
-    def _end(self, status: str) -> None:
+    def _end(self, status: Status) -> None:
         session = self._close(status)
         if session.trainer.is_global_zero and session.trainer.strategy.launcher is not None:
             with suppress(OSError):

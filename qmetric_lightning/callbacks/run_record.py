@@ -65,7 +65,8 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str | os.PathLike):
-        return str(value)
+        # A file name that is not UTF-8 could not be written as JSON.
+        return str(value).encode(errors="replace").decode()
     if isinstance(value, Integral):
         return int(value)
     if isinstance(value, Real):

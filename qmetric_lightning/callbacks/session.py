@@ -1,9 +1,9 @@
 """One watched run: readings go from the probes, through the ledger, to the loggers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -14,6 +14,8 @@ from qmetric_lightning.callbacks.publisher import Publisher
 from qmetric_lightning.callbacks.run_record import count_trainable
 from qmetric_lightning.report.findings import diagnose
 from qmetric_lightning.report.record import Report
+
+Status = Literal["finished", "interrupted", "failed"]
 
 _MAY_BE_EMPTY = "allow_zero_length_dataloader_with_multiple_devices"
 
@@ -34,6 +36,7 @@ class Session:
         self._publisher = Publisher(self.trainer, name)
         self._kinds = {kind.name: kind for kind in kinds}
         self._probes: list[Probe] = []
+        self._handlers: dict[str, list[tuple[str, Callable[..., None]]]] = {}
         self._failures: dict[str, str] = {}
         self._distributed = self.trainer.world_size > 1 and dist.is_initialized()
         self._automatic = self.trainer.lightning_module.automatic_optimization
@@ -50,12 +53,19 @@ class Session:
         self._publisher.offer(self.ledger.report.metrics)
 
     def tell(self, event: str, *args: Any) -> None:
-        """Call the method `event` of every probe."""
-        for probe in self._probes:
+        """Call the method `event` of every probe that has one."""
+        if event not in self._handlers:
+            ignored = getattr(Probe, event)
+            self._handlers[event] = [
+                (probe.name, getattr(probe, event))
+                for probe in self._probes
+                if getattr(type(probe), event) is not ignored
+            ]
+        for name, handler in self._handlers[event]:
             try:
-                getattr(probe, event)(*args)
+                handler(*args)
             except Exception as error:
-                self._retire(probe.name, explain(error))
+                self._retire(name, explain(error))
 
     def start_batch(self) -> None:
         # A resumed run can begin an epoch with neither its start hook nor the last one's end hook.
@@ -121,10 +131,10 @@ class Session:
                     self._retire(probe.name, explain(error))
         self._publish(log=log, together=together)
 
-    def finish(self, status: str) -> Report:
+    def finish(self, status: Status) -> Report:
         """Complete the report. Call `gather` first."""
         together = self._distributed and status == "finished"
-        self._run.status = status  # type: ignore[assignment]
+        self._run.status = status
         self.tell("close")
         if self.trainer.is_global_zero:
             with self.ledger.measuring([]):
@@ -137,15 +147,17 @@ class Session:
             self.trainer.strategy.broadcast(self.ledger.report) if together else self.ledger.report
         )
 
-    def state(self) -> State:
-        probes = {probe.name: probe.state_dict() for probe in self._probes}
-        return State(self.ledger.report.model_dump_json(), self.ledger.epoch, probes)
+    def state(self) -> State | None:
+        with self.ledger.measuring([]):
+            probes = {probe.name: probe.state_dict() for probe in self._probes}
+            return State(self.ledger.report.model_dump_json(), self.ledger.epoch, probes)
+        return None
 
     def _next_step(self) -> int:
         # Lightning's x-axis counts the batches that stepped. With manual optimization that is
         # every batch, while `global_step` counts each optimizer's steps.
         if self._automatic:
-            return self.trainer.global_step
+            return self._global_step
         return self.trainer.fit_loop.epoch_loop.batch_progress.total.completed
 
     def _publish(self, *, log: bool, together: bool) -> None:
@@ -173,6 +185,7 @@ class Session:
                 with suppress(Exception):
                     probe.close()
         self._probes = [probe for probe in self._probes if probe.name != name]
+        self._handlers = {}
         keys, layers = self._kinds[name].keys, self.ledger.report.layers
         self.ledger.skip(keys, reason, say=True)
         if self._kinds[name].by_layer:

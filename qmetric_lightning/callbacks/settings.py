@@ -31,7 +31,7 @@ class Settings:
     epsilon: float = 0.01
     subsystem: Sequence[int] | None = None
     noise: Any = None
-    max_samples: int = 256
+    max_samples: int = 128
     seed: int = 0
     memory_budget: int = DEFAULT_MEMORY_BUDGET
 

@@ -62,16 +62,24 @@ class Snapshot:
     """All is on the CPU: the accelerator's memory belongs to the training."""
 
     def __init__(
-        self, programs: Programs, sample: Sample, epoch: int, settings: Settings, *, current: bool
+        self,
+        programs: Programs,
+        sample: Sample,
+        first_call: Call | None,
+        epoch: int,
+        settings: Settings,
+        *,
+        current: bool,
     ) -> None:
         self.programs, self.sample, self.epoch = programs, sample, epoch
         self.layer = programs.layer
         self.current = current
-        """Whether the sample's outputs came from the present weights, as in validation."""
-        self.first_call: Call | None = None
-        """If not `current`, a call whose weights are known."""
+        """Whether all of the sample's outputs came from `weights`, as in validation."""
+        self.first_call = first_call
         self.is_measured = False
-        self.weights = self.layer.weights().cpu()
+        self.weights = (
+            first_call.weights if current and first_call else self.layer.weights()
+        ).cpu()
         self._settings = settings
 
     @cached_property

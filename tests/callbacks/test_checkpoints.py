@@ -31,7 +31,7 @@ class Resumable(DataLoader):
 
     def __iter__(self):
         skip, self.skip = self.skip, 0
-        for self.given, batch in list(enumerate(super().__iter__(), 1))[skip:]:  # noqa: B020
+        for self.given, batch in list(enumerate(super().__iter__(), 1))[skip:]:
             yield batch
 
     def state_dict(self):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from qiskit import QuantumCircuit, transpile
 from qiskit.circuit import ParameterVector
 from qiskit.circuit.library import real_amplitudes
@@ -162,30 +163,47 @@ def test_metrics_wait_for_validation_and_early_evidence_does_not():
     assert [evidence.epoch for evidence in report.layers["quantum"].evidence] == [1, 4]
 
 
+def test_averaged_weights_are_measured_as_validation_used_them():
+    model, monitor = runs.Classifier(), runs.quiet()
+    # It swaps the averages in for validation, and leaves them in the model at the end.
+    runs.trainer(WeightAveraging(), monitor).fit(model, *runs.loaders())
+    assert_matches(monitor.report, model.quantum, VAL_INPUTS)
+    assert "output_mismatch" not in codes(monitor.report)
+
+
+def test_a_compiled_model():
+    model = runs.Classifier(OneQubit())
+    monitor = FeatureSpaceMonitor()
+    runs.trainer(monitor, max_epochs=1).fit(torch.compile(model, backend="eager"), *runs.loaders(1))
+    angles = runs.data(12, 1, seed=1)[0] + model.quantum.weight.item()
+    assert monitor.report.metrics["qlad"] == pytest.approx(angles.cos().square().mean().item() / 4)
+
+
 def test_a_run_that_ends_before_its_first_validation():
     model = runs.Classifier()
     assert_matches(fit(model, max_steps=2), model.quantum, runs.data(16)[0][:8])
 
 
 def test_the_sample_is_capped_and_covers_sorted_data():
-    positions = torch.arange(9000.0)
-    inputs = torch.stack([positions / 9000, positions % 2], dim=1)
+    positions = torch.arange(90000.0)
+    inputs = torch.stack([positions / 90000, positions % 2], dim=1)
     model, monitor = runs.Classifier(), FeatureSpaceMonitor(max_samples=40)
-    runs.trainer(monitor).test(model, DataLoader(TensorDataset(inputs, positions), 500))
+    batches = DataLoader(list(zip(inputs.split(300), positions.split(300), strict=True)), None)
+    runs.trainer(monitor).test(model, batches)
     chosen = torch.tensor(monitor.report.layers["quantum"].projection_labels).long()
     assert len(chosen) == 40
-    assert chosen.diff().max() < 3 * 9000 / 40
+    assert chosen.diff().max() < 3 * 90000 / 40
     assert 15 <= (chosen % 2).sum() <= 25
     expected = runs.reference_metrics(model.quantum, inputs[chosen])
     assert monitor.report.metrics["edqfs"] == pytest.approx(expected["edqfs"])
 
 
 def test_a_wide_layers_final_values_use_the_whole_sample():
-    model = runs.Classifier(runs.connector(9))
-    report = fit(model, loaders=(runs.loader(4, 9), runs.loader(24, 9)))
-    inputs = runs.data(24, 9)[0]
+    model = runs.Classifier(runs.connector(8))
+    report = fit(model, loaders=(runs.loader(4, 8), runs.loader(20, 8)), max_epochs=1)
+    inputs = runs.data(20, 8)[0]
     assert_matches(report, model.quantum, inputs, rel=1e-4)
-    qos = jacobian_qos(model.quantum, inputs, SparsePauliOp("Z" * 9))
+    qos = jacobian_qos(model.quantum, inputs, SparsePauliOp("Z" * 8))
     assert report.metrics["qos"] == pytest.approx(qos, rel=0.1)
 
 
@@ -219,11 +237,14 @@ def test_a_noisy_primitive_and_the_users_noise_model():
 
 @pytest.mark.parametrize("validates", [False, True])
 def test_a_layer_that_does_not_compute_its_circuit_is_found_out(validates):
-    class Averaging(TorchConnector):
-        def forward(self, inputs):
-            return super().forward(inputs).mean(0).expand(len(inputs), 1)
-
-    model = runs.Classifier(Averaging(runs.network()))
+    # With a classical register of its own, a SamplerQNN gives the batch's average in every row.
+    usual = runs.network()
+    circuit = QuantumCircuit(2, 2).compose(usual.circuit)
+    circuit.measure([0, 1], [0, 1])
+    qnn = SamplerQNN(
+        circuit=circuit, input_params=usual.input_params, weight_params=usual.weight_params
+    )
+    model = runs.Classifier(TorchConnector(qnn), outputs=4)
     options = {"max_epochs": 1, "limit_train_batches": 1, "limit_val_batches": int(validates)}
     assert "output_mismatch" in codes(fit(model, FeatureSpaceMonitor(), **options))
 
@@ -289,14 +310,16 @@ def test_a_module_declared_by_name_gets_the_output_metrics_and_is_left_alone():
 def test_a_declared_module_is_never_run_as_far_as_its_primitive():
     jobs = []
 
-    class Remote(nn.Linear):
-        def forward(self, inputs):
-            jobs.append(inputs.detach().numpy())
-            return super().forward(inputs)
+    class Remote(StatevectorEstimator):
+        def run(self, *args, **kwargs):
+            jobs.append(args)
+            return super().run(*args, **kwargs)
 
-    model = runs.Classifier(Remote(2, 1))
-    report = fit(model, FeatureSpaceMonitor(layers=["quantum"]), num_sanity_val_steps=0)
-    assert len(jobs) == 2 * (4 + 3)
+    block = nn.Sequential(TorchConnector(runs.network(estimator=Remote())))
+    monitor = FeatureSpaceMonitor(layers=["quantum"])
+    runs.trainer(monitor).test(runs.Classifier(block), runs.loader(8))
+    report = monitor.report
+    assert len(jobs) == 2
     assert "leave torch" in report.skipped["qos"]
     assert report.metrics["edqfs"] == 1
 

@@ -102,7 +102,8 @@ def test_the_model_and_the_monitor_can_be_copied_in_mid_run():
     class Copier(Callback):
         def on_validation_batch_start(self, trainer, module, *args):
             if not trainer.sanity_checking:
-                assert b"callbacks" not in (pickled := pickle.dumps(module.quantum))
+                pickled = pickle.dumps(module.quantum)
+                assert b"callbacks" not in pickled
                 copies.extend([copy.deepcopy(module.quantum), pickle.loads(pickled)])
                 assert pickle.loads(pickle.dumps(monitor)).report == monitor.report
 
@@ -137,7 +138,7 @@ def test_a_measurement_that_fails_is_skipped_and_said_once(failing, caplog):
     assert sum(record.levelname == "WARNING" for record in caplog.records) == 1
 
 
-def test_a_failure_within_a_step_ends_only_that_measurement(failing):
+def test_a_failure_within_a_step_ends_only_that_measurement():
     class Sparse(runs.Classifier):
         def forward(self, inputs):
             return self.quantum((inputs[:, 0] > 0.5).long()).sum(1)
@@ -147,7 +148,7 @@ def test_a_failure_within_a_step_ends_only_that_measurement(failing):
 
     monitor = runs.quiet(layers=["quantum"])
     runs.trainer(monitor).fit(Sparse(nn.Embedding(2, 2, sparse=True)), *runs.loaders())
-    assert "failed" in monitor.report.skipped["qgn"]
+    assert "sparse" in monitor.report.skipped["qgn"]
     assert "tsi" in monitor.report.metrics
 
 

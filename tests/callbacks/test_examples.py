@@ -1,0 +1,45 @@
+"""Each example runs as it is, learns its task, and gets no warning."""
+
+import math
+import os
+import runpy
+
+import pytest
+
+
+@pytest.fixture
+def run(pytestconfig, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # `seed_everything` writes to it
+    folder = pytestconfig.rootpath / "examples"
+    return lambda name: runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
+
+
+def assert_healthy(report):
+    assert report.metrics["tei"] < math.inf
+    assert [finding for finding in report.findings if finding.severity == "warning"] == []
+
+
+@pytest.mark.parametrize("name", ["cnn_front", "pennylane_regressor"])
+def test_own_models(run, name):
+    report = run(name)["qmetric"].report
+    assert_healthy(report)
+    assert report.skipped == {}
+
+
+def test_multi_class(run, capsys):
+    names = run("multi_class")
+    assert_healthy(names["hybrid"])
+    assert_healthy(names["classical"])
+    assert "rqtei" in capsys.readouterr().out
+
+
+def test_born_machine(run):
+    report = run("born_machine")["qmetric"].report
+    assert_healthy(report)
+    assert set(report.skipped) == {"fmcr", "edqfs", "qlad_across", "qos", "tsi"}
+
+
+def test_plain_torch(run):
+    values = run("plain_torch")["values"]
+    assert values["loss"] < 0.5
+    assert all(0 < value < math.inf for value in values.values())
