@@ -104,7 +104,7 @@ def final_scores(report: Report) -> dict[str, str]:
 
 def _uncertainty(report: Report, key: str) -> str:
     if key in report.intervals:
-        return " to ".join(format_number(bound, 3) for bound in report.intervals[key])
+        return " to ".join(format_number(bound) for bound in report.intervals[key])
     if key in report.standard_errors:
         return f"± {format_number(report.standard_errors[key], 2)}"
     return ""

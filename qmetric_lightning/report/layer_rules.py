@@ -164,7 +164,7 @@ def output_mismatch(report: Report, name: str) -> Finding | None:
             )
         else:
             message += (
-                "The circuit and feature metrics may so describe another function than the one "
+                "So the circuit and feature metrics may not describe the function that is "
                 "trained. Give a SamplerQNN a circuit with no classical register of its own, or "
                 "one made by measure_all(); in your own layer, check quantum_circuit()."
             )
