@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from qmetric_lightning.report.record import Report as Report
     from qmetric_lightning.report.storage import load_report as load_report
 
-# Names load on first use: torch, Lightning and Qiskit take seconds, and `qmetric --help` needs none.
+# Names load on first use: torch, Lightning and Qiskit take seconds, which `qmetric --help` spares.
 _HOMES = {
     "CircuitMonitor": "callbacks",
     "FeatureSpaceMonitor": "callbacks",

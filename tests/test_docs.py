@@ -1,7 +1,11 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Trainer
+from qmetric_lightning.datamodules import MNISTDataModule
+from qmetric_lightning.models import HybridClassifier
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,3 +36,17 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readmes_three_lines(tmp_path):
+    (lines,) = re.findall(r"^```py\n(.*?)^```", PAGES[0].read_text("utf-8"), re.M | re.S)
+    data = MNISTDataModule()
+    data.setup()
+    namespace = {
+        "Trainer": partial(Trainer, max_epochs=2, default_root_dir=tmp_path),
+        "model": HybridClassifier(),
+        "train_loader": data.train_dataloader(),
+        "val_loader": data.val_dataloader(),
+    }
+    exec(lines, namespace)
+    assert len(namespace["qmetric"].report.history["qgn"]) == 2
