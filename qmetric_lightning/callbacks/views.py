@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from lightning.pytorch import Trainer
 from rich import get_console
+from rich.progress import Progress
 from rich.text import Text
 
 from qmetric_lightning.callbacks.files import holds_training, log_folder, write_to
@@ -92,6 +93,10 @@ class Views:
         report, self._final = self._final, None
         if report and self._verbose:
             with self._trying("print the summary"):
+                # While Lightning's bar is live, rich keeps it below whatever is printed.
+                bar = getattr(self._trainer.progress_bar_callback, "progress", None)
+                if isinstance(bar, Progress):
+                    bar.stop()
                 print_report(report, get_console())
                 if self._written:
                     get_console().print(Text(f"Report: {self._written}"), soft_wrap=True)
