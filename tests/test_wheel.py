@@ -1,8 +1,9 @@
-"""The wheel that users get: built from the sdist, with the installed setuptools and no network."""
+"""The sdist and the wheel built from it, with the installed setuptools and no network."""
 
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -18,7 +19,7 @@ INSTALLED_AS = {
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def source(tmp_path_factory):
     # A copy without build products, because an old egg-info's file list would hide an omission.
     source = tmp_path_factory.mktemp("wheel") / "source"
     products = (".*", "__pycache__", "*.egg-info", "build", "dist", "lightning_logs")
@@ -30,6 +31,11 @@ def wheel(tmp_path_factory):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    return source
+
+
+@pytest.fixture
+def wheel(source):
     (path,) = (source / "dist").glob("*.whl")
     with zipfile.ZipFile(path) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
@@ -52,3 +58,16 @@ def test_wheel_adds_one_package_with_every_file_and_the_command(wheel):
         "=",
         "qmetric_lightning.cli.main:main",
     ]
+
+
+def test_sdist_holds_the_code_the_manual_and_the_tests(source):
+    (path,) = (source / "dist").glob("*.tar.gz")
+    with tarfile.open(path) as archive:
+        packaged = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    folders = (*INSTALLED_AS, "benchmarks", "docs", "examples", "scripts", "tests")
+    assert packaged >= {"CHANGELOG.md", "LICENSE", "README.md"} | {
+        file.relative_to(source).as_posix()
+        for folder in folders
+        for file in (source / folder).rglob("*")
+        if file.is_file()
+    }
