@@ -37,8 +37,10 @@ class AcceleratedConnector(TorchConnector):
         self._compile()
 
     def _compile(self) -> None:
+        self._interpret = getattr(self.neural_network, "interpret", None)
         self._outputs = describe_network(self.neural_network).compile_outputs(self.memory_budget)
 
+    @torch.compiler.disable  # the simulator has compiled the circuit already
     def forward(self, input_data: Tensor | None = None) -> Tensor:
         """Outputs `(..., *output_shape)` for inputs `(..., num_inputs)`."""
         network, weights = self.neural_network, self.weight
@@ -48,6 +50,8 @@ class AcceleratedConnector(TorchConnector):
                 f"The quantum layer takes {network.num_inputs} inputs in the last dimension, "
                 f"but received shape {tuple(inputs.shape)}."
             )
+        if getattr(network, "interpret", None) is not self._interpret:  # after set_interpret()
+            self._compile()
         if inputs.requires_grad and not network.input_gradients:
             inputs = inputs.detach()
         if inputs.dtype != weights.dtype:
@@ -58,11 +62,13 @@ class AcceleratedConnector(TorchConnector):
             leading = inputs.shape[:-1]
             outputs = self._outputs(inputs.reshape(prod(leading), network.num_inputs), weights)
             outputs = outputs.reshape(*leading, *outputs.shape[1:])
+        if outputs.dtype != weights.dtype:  # half precision, which is simulated in single
+            outputs = outputs.to(weights.dtype)
         return outputs.to_sparse() if self.sparse else outputs
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_outputs"]
+        del state["_outputs"], state["_interpret"]
         # A SamplerQNN's interpret function is a lambda by default, which pickle refuses.
         state["_neural_network"] = cloudpickle.dumps(self.neural_network)
         return state

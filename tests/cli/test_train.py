@@ -65,7 +65,7 @@ def test_the_default_script_run_from_start_to_end():
     )
     assert done.returncode == 0, done.stderr
     assert not any(word in done.stdout + done.stderr for word in ("Warning", "Tip:", "could not"))
-    assert done.stdout.splitlines()[-2].startswith("Report: ")
+    assert "it/s" not in done.stdout.partition("QMetric:")[2]
     program, *arguments = shlex.split(done.stdout.splitlines()[-1])
     assert (Path(program).stem, arguments) == (
         "tensorboard",

@@ -126,6 +126,25 @@ def test_precision_follows_the_weights():
     inputs = torch.rand(2, 2).double()
     exact = layer.neural_network.forward(inputs.numpy(), layer.weight.detach().numpy())
     torch.testing.assert_close(layer.double()(inputs), torch.tensor(exact), atol=1e-13, rtol=0)
+    halved = layer.bfloat16()(inputs.bfloat16())
+    torch.testing.assert_close(halved, torch.tensor(exact).bfloat16(), atol=0.03, rtol=0)
+
+
+def test_a_new_interpret_function_takes_effect():
+    stock, inputs = TorchConnector(network(SamplerQNN)), torch.rand(2, 2)
+    ours = accelerate(stock)
+    stock.neural_network.set_interpret(lambda outcome: outcome % 2, 2)
+    torch.testing.assert_close(ours(inputs), stock(inputs))
+
+
+def test_inside_a_compiled_model():
+    model = accelerate(nn.Sequential(TorchConnector(network()), nn.Linear(1, 1)))
+    inputs = torch.rand(3, 2)
+    results = [
+        torch.autograd.grad(each(inputs).sum(), model[0].weight)
+        for each in (model, torch.compile(model, backend="eager"))
+    ]
+    torch.testing.assert_close(*results)
 
 
 def test_a_model_keeps_its_parameters_hooks_and_random_stream():
