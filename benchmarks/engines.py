@@ -59,8 +59,13 @@ def pennylane(work: Workload, name: str, diff_method: str, **options: Any) -> St
             gate(*op.angle(inputs, weights), wires=op.qubits)
         return [qml.expval(qml.prod(*map(qml.Z, qubits))) for qubits in work.outputs]
 
+    def model(inputs: torch.Tensor) -> torch.Tensor:
+        # A C++ device takes the rows one by one, which is quicker from NumPy.
+        is_plain = diff_method == "adjoint" and not inputs.requires_grad
+        return torch.stack(circuit(inputs.numpy().T if is_plain else inputs.T, weights), -1).float()
+
     weights = torch.tensor(work.weights, requires_grad=True)
-    return _torch_step(work, lambda x: torch.stack(circuit(x.T, weights), -1).float(), weights)
+    return _torch_step(work, model, weights)
 
 
 def tensorcircuit(work: Workload, light_cone: bool = False) -> Step:
