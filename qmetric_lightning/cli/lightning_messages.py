@@ -1,10 +1,11 @@
 """Lightning's and jsonargparse's messages, cut down to what a command's user can act on."""
 
 import argparse
+import difflib
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -26,6 +27,18 @@ _TYPE_TRIALS = re.compile(
 _HINTS = {
     r"Expected a <class '(tuple|list)'>|Sequence": "Write a list as [1,2], and no value as null.",
     r'"model".*dot import path': "The bundled ones are HybridClassifier and ClassicalClassifier.",
+}
+_UNKNOWN_OPTION = re.compile(
+    r"unrecognized arguments: --([\w.-]+)|accept option '(.+?)'|Option '(.+?)' is not accepted"
+)
+# What other tools call them.
+_SYNONYMS = {
+    "epochs": "max_epochs",
+    "lr": "learning_rate",
+    "qubits": "n_components",
+    "n_qubits": "n_components",
+    "num_qubits": "n_components",
+    "reps": "ansatz_reps",
 }
 
 
@@ -49,6 +62,26 @@ def plain_messages() -> Iterator[None]:
     finally:
         for name in _LOGGERS:
             logging.getLogger(name).removeFilter(_is_relevant)
+
+
+def unknown_option(message: str, options: Mapping[str, str]) -> str | None:
+    """If `message` is about an unknown option, one that names the closest of `options`.
+
+    Each option maps to the only model that has it, or to "".
+    """
+    if not (match := _UNKNOWN_OPTION.search(message)):
+        return None
+    given = match[1] or match[2] or match[3]
+    word = given.rpartition(".")[2].replace("-", "_")
+    endings = {name: name.rpartition(".")[2] for name in options}
+    closest = difflib.get_close_matches(_SYNONYMS.get(word, word), endings.values(), 1, 0.7)
+    names = [
+        f"--{name}" + (f" (of --model {options[name]})" if options[name] else "")
+        for name, ending in endings.items()
+        if ending in closest
+    ]
+    advice = f"Did you mean {' or '.join(names)}?" if names else "--help lists the options."
+    return f"{'--' if match[1] else ''}{given} is not an option here. {advice}"
 
 
 def _is_relevant(record: logging.LogRecord) -> bool:

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qmetric_lightning.cli.config_files import MODELS
 from qmetric_lightning.cli.main import CommandParser
-from qmetric_lightning.cli.train_arguments import MODELS, expand_arguments
+from qmetric_lightning.cli.train_arguments import expand_arguments
 
 if TYPE_CHECKING:
     from qmetric_lightning.cli.study_runs import Job

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from qmetric_lightning.cli.config_files import flattened
 from qmetric_lightning.cli.training import TrainingCLI
 
 # Defaults for a run that nobody watches.
@@ -42,7 +43,7 @@ def resolve_settings(model: str, arguments: list[str]) -> dict[str, Any]:
         raise ValueError("A study gives each run one device. Use --jobs to train several at once.")
     config = json.loads(cli.parser.dump(cli.config, format="json", skip_none=False))
     del config["seed_everything"]
-    return {f"{model}/{name}": value for name, value in _flattened(config)}
+    return {f"{model}/{name}": value for name, value in flattened(config)}
 
 
 def train(job: Job) -> tuple[Job, dict[str, bytes]]:
@@ -56,14 +57,6 @@ def train(job: Job) -> tuple[Job, dict[str, bytes]]:
         folder = Path(cli.trainer.log_dir or scratch)
         files = (file for file in folder.rglob("*") if file.is_file())
         return job, {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
-
-
-def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, prefix if name == "init_args" else f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 @contextmanager

@@ -3,12 +3,9 @@
 import re
 from pathlib import Path
 
+from qmetric_lightning.cli.config_files import SET_BY_DATA, model_class_path, read_config
 from qmetric_lightning.cli.main import CommandParser
 
-MODELS = {
-    "hybrid": "qmetric_lightning.models.HybridClassifier",
-    "classical": "qmetric_lightning.models.ClassicalClassifier",
-}
 PAPER_PROTOCOL = ("--data.input_range=null", "--qmetric.features=outputs")
 
 
@@ -21,7 +18,7 @@ def expand_arguments(argv: list[str]) -> list[str]:
     ['--data.input_range=null', '--data.input_range']
     """
     parser = CommandParser(prog="qmetric train", add_help=False, allow_abbrev=False)
-    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("-c", "--config", type=Path, action="append", default=[])
     parser.add_argument("--ckpt_path", type=Path)
     parser.add_argument("--model", action="append", default=[])
     parser.add_argument("--paper", action="store_true")
@@ -30,29 +27,32 @@ def expand_arguments(argv: list[str]) -> list[str]:
     for argument in others:
         # The link from the data would overwrite these without a word.
         if linked := re.match(r"--model\.(?:init_args\.)?(n_features|n_classes)\b", argument):
-            raise ValueError(
-                f"{linked[1]} follows the data. Set --data.n_components or --data.digits."
-            )
+            raise ValueError(f"{linked[1]} follows the data. Set --{SET_BY_DATA[linked[1]]}.")
     configs, resuming = short.config, []
     if short.ckpt_path is not None:
-        checkpoint = short.ckpt_path.expanduser().absolute()
+        checkpoint = _checkpoint_file(short.ckpt_path.expanduser().absolute())
         resuming = [f"--ckpt_path={checkpoint}"]
         # Lightning's layout is RUN/config.yaml and RUN/checkpoints/NAME.ckpt.
         saved = checkpoint.parent.parent / "config.yaml"
         if checkpoint.parent.name == "checkpoints" and saved.is_file():
             configs = [saved, *configs]
     return [
-        *(f"--config={config}" for config in configs),
-        *(f"--model={_class_path(model)}" for model in short.model),
+        *(f"--config={read_config(config.expanduser())}" for config in configs),
+        *(f"--model={model_class_path(model)}" for model in short.model),
         *(PAPER_PROTOCOL if short.paper else ()),
         *resuming,
         *others,
     ]
 
 
-def _class_path(model: str) -> str:
-    if model.lower() in MODELS:
-        return MODELS[model.lower()]
-    if model.isalpha() and model.islower():
-        raise ValueError(f"--model must be {' or '.join(MODELS)}, or a class path, not {model!r}.")
-    return model
+def _checkpoint_file(path: Path) -> Path:
+    """`path` itself, or the only checkpoint in that run's folder."""
+    if not path.is_dir():
+        return path
+    found = sorted([*path.glob("*.ckpt"), *path.glob("checkpoints/*.ckpt")])
+    if len(found) != 1:
+        raise ValueError(
+            f"{path} holds {len(found) or 'no'} checkpoints. Give a .ckpt file, or the folder of "
+            "a run that has one."
+        )
+    return found[0]

@@ -1,5 +1,7 @@
 """The LightningCLI behind `qmetric train` and each run of `qmetric study`."""
 
+import argparse
+import inspect
 import pickle
 from pkgutil import resolve_name
 from typing import Any
@@ -9,8 +11,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from qmetric_lightning.callbacks import QMetric
-from qmetric_lightning.cli.lightning_messages import plain_messages
-from qmetric_lightning.cli.train_arguments import MODELS
+from qmetric_lightning.cli.config_files import MODELS, SET_BY_DATA, stated_sizes
+from qmetric_lightning.cli.lightning_messages import plain_messages, unknown_option
 
 _DESCRIPTION = (
     "Train a model on MNIST digits and measure every metric. --model is hybrid (the default) or "
@@ -65,8 +67,21 @@ class TrainingCLI(LightningCLI):
         # LightningCLI's own warns whenever it gets arguments in a process that has some too.
         try:
             self.config = parser.parse_args(args)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"A config file is not UTF-8 ({error}). Save it as UTF-8.") from error
+        except argparse.ArgumentError as error:
+            if message := unknown_option(str(error), _option_names(parser)):
+                raise ValueError(message) from error
+            raise
+        stated: dict[str, Any] = {}
+        for argument in args:
+            if argument.startswith("--config="):
+                stated |= stated_sizes(argument.removeprefix("--config="))
+        for name, value in stated.items():
+            # The link from the data has overwritten it.
+            if str(value) != str(linked := self.config[f"model.init_args.{name}"]):
+                raise ValueError(
+                    f"The config file sets the model's {name} to {value}, but {SET_BY_DATA[name]} "
+                    f"makes it {linked}. Set {SET_BY_DATA[name]} and leave {name} out."
+                )
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         # What can fail on the user's files does so here, before a run's folder is made.
@@ -107,6 +122,25 @@ class TrainingCLI(LightningCLI):
                     f"{checkpoint} was trained with {name}={saved[name]}, not {value}. Use the "
                     "checkpoint's value, or start a new run."
                 )
+        # Lightning would stop at once, with no word of why and an empty run's folder.
+        done = content["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
+        limit = self.config["trainer.max_epochs"]
+        if limit is not None and 0 <= limit <= done:
+            raise ValueError(
+                f"{checkpoint} is from the end of epoch {done}, so nothing is left to train. "
+                f"Raise --trainer.max_epochs above {done}."
+            )
+
+
+def _option_names(parser: LightningArgumentParser) -> dict[str, str]:
+    """Every option, with the short name of the model if only one has it."""
+    defaults = parser.get_defaults()
+    names = dict.fromkeys((key for key in defaults.keys() if not key.startswith("model")), "")  # noqa: SIM118
+    for model, class_path in MODELS.items():
+        for argument in inspect.signature(resolve_name(class_path)).parameters:
+            if argument not in SET_BY_DATA:
+                names[f"model.{argument}"] = "" if f"model.{argument}" in names else model
+    return names
 
 
 def _count(digits: list[int]) -> int:

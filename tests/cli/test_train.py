@@ -160,7 +160,7 @@ def test_a_run_is_repeated_by_its_config_and_resumed_by_its_checkpoint(capsys):
     _, folder = train(*options, "--trainer.max_epochs=2")
     (checkpoint,) = map(str, folder.glob("checkpoints/*.ckpt"))
     unbroken, _ = train("--config", str(folder / "config.yaml"), "--trainer.max_epochs=4")
-    resumed, _ = train("--ckpt_path", checkpoint, "--trainer.max_epochs=4")
+    resumed, _ = train("--ckpt_path", str(folder), "--trainer.max_epochs=4")
     assert len(resumed.history["val_loss"]) == 4
     assert resumed.history == unbroken.history
     assert ClassicalClassifier.load_from_checkpoint(checkpoint).hparams.hidden_width == 4
@@ -169,6 +169,7 @@ def test_a_run_is_repeated_by_its_config_and_resumed_by_its_checkpoint(capsys):
         ("--model=hybrid", "another kind of model"),
         ("--model.learning_rate=0.5", "learning_rate=0.01"),
         ("--paper", "input_range=[0.0, 0.5]"),
+        ("--trainer.max_epochs=2", "Raise --trainer.max_epochs above 2"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             main(["train", "--ckpt_path", checkpoint, change])
@@ -203,7 +204,11 @@ def test_a_data_folder_adds_the_test_set(capsys):
         (["--model.ansatz_reps", "-1"], "error: ansatz_reps must be at least 0, not -1."),
         (["--model.n_features", "4"], "--data.n_components"),
         (["--data.input_range", "0,1"], "Write a list as [1,2]"),
-        (["--epochs", "3"], "--epochs"),
+        (["--epochs", "3"], "--epochs is not an option here. Did you mean --trainer.max_epochs?"),
+        (["--batch-size=3"], "Did you mean --data.batch_size?"),
+        (["--model.n_qubits", "4"], "Did you mean --data.n_components?"),
+        (["--model=classical", "--model.ansatz_reps=2"], "ansatz_reps (of --model hybrid)"),
+        (["--ckpt_path", "empty"], "holds no checkpoints"),
         (["--data.digits", "[1]"], "two or more"),
         (["--data.counts", "600"], "has 500"),
         (["--data.data_dir", "absent"], "train-images"),
@@ -217,6 +222,7 @@ def test_a_data_folder_adds_the_test_set(capsys):
 def test_a_mistake_gets_one_line_and_leaves_no_run(arguments, message, capsys):
     Path("utf16.yaml").write_text("seed_everything: 1", encoding="utf-16")
     Path("text.ckpt").write_text("no checkpoint")
+    Path("empty").mkdir()
     with pytest.raises(SystemExit, match="2"):
         main(["train", *arguments])
     (line,) = capsys.readouterr().err.splitlines()

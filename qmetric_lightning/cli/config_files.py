@@ -1,0 +1,79 @@
+"""Reads the config files of `qmetric train`, with the short forms that its options have."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MODELS = {
+    "hybrid": "qmetric_lightning.models.HybridClassifier",
+    "classical": "qmetric_lightning.models.ClassicalClassifier",
+}
+SET_BY_DATA = {"n_features": "data.n_components", "n_classes": "data.digits"}
+"""The model's arguments that follow an option of the data."""
+_SECTIONS = ("model", "data", "trainer", "qmetric")
+
+
+def model_class_path(model: str) -> str:
+    """The class that a model's short name stands for; any other class path as it is."""
+    if model.lower() in MODELS:
+        return MODELS[model.lower()]
+    if model.isalpha() and model.islower():
+        raise ValueError(
+            f"The model must be {' or '.join(MODELS)}, or a class path, not {model!r}."
+        )
+    return model
+
+
+def read_config(path: Path) -> str:
+    """The file's options as YAML text that LightningCLI accepts, wherever it runs."""
+    config = _load(path)
+    for section in _SECTIONS:
+        # A section may have a file of its own, which is named relative to this one.
+        if isinstance(name := config.get(section), str) and (path.parent / name).is_file():
+            config[section] = _load(path.parent / name)
+    model = config.get("model")
+    if isinstance(model, str):
+        model = config["model"] = {"class_path": model}
+    if isinstance(model, dict) and isinstance(model.get("class_path"), str):
+        model["class_path"] = model_class_path(model["class_path"])
+    return yaml.safe_dump(config, sort_keys=False)
+
+
+def stated_sizes(config: str) -> dict[str, Any]:
+    """Those of `SET_BY_DATA` to which the text from `read_config` gives a value."""
+    options = dict(flattened(yaml.safe_load(config)))
+    return {name: options[f"model.{name}"] for name in SET_BY_DATA if f"model.{name}" in options}
+
+
+def flattened(config: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    """Each option with its value, named as on the command line.
+
+    >>> flattened({"model": {"init_args": {"ansatz_reps": 2}}, "data.seed": 1})
+    [('model.ansatz_reps', 2), ('data.seed', 1)]
+    """
+    options = []
+    for name, value in config.items():
+        if isinstance(value, dict):
+            options += flattened(value, f"{prefix}{name}.")
+        else:
+            options.append((f"{prefix}{name}".replace(".init_args.", "."), value))
+    return options
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8") as file:
+            config = yaml.safe_load(file)
+    except FileNotFoundError as error:
+        raise ValueError(f"The config file {path} does not exist.") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise ValueError(
+            f"{path} is not valid YAML: {error}. Indent with plain spaces, and put one after "
+            "each colon."
+        ) from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} holds no options. `qmetric train --print_config` shows the form.")
+    return config
