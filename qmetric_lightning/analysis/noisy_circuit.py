@@ -2,8 +2,8 @@
 
 Aer picks a gate's noise by its label, or by its name if it has none, and silently adds none if
 neither is in the model. So the circuit is first translated into the gates that the noise is
-defined on, with no optimization, which would remove noisy gates. Then each gate becomes a unitary
-labelled with the name of its noise: both of Aer's methods can run that, whatever the gate was.
+defined on, with no optimization, which would remove noisy gates. Then each gate is labelled with
+the name of its noise. Most become unitaries, which both of Aer's methods can run.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +28,8 @@ DEFAULT_DEPOLARIZING = {1: 0.001, 2: 0.01}
 """Aer's depolarizing parameter after a gate, by the gate's number of qubits."""
 
 _STANDARD_NAMES = frozenset(get_standard_gate_name_mapping())
+# Both methods have these, and apply them without a matrix product.
+_FAST_IN_AER = frozenset({"cx", "cz", "p", "rz", "x"})
 
 
 class _Step(NamedTuple):
@@ -53,7 +55,9 @@ class NoisyCircuit:
         """The circuit to run. Qubits keep their numbers, and with them their own noise."""
         circuit = QuantumCircuit(self.active[-1] + 1)
         for operation, qubits, noise_name in self.steps:
-            if operation.name != "delay":
+            if operation.name in _FAST_IN_AER:
+                operation = operation.base_class(*operation.params, label=noise_name)
+            elif operation.name != "delay":
                 operation = UnitaryGate(Operator(operation).data, noise_name, check_input=False)
             circuit.append(operation, qubits, copy=False)
         return circuit

@@ -16,10 +16,10 @@ from qmetric_lightning.simulator import compile_states, flatten, logical_qubits
 
 _MOST_DRAWS = 2000
 _FEWEST_DRAWS = 8
-# Each limit is about a second of one core. Wide circuits get fewer draws, and need fewer, because
+# Each limit is about 0.2 s of one core. Wide circuits get fewer draws, and need fewer, because
 # their overlaps are small.
-_OVERLAP_WORK = 2**32  # draws² × amplitudes
-_SIMULATION_WORK = 2**30  # draws × amplitudes × gates
+_OVERLAP_WORK = 2**29  # draws² × amplitudes
+_SIMULATION_WORK = 2**28  # draws × amplitudes × gates
 # A complex128 amplitude, and the two working copies that the metrics make of it.
 _BYTES_PER_AMPLITUDE = 48
 
