@@ -1,6 +1,7 @@
 """The monitors' arguments, checked when a monitor is made."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -12,6 +13,8 @@ from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 Features = Literal["probabilities", "outputs"]
 Mode = Literal["max", "min"]
+
+_ERROR_KEY = re.compile(r"(?!.*neg)(.*[\W_])?(loss|r?mse|mae)([\W_].*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Settings:
             object.__setattr__(self, name, float(value))
         if self.mode not in ("max", "min"):
             self._refuse("mode", '"max" or "min"')
+        # An untrained model's loss is already above the threshold, which would make TEI its best.
+        if self.mode == "max" and _ERROR_KEY.fullmatch(self.monitor or ""):
+            self._refuse("mode", f'"min", with a threshold to fall to, for {self.monitor!r}')
         if self.features not in ("probabilities", "outputs"):
             self._refuse("features", '"probabilities" or "outputs"')
         if self.epsilon <= 0:

@@ -26,6 +26,8 @@ from tests.callbacks import runs
     [
         {"features": "states"},
         {"mode": "up"},
+        {"mode": "max", "monitor": "val_loss"},
+        {"mode": "max", "monitor": "val/RMSE"},
         {"threshold": float("nan")},
         {"threshold": "0.9"},
         {"tail": 10},
