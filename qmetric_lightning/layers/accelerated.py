@@ -11,7 +11,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError, UnsupportedCircuitError
-from qmetric_lightning.layers.qiskit_networks import describe_network, network_noise
+from qmetric_lightning.layers.qiskit_networks import describe_network, misreading, network_noise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 logger = logging.getLogger(__name__)
@@ -122,6 +122,8 @@ def accelerate(
         logger.warning(
             "accelerate computes the infinite-shot limit: the primitive's sampling noise is gone."
         )
+    for fault in {misreading(layer.neural_network) for layer in stock} - {None}:
+        logger.warning("accelerate gives the circuit's own outputs. SamplerQNN gives %s.", fault)
     if module in replacements:
         return cast(ModuleT, replacements[module])
     for name, layer in connectors.items():

@@ -60,6 +60,21 @@ def network_noise(network: NeuralNetwork) -> OutputNoise:
     return OutputNoise(device=f"{type(network).__name__} is an unknown kind of network")
 
 
+def misreading(network: NeuralNetwork) -> str | None:
+    """What Qiskit Machine Learning returns in place of the circuit's outputs, if it does."""
+    if not isinstance(network, SamplerQNN) or not network.circuit.clbits:
+        return None
+    circuit = network.circuit
+    if not any(register.name == "meas" for register in circuit.cregs):
+        return "the batch's average in every row, because no classical register is named meas"
+    if circuit.layout is None:
+        return None
+    measured, places = measured_qubits(circuit), logical_qubits(circuit)
+    if any(measured.get(place) != place for place in places):
+        return "outcomes with the layout applied twice, because it was measured before transpiling"
+    return None
+
+
 def _device_noise(primitive: Any) -> str | None:
     if isinstance(primitive, StatevectorEstimator | StatevectorSampler):
         return None

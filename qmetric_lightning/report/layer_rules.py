@@ -166,7 +166,8 @@ def output_mismatch(report: Report, name: str) -> Finding | None:
             message += (
                 "So the circuit and feature metrics may not describe the function that is "
                 "trained. Give a SamplerQNN a circuit with no classical register of its own, or "
-                "one made by measure_all(); in your own layer, check quantum_circuit()."
+                "one made by measure_all() and not moved by a layout; in your own layer, check "
+                "quantum_circuit()."
             )
         return _finding("output_mismatch", name, message, warn=not evidence.device_noise)
     return None

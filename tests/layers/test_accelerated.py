@@ -212,6 +212,35 @@ def test_dropping_sampling_noise_is_said_once(build, messages, caplog):
     assert caplog.text.count("infinite-shot limit") == messages
 
 
+def placed(layout, change=lambda circuit: circuit):
+    line = CouplingMap.from_line(3)
+    return lambda circuit: transpile(change(circuit), coupling_map=line, initial_layout=layout)
+
+
+def own_register(circuit):
+    circuit = QuantumCircuit(2, 2).compose(circuit)
+    circuit.measure([0, 1], [0, 1])
+    return circuit
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        own_register,
+        measuring(1, 0),
+        placed([2, 1]),
+        placed([0, 1], measuring(0, 1)),
+        placed([2, 1], measuring(0, 1)),
+    ],
+)
+def test_a_warning_comes_exactly_where_the_stock_sampler_misreads_its_circuit(change, caplog):
+    stock = TorchConnector(network(SamplerQNN, change=change), initial_weights=[1, 2, 3, 4.0])
+    inputs = torch.tensor([[0.1, 0.5], [1.2, 0.3]])
+    with caplog.at_level(logging.WARNING):
+        agree = torch.allclose(accelerate(stock)(inputs), stock(inputs), atol=1e-5)
+    assert agree == ("SamplerQNN gives" not in caplog.text)
+
+
 def noisy(where):
     model = NoiseModel()
     model.add_all_qubit_quantum_error(depolarizing_error(0.1, 2), "cx")
