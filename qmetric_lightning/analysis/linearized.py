@@ -5,12 +5,11 @@ from contextlib import ExitStack, contextmanager
 from math import prod
 
 import torch
-from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.accelerated import AcceleratedConnector
 from qmetric_lightning.layers.circuit import LayerCircuit
+from qmetric_lightning.layers.connector_layer import ConnectorLayer
 from qmetric_lightning.layers.discovery import find_quantum_layers
 from qmetric_lightning.layers.layer import QuantumLayer
 
@@ -28,7 +27,7 @@ def borrowed(model: nn.Module, memory_budget: int) -> Iterator[None]:
             undo.callback(setattr, module, "training", module.training)
         model.eval()
         for layer in find_quantum_layers(model):
-            if type(layer.module).forward in (TorchConnector.forward, AcceleratedConnector.forward):
+            if isinstance(layer, ConnectorLayer) and not layer.overrides_forward:
                 vars(layer.module)["forward"] = _LinearizedConnector(layer, memory_budget)
                 undo.callback(vars(layer.module).pop, "forward")
             else:

@@ -7,6 +7,8 @@ from qmetric_lightning.callbacks.measure import Measure
 from qmetric_lightning.callbacks.sample import Call
 from qmetric_lightning.callbacks.snapshot import Snapshot
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.layer import QuantumLayer
+from qmetric_lightning.report.layer_rules import output_mismatch
 from qmetric_lightning.report.record import Evidence
 
 
@@ -19,6 +21,16 @@ class EvidenceMeasure(Measure):
         evidence = self.ledger.report.layers[snapshot.layer.name].evidence
         if not evidence or evidence[-1].epoch < snapshot.epoch:
             self._record(snapshot)
+
+    def require_faithful(self, layer: QuantumLayer) -> None:
+        """Refuse a subclass whose own code changes what the circuit gets or gives."""
+        mismatch = layer.overrides_forward and output_mismatch(self.ledger.report, layer.name)
+        if mismatch and mismatch.severity == "warning":
+            raise NotMeasurableError(
+                f"{type(layer.module).__name__}.forward does not return the circuit's outputs for "
+                "the inputs that it gets. Hold the plain layer in your module instead of "
+                "subclassing it, and transform its inputs and outputs there."
+            )
 
     def _record(self, snapshot: Snapshot) -> None:
         name, rows = snapshot.layer.name, len(snapshot.inputs)

@@ -30,7 +30,7 @@ class LayerProbe(Probe):
         super().__init__(context)
         settings, trainer = self.settings, self.trainer
         self._evidence = EvidenceMeasure(self.ledger, settings)
-        self._measures = [kind(self.ledger, settings) for kind in self.measures] + [self._evidence]
+        self._measures = [kind(self.ledger, settings) for kind in self.measures]
         self._programs = {
             layer.name: Programs(layer, settings.memory_budget) for layer in self.layers
         }
@@ -112,6 +112,8 @@ class LayerProbe(Probe):
             with self.ledger.measuring(self.keys, name), _on_the_side():
                 if not snapshot.is_measured:
                     self._measure(snapshot)
+                self._evidence.at_end(snapshot, hurried=hurried)
+                self._evidence.require_faithful(snapshot.layer)
                 for measure in self._measures:
                     measure.at_end(snapshot, hurried=hurried)
             snapshot.release()
@@ -169,6 +171,8 @@ class LayerProbe(Probe):
 
     def _measure(self, snapshot: Snapshot) -> None:
         snapshot.is_measured = True
+        self._evidence.each_epoch(snapshot)
+        self._evidence.require_faithful(snapshot.layer)
         for measure in self._measures:
             measure.each_epoch(snapshot)
         snapshot.release()

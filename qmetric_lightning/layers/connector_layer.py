@@ -20,6 +20,11 @@ class ConnectorLayer(QuantumLayer):
     def passes_input_gradients(self) -> bool:
         return bool(self.module.neural_network.input_gradients)
 
+    @property
+    def overrides_forward(self) -> bool:
+        stock = TorchConnector.forward, AcceleratedConnector.forward
+        return type(self.module).forward not in stock
+
     def parameters(self) -> list[nn.Parameter]:
         # A subclass may add classical parameters, and a network may have no weights.
         weight = cast(nn.Parameter, self.module.weight)

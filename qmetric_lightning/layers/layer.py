@@ -30,6 +30,11 @@ class QuantumLayer:
         """Whether the layers before this one get a gradient through it."""
         return True
 
+    @property
+    def overrides_forward(self) -> bool:
+        """Whether the user's code stands between a call and the framework's own circuit."""
+        return False
+
     def parameters(self) -> list[nn.Parameter]:
         """The quantum parameters, each once, frozen ones too."""
         return list(self.module.parameters())

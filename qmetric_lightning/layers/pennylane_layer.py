@@ -41,6 +41,10 @@ class PennyLaneLayer(QuantumLayer):
         self._input_ndim: int | None = None
         self._has_channels: bool | None = None
 
+    @property
+    def overrides_forward(self) -> bool:
+        return type(self.module).forward is not sys.modules["pennylane"].qnn.TorchLayer.forward
+
     def parameters(self) -> list[nn.Parameter]:
         return list(self.module.qnode_weights.values())
 
