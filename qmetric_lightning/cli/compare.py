@@ -1,6 +1,7 @@
 """`qmetric compare`: finished runs side by side."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from qmetric_lightning.cli.main import CommandParser
@@ -18,17 +19,26 @@ def run(argv: list[str]) -> None:
     # Imported late, so that --help does not wait seconds for torch.
     from qmetric_lightning.report.comparison import Comparison
     from qmetric_lightning.report.comparison_groups import load_groups
-    from qmetric_lightning.report.tables import print_table, write_csv, write_latex
+    from qmetric_lightning.report.tables import Table, print_table, write_csv, write_latex
 
-    comparison = Comparison(load_groups(options.runs, pool=not options.each))
+    groups = load_groups(options.runs, pool=not options.each)
+    if options.labels:
+        if not len(groups) == len(options.labels) == len(set(options.labels)):
+            raise ValueError(
+                "--labels needs a different name for each column, in this order: "
+                f"{'; '.join(group.label for group in groups)}."
+            )
+        named = list(zip(groups, options.labels, strict=True))
+        groups = [replace(group, label=name) for group, name in named]
+        # The order within a folder is easily mistaken.
+        print_table(Table("Labels", ["Label", "Stands for"], [[n, g.label] for g, n in named]))
+    comparison = Comparison(groups)
     table = comparison.table()
     print_table(table)
-    for path in outputs:
-        path.parent.mkdir(parents=True, exist_ok=True)
     if options.csv:
         write_csv(table, options.csv)
     if options.latex:
-        write_latex([table], options.latex)
+        write_latex(table, options.latex)
     if options.html:
         from qmetric_lightning.report.comparison_page import write_comparison_html
 
@@ -51,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a qmetric.json, a run's folder, or a folder of runs",
     )
     parser.add_argument("--each", action="store_true", help="give each run its own column")
+    parser.add_argument("--labels", nargs="+", metavar="NAME", help="name the columns, in order")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write one offline page")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write the full-precision values")
     parser.add_argument("--latex", type=Path, metavar="FILE", help="write a booktabs table")

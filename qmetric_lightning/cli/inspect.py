@@ -27,7 +27,7 @@ _CIRCUIT_SUFFIXES = (".qasm", ".qasm2", ".qasm3", ".qpy")
 def run(argv: list[str]) -> None:
     """Print the ranking, and write the forms that were asked for."""
     options = _parser().parse_intermixed_args(argv)
-    outputs = [path for path in (options.json, options.csv, options.html) if path]
+    outputs = [path for path in (options.json, options.csv, options.latex, options.html) if path]
     _check_options(options, outputs)
     circuits = _load(options)
     for path in outputs:
@@ -36,7 +36,7 @@ def run(argv: list[str]) -> None:
     from qmetric_lightning.analysis.ranking import rank_circuits
     from qmetric_lightning.report.ranking_page import write_ranking_html
     from qmetric_lightning.report.storage import write_atomically
-    from qmetric_lightning.report.tables import print_table, write_csv
+    from qmetric_lightning.report.tables import print_table, write_csv, write_latex
 
     ranking = rank_circuits(
         circuits,
@@ -52,6 +52,8 @@ def run(argv: list[str]) -> None:
         write_atomically(options.json, ranking.model_dump_json(indent=1) + "\n")
     if options.csv:
         write_csv(ranking.full_table(), options.csv)
+    if options.latex:
+        write_latex(ranking.summary_tables(with_intervals=False), options.latex)
     if options.html:
         write_ranking_html(ranking, options.html)
     for path in outputs:
@@ -65,6 +67,10 @@ def _check_options(options: argparse.Namespace, outputs: list[Path]) -> None:
             raise ValueError(
                 f"{file} is neither a file nor one of the named circuits: {', '.join(LIBRARY)}."
             )
+        if file.is_dir() or file.suffix == ".json":
+            raise ValueError(
+                f"{file} is no circuit. Give QPY or OpenQASM files; `qmetric report` shows a run."
+            )
     has_names = len(files) < len(options.sources)
     if not has_names and (options.qubits or options.reps or options.entanglement):
         raise ValueError("--qubits, --reps and --entanglement apply to named circuits, not files.")
@@ -74,7 +80,7 @@ def _check_options(options: argparse.Namespace, outputs: list[Path]) -> None:
         if path.is_dir() or path.suffix.lower() in _CIRCUIT_SUFFIXES or path.resolve() in taken:
             raise ValueError(
                 f"{path} is a circuit, a folder or another output. Name a file to write after "
-                "each of --json, --csv and --html."
+                "each of --json, --csv, --latex and --html."
             )
         taken.add(path.resolve())
 
@@ -116,6 +122,13 @@ def _build(name: str, options: argparse.Namespace) -> dict[str, "QuantumCircuit"
     return circuits
 
 
+def _source(text: str) -> str:
+    """A library circuit's name however it is spelled, as in EfficientSU2; a file's as it is."""
+    names = {name.replace("_", ""): name for name in LIBRARY}
+    spelled = text.lower().replace("_", "").replace("-", "")
+    return text if Path(text).is_file() else names.get(spelled, text)
+
+
 def _between(least: int, most: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not least <= int(text) <= most:
@@ -135,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "sources",
         nargs="+",
+        type=_source,
         metavar="CIRCUIT",
         help=f"a QPY or OpenQASM 2 or 3 file, or a name: {', '.join(LIBRARY)}",
     )
@@ -167,5 +181,6 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("output").add_argument
     add("--json", type=Path, metavar="FILE", help="write every value, spectrum and histogram")
     add("--csv", type=Path, metavar="FILE", help="write the full-precision values")
+    add("--latex", type=Path, metavar="FILE", help="write the tables for booktabs")
     add("--html", type=Path, metavar="FILE", help="write one offline page with the histograms")
     return parser

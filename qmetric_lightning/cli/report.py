@@ -22,7 +22,8 @@ def run(argv: list[str]) -> None:
     from qmetric_lightning.report.storage import find_report, load_report
     from qmetric_lightning.report.terminal import print_report
 
-    source = find_report(options.run)
+    given = options.run
+    source = find_report(given.with_suffix(".json") if given.suffix == ".html" else given)
     page = options.html or source.with_suffix(".html")
     if page.is_dir() or (page.exists() and page.samefile(source)) or page.suffix == ".json":
         raise ValueError(f"The page cannot replace {page}. Give --html a name such as report.html.")

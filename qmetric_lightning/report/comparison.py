@@ -1,8 +1,10 @@
 """Runs side by side: medians over seeds, and a hybrid model's ratios to a classical one."""
 
 import math
+import os
 import reprlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import median_low
 from typing import cast
 
@@ -12,7 +14,7 @@ from qmetric_lightning.report.comparison_groups import Group, differing_settings
 from qmetric_lightning.report.comparison_notes import fairness_notes, noise_notes, outcome_notes
 from qmetric_lightning.report.comparison_statistics import Sample, interval
 from qmetric_lightning.report.record import Report
-from qmetric_lightning.report.tables import Cell, Estimate, Table
+from qmetric_lightning.report.tables import Cell, Estimate, Table, write_csv, write_latex
 
 _RATIOS = {"rqlsi": ("tsi", functional.rqlsi), "rqtei": ("tei", functional.rqtei)}
 _LOSSES = {"val_loss": "validation loss", "train_loss": "training loss"}
@@ -93,6 +95,30 @@ class Comparison:
             Table("Training dynamics", self._headings(everyone), training, self.notes),
         ]
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the table as `.csv` or `.tex`, or the whole page as `.html`, by the suffix."""
+        from qmetric_lightning.report.comparison_page import write_comparison_html
+
+        match Path(path).suffix.lower():
+            case ".csv":
+                write_csv(self.table(), path)
+            case ".tex":
+                write_latex(self.table(), path)
+            case ".html":
+                write_comparison_html(self, path)
+            case _:
+                raise ValueError(f"The name must end in .csv, .tex or .html, not {str(path)!r}.")
+
+    def __str__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        """The HTML page, for Jupyter."""
+        from qmetric_lightning.report.comparison_page import render_comparison
+        from qmetric_lightning.report.html import in_frame
+
+        return in_frame(render_comparison(self))
+
     def __repr__(self) -> str:
         return f"Comparison(metrics={self.metrics}, skipped={self.skipped}, notes={self.notes})"
 
@@ -162,6 +188,7 @@ class Comparison:
         return [
             ["Runs", *(len(group.reports) for group in self.groups)],
             ["Missed the threshold", *misses],
+            ["Epochs to the threshold", *map(_epochs_to_threshold, self.groups)],
             ["Trainable parameters", *sizes],
             *self._rows(range(len(self.groups)), finals),
         ]
@@ -175,6 +202,16 @@ def _group(argument: str, given: Report | Sequence[Report]) -> Group:
             "QMetric's .report, or load_report(path)."
         )
     return Group(argument.capitalize(), cast(list[Report], reports))
+
+
+def _epochs_to_threshold(group: Group) -> Cell:
+    """TEI before its division by the model's size, which can be all that tells two TEIs apart."""
+    epochs = [
+        round(report.metrics["tei"] * run.trainable_parameters, 0)
+        for report, run in zip(group.reports, group.runs, strict=True)
+        if "tei" in report.metrics and run.trainable_parameters
+    ]
+    return Sample(epochs).summary() if epochs else None
 
 
 def _closest_classical(groups: Sequence[Group]) -> dict[int, int]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qmetric_lightning.report.formatting import target_of
 from qmetric_lightning.report.record import Report, Run
 from qmetric_lightning.report.storage import REPORT_NAME, find_report, load_report
 
@@ -42,11 +43,6 @@ def run_of(report: Report) -> Run:
     if report.run is None:
         raise ValueError("The report of an inspected circuit has no training run to compare.")
     return report.run
-
-
-def target_of(run: Run) -> str:
-    """What the run had to reach for TEI, such as "val_acc ≥ 0.9"."""
-    return f"{run.score_key} {'≥' if run.score_mode == 'max' else '≤'} {run.score_threshold}"
 
 
 def settings_of(report: Report) -> dict[str, str]:
@@ -125,26 +121,38 @@ def _identity(report: Report) -> tuple[object, ...]:
 
 
 def _told_apart(groups: list[Group]) -> list[Group]:
-    """Lengthen equal labels by the settings that differ or, failing that, by the runs' place."""
-    labels = []
-    for group in groups:
-        namesakes = [other.reports[0] for other in groups if other.label == group.label]
-        own = settings_of(group.reports[0])
-        details = [f"{name}={own[name]}" for name in differing_settings(namesakes) if name in own]
-        detailed = f"{group.label} ({', '.join(details)})"
-        labels.append(detailed if details and len(detailed) <= _LONGEST_LABEL else group.label)
-    folders = [_common_folder(group.paths) for group in groups]
-    places = [
-        folder if folder.name and folders.count(folder) == 1 else group.paths[0]
-        for group, folder in zip(groups, folders, strict=True)
-    ]
-    return [
-        replace(group, label=f"{label} ({place})" if labels.count(label) > 1 else label)
-        for group, label, place in zip(groups, labels, places, strict=True)
-    ]
+    """Lengthen equal labels by the settings that differ, the kind of model, or the runs' place."""
+    for detail_of in (_own_settings, _own_kind, _own_place):
+        labels = []
+        for group in groups:
+            others = [
+                other for other in groups if other.label == group.label and other is not group
+            ]
+            detail = detail_of(group, others) if others else ""
+            labels.append(f"{group.label} ({detail})" if detail else group.label)
+        groups = [replace(group, label=label) for group, label in zip(groups, labels, strict=True)]
+    return groups
 
 
-def _common_folder(paths: Sequence[Path]) -> Path:
-    # Not os.path.commonpath, which refuses a mix of absolute and relative paths.
-    candidates = (paths[0], *paths[0].parents)
-    return next((c for c in candidates if all(path.is_relative_to(c) for path in paths)), Path())
+def _own_settings(group: Group, namesakes: Sequence[Group]) -> str:
+    own = settings_of(group.reports[0])
+    names = differing_settings(each.reports[0] for each in (group, *namesakes))
+    detail = ", ".join(f"{name}={own[name]}" for name in own if name in names)
+    return detail if len(f"{group.label} ({detail})") <= _LONGEST_LABEL else ""
+
+
+def _own_kind(group: Group, namesakes: Sequence[Group]) -> str:
+    if any(other.is_hybrid == group.is_hybrid for other in namesakes):
+        return ""
+    return "hybrid" if group.is_hybrid else "classical"
+
+
+def _own_place(group: Group, namesakes: Sequence[Group]) -> str:
+    """The highest folder that holds all of the group's runs and none of its namesakes'."""
+    first, *rest = group.paths
+    theirs = [path for other in namesakes for path in other.paths]
+    for folder in (*reversed(first.parents), first):
+        is_own = folder.name and all(path.is_relative_to(folder) for path in rest)
+        if is_own and not any(path.is_relative_to(folder) for path in theirs):
+            return str(folder)
+    return f"{first} and {len(rest)} more" if rest else str(first)

@@ -4,13 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from qmetric_lightning.report.comparison_groups import (
-    Group,
-    differing_settings,
-    settings_of,
-    target_of,
-)
+from qmetric_lightning.report.comparison_groups import Group, differing_settings, settings_of
 from qmetric_lightning.report.comparison_statistics import MIN_RUNS, Sample, differ
+from qmetric_lightning.report.formatting import BLIND_BINS, is_blind, target_of
 
 
 def fairness_notes(groups: Sequence[Group]) -> Iterator[str]:
@@ -49,6 +45,8 @@ def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator
             if 0 < (present := len(group.values(key))) < len(group.reports):
                 missing = len(group.reports) - present
                 yield f"{_share(missing, group)} gave no {name}; the median is over the others."
+        if any(is_blind(report, key) for report in group.reports for key in report.metrics):
+            yield f"{group.label} is too wide for KL: {BLIND_BINS}."
         warned = Counter(
             code
             for report in group.reports

@@ -30,10 +30,15 @@ _TSI_CAPTION = "One dot for each run. Where the dots overlap, one run's RQLSI is
 
 def write_comparison_html(comparison: Comparison, path: str | os.PathLike[str]) -> Path:
     """Write the notes, tables, curves and settings to the file `path`, and return that."""
+    return write_atomically(path, render_comparison(comparison))
+
+
+def render_comparison(comparison: Comparison) -> str:
+    """The comparison's page."""
     groups = comparison.groups
     tables = [replace(table, notes=()) for table in comparison.paper_tables() if table.rows]
     shown = {row[0] for table in tables for row in table.rows}
-    page = render_page(
+    return render_page(
         "comparison.html",
         summary=count_of(sum(len(group.reports) for group in groups), "run"),
         notes=comparison.notes,
@@ -44,7 +49,6 @@ def write_comparison_html(comparison: Comparison, path: str | os.PathLike[str]) 
         glossary=[info for info in CATALOG.values() if info.acronym in shown],
         setup=_setup(groups),
     )
-    return write_atomically(path, page)
 
 
 def _setup(groups: Sequence[Group]) -> Table:

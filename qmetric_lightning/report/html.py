@@ -42,10 +42,10 @@ def write_html(
     return write_atomically(path, render_html(report, figures))
 
 
-def notebook_html(report: Report) -> str:
-    """The page in a frame, which keeps its styles and the notebook's apart."""
+def in_frame(page: str) -> str:
+    """A page in a frame, which keeps its styles and the notebook's apart."""
     return (
-        f'<iframe title="QMetric report" sandbox srcdoc="{html.escape(render_html(report))}" '
+        f'<iframe title="QMetric report" sandbox srcdoc="{html.escape(page)}" '
         'style="width: 100%; height: 44rem; border: 0; resize: vertical"></iframe>'
     )
 

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from qmetric_lightning.catalog import CATALOG
-from qmetric_lightning.report.formatting import format_number, list_names
+from qmetric_lightning.report.formatting import (
+    BLIND_BINS,
+    bins_are_blind,
+    format_number,
+    list_names,
+)
 from qmetric_lightning.report.record import Number
 from qmetric_lightning.report.tables import Cell, Estimate, Table
 
@@ -40,9 +45,15 @@ class RankedCircuit(BaseModel):
     haar_bin_counts: list[int] = []
     """The pairs in each bin of equal Haar probability."""
 
+    @property
+    def is_too_wide_for_kl(self) -> bool:
+        """Whether its equal-width divergence was measured on blind bins."""
+        return bool(self.fidelity_counts) and bins_are_blind(self.qubits, len(self.fidelity_counts))
+
     def cell(self, key: str, with_interval: bool) -> Cell:
         """A metric for a table."""
-        if with_interval and key in self.intervals:
+        is_blind = key == "expressibility_kl" and self.is_too_wide_for_kl
+        if with_interval and key in self.intervals and not is_blind:
             return Estimate(self.metrics[key], *self.intervals[key])
         return self.metrics.get(key)
 
@@ -103,6 +114,8 @@ class Ranking(BaseModel):
             )
             if tied := [c.name for c in ranked[1:] if _are_tied(ranked[0], c)]:
                 notes.append(f"Within sampling error of the first: {list_names(tied)}.")
+        if blind := [circuit.name for circuit in ranked if circuit.is_too_wide_for_kl]:
+            notes.append(f"KL is blind for {list_names(blind)}: {BLIND_BINS}.")
         if len({circuit.qubits for circuit in ranked}) > 1:
             notes.append("The widths differ, and each is set against Haar states of its own width.")
         missing: dict[tuple[str, str], list[str]] = {}

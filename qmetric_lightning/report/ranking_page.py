@@ -44,7 +44,11 @@ def _pictures(circuit: RankedCircuit) -> list[Picture]:
         ),
     ]
     if any(circuit.fisher_eigenvalues):
-        caption = "Each parameter in the shaded part adds no direction in which the state can move."
+        caption = (
+            "Each parameter in the shaded part adds no direction in which the state can move."
+            if circuit.redundant_parameters
+            else "Every parameter adds a direction in which the state can move."
+        )
         charts.append(("Quantum Fisher spectrum", caption, _draw_fisher))
     return [draw_picture(title, caption, partial(draw, circuit)) for title, caption, draw in charts]
 

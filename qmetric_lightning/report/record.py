@@ -118,6 +118,10 @@ class LayerRecord(_Record):
     """The circuit as text, with no line folded: ``str(circuit.draw("text", fold=-1))``."""
     pairwise_qmi: list[list[Number]] = []
     """(qubits, qubits), in bits: the mean over sampled inputs when last measured."""
+    qcf_gates: int | None = None
+    """The gates that QCF's noisy run had, after translation for the noise."""
+    qcf_noisy_gates: int | None = None
+    """Those of them that the noise touches."""
 
     # Gradients: before clipping, after accumulation, without loss scaling
     weight_names: list[str] = []
@@ -208,8 +212,14 @@ class Report(_Record):
         """The key under which one layer's metric is kept."""
         return f"{key}/{layer}" if len(self.layers) > 1 else key
 
+    def __str__(self) -> str:
+        """The summary that ends a run."""
+        from qmetric_lightning.report.terminal import report_text
+
+        return report_text(self)
+
     def _repr_html_(self) -> str:
         """The HTML page, for Jupyter."""
-        from qmetric_lightning.report.html import notebook_html
+        from qmetric_lightning.report.html import in_frame, render_html
 
-        return notebook_html(self)
+        return in_frame(render_html(self))

@@ -67,7 +67,7 @@ def find_report(path: str | os.PathLike[str]) -> Path:
         return file
     if not path.is_dir():
         raise FileNotFoundError(f"{path} does not exist. Give a {REPORT_NAME} or a run's folder.")
-    below = [*path.glob(f"*/{REPORT_NAME}"), *path.glob(f"*/*/{REPORT_NAME}")]
+    below = [file for depth in (1, 2, 3) for file in path.glob("*/" * depth + REPORT_NAME)]
     if below:
         newest = max(below, key=lambda candidate: candidate.stat().st_mtime).parent
         raise FileNotFoundError(

@@ -7,6 +7,7 @@ come from users, and every form keeps them text.
 import csv
 import io
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,11 @@ class Table:
         """The cells as people read them."""
         return [[format_cell(cell) for cell in row] for row in self.rows]
 
+    def __str__(self) -> str:
+        text = io.StringIO()
+        print_table(self, Console(file=text, color_system=None, force_jupyter=False))
+        return text.getvalue().rstrip()
+
 
 def format_cell(cell: Cell) -> str:
     """A cell as people read it.
@@ -73,6 +79,8 @@ def print_table(table: Table, console: Console | None = None) -> None:
         title=Text(_printable(table.title), style="bold"),
         title_justify="left",
         box=rich.box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+        pad_edge=False,
     )
     for index, heading in enumerate(table.columns):
         # Folded, because an ellipsis would cut digits off in a narrow terminal.
@@ -88,7 +96,7 @@ def print_table(table: Table, console: Console | None = None) -> None:
         console.print(Text(f"• {_printable(note)}"))
 
 
-def write_csv(table: Table, path: str | Path) -> None:
+def write_csv(table: Table, path: str | os.PathLike[str]) -> None:
     """Write the rows at full precision. A column with intervals gains a `low` and a `high` one."""
     has_intervals = [
         any(isinstance(row[index], Estimate) for row in table.rows)
@@ -111,16 +119,21 @@ def write_csv(table: Table, path: str | Path) -> None:
                 fields += [cell, None, None] if split else [cell]
         writer.writerow(map(_csv_field, fields))
     # Without the byte-order mark, Excel reads UTF-8 as a legacy code page.
-    Path(path).write_text(text.getvalue(), encoding="utf-8-sig", newline="")
+    _with_folder(path).write_text(text.getvalue(), encoding="utf-8-sig", newline="")
 
 
-def write_latex(tables: Sequence[Table], path: str | Path) -> None:
-    """Write one `table` environment for each table. They need booktabs and T1 fonts."""
+def write_latex(tables: Table | Sequence[Table], path: str | os.PathLike[str]) -> None:
+    """Write one `table` environment for each table. They need booktabs, graphicx and T1."""
     parts = [
-        "% Needs \\usepackage{booktabs} and \\usepackage[T1]{fontenc}\n",
-        *map(_latex_table, tables),
+        "% Needs \\usepackage{booktabs,graphicx} and \\usepackage[T1]{fontenc}\n",
+        *map(_latex_table, [tables] if isinstance(tables, Table) else tables),
     ]
-    Path(path).write_text("\n".join(parts), encoding="utf-8")
+    _with_folder(path).write_text("\n".join(parts), encoding="utf-8")
+
+
+def _with_folder(path: str | os.PathLike[str]) -> Path:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return Path(path)
 
 
 def _printable(text: str) -> str:
@@ -143,13 +156,15 @@ def _latex_table(table: Table) -> str:
             r"\centering",
             rf"\caption{{{_latex_text(table.title)}}}",
             r"\small",
+            # Shrunk only if it is wider than the text.
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}",
             r"\toprule",
             _latex_row(table.columns),
             r"\midrule",
             *map(_latex_row, table.text_rows()),
             r"\bottomrule",
-            r"\end{tabular}",
+            r"\end{tabular}}",
             *(rf"\par{{\footnotesize {_latex_text(note)}\par}}" for note in table.notes),
             r"\end{table}",
             "",

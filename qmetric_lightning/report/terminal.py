@@ -1,9 +1,10 @@
 """A report in the terminal."""
 
+import io
 from itertools import groupby
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -24,30 +25,42 @@ _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], " ")
 def print_report(report: Report, console: Console | None = None) -> None:
     """Print the metrics, then what was skipped, then the findings, which so stay in view."""
     console = console or Console()
-    console.print()
-    console.print(_text(f"QMetric: {title_of(report)}", "bold", console))
+    parts: list[RenderableType] = ["", _text(f"QMetric: {title_of(report)}", "bold", console)]
     if report.run:
         scores = ", ".join(f"{key} {value}" for key, value in final_scores(report).items())
-        for line in filter(None, [describe_run(report), scores]):
-            console.print(_text(line, "", console))
+        parts += [_text(line, "", console) for line in (describe_run(report), scores) if line]
     if report.metrics:
-        console.print(_metric_table(report, console))
+        parts.append(_metric_table(report, console))
     for reason, names in skipped_by_reason(report).items():
-        console.print(_text(f"Skipped {', '.join(names)}: {reason}", "dim", console))
-    for finding in report.findings:
-        print_finding(finding, console)
+        parts.append(_text(f"Skipped {', '.join(names)}: {reason}", "dim", console))
+    parts += [_finding(finding, console) for finding in report.findings]
     if report.run and not report.findings:
-        console.print("No findings.", style="green")
+        parts.append(Text("No findings.", "green"))
+    # At once, because Jupyter gives each print a block of its own.
+    console.print(Group(*parts))
+
+
+def report_text(report: Report) -> str:
+    """What `print_report` shows, as plain text."""
+    text = io.StringIO()
+    print_report(report, Console(file=text, color_system=None, force_jupyter=False))
+    return text.getvalue().strip("\n")
 
 
 def print_finding(finding: Finding, console: Console | None = None) -> None:
     """Print one finding: its severity, code and layer, and the message below."""
     console = console or Console()
+    console.print(_finding(finding, console))
+
+
+def _finding(finding: Finding, console: Console) -> Group:
     heading = f"{finding.severity}: {finding.code}"
     if finding.layer:
         heading += f" in {finding.layer}"
-    console.print(_text(heading, _SEVERITY_STYLES[finding.severity], console))
-    console.print(Padding(_text(finding.message, "", console), (0, 0, 0, 2), expand=False))
+    return Group(
+        _text(heading, _SEVERITY_STYLES[finding.severity], console),
+        Padding(_text(finding.message, "", console), (0, 0, 0, 2), expand=False),
+    )
 
 
 def _metric_table(report: Report, console: Console) -> Table:

@@ -54,6 +54,31 @@ def test_folders_of_runs_stay_apart():
     assert (runs["Hybrid (before)"], runs["Hybrid (after)"]) == ("2", "2")
 
 
+def test_one_class_with_and_without_a_circuit_is_labelled_by_that():
+    reports = [report_of(kind, seed) for kind in ("Hybrid", "Classical") for seed in (0, 1)]
+    for report in reports:
+        report.run.model = "Net"
+    save("logs", reports)
+    runs = compared("logs")["Runs"]
+    assert (runs["Net (hybrid)"], runs["Net (classical)"]) == ("2", "2")
+
+
+def test_a_place_is_named_briefly_and_never_as_one_run_of_several():
+    for folder in ("bad", "good"):
+        save(f"{folder}/lightning_logs", [report_of()])
+    assert list(compared("bad", "good")["Runs"]) == ["Hybrid (bad)", "Hybrid (good)"]
+    save("logs", [report_of(seed=seed) for seed in (0, 1, 0, 1)])
+    assert f"Hybrid ({Path('logs', 'version_2')} and 1 more)" in compared("logs")["Runs"]
+
+
+def test_labels_name_the_columns_and_the_notes(capsys):
+    save("logs", [report_of(tsi=3), report_of("Classical")])
+    assert compared("logs", "--labels", "Ours", "MLP")["TSI"] == {"Ours": "3.0", "MLP": "1.0"}
+    shown = capsys.readouterr().out
+    assert "Ours against MLP" in shown
+    assert ["MLP", "Classical"] in map(str.split, shown.splitlines())
+
+
 def test_each_hybrid_is_rated_against_the_classical_model_on_its_own_data():
     for size, tsi in ((8, 2), (32, 4)):
         data = {"data_hyperparameters": {"batch_size": size}}
@@ -80,6 +105,7 @@ def test_names_stay_text_in_every_form(capsys):
         (["absent"], "absent does not exist"),
         (["circuit"], "inspected circuit"),
         (["--csv", "logs/version_0/qmetric.json", "logs"], "is a run"),
+        (["logs", "--labels", "a", "b"], "in this order: Hybrid."),
         ([], "RUN"),
     ],
 )

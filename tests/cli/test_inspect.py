@@ -194,3 +194,24 @@ def test_a_circuits_name_stays_text(tmp_path, capsys):
     assert "<script>[red] [2J" in capsys.readouterr().out
     assert "<script>" not in (tmp_path / "r.html").read_text("utf-8")
     assert ",'=1+1 #1" in (tmp_path / "r.csv").read_text("utf-8-sig")
+
+
+def test_a_class_name_is_understood_and_blind_bins_are_named(tmp_path, capsys):
+    rows = inspect(
+        *["RealAmplitudes", "--qubits", 2, 6, "--reps", 1, "--bins", 5],
+        *["--latex", "r.tex", "--csv", "r.csv"],
+    )
+    wide, narrow = "real_amplitudes n=6 reps=1", "real_amplitudes n=2 reps=1"
+    assert set(rows) == {wide, narrow}
+    assert f"KL is blind for {wide}:" in capsys.readouterr().out
+    assert r"KL is blind for real\_amplitudes n=6" in (tmp_path / "r.tex").read_text("utf-8")
+    with open("r.csv", encoding="utf-8-sig", newline="") as file:
+        ends = {row["circuit"]: bool(row["expressibility_kl high"]) for row in csv.DictReader(file)}
+    assert ends == {wide: False, narrow: True}
+
+
+def test_a_run_is_sent_to_the_report_command(tmp_path, capsys):
+    (tmp_path / "qmetric.json").write_text("{}")
+    with pytest.raises(SystemExit, match="2"):
+        inspect("qmetric.json")
+    assert "`qmetric report`" in capsys.readouterr().err

@@ -30,3 +30,10 @@ def test_a_damaged_file_gets_one_line_and_keeps_its_page(tmp_path, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert "qmetric.json is damaged" in line
     assert (tmp_path / "qmetric.html").read_text() == "old"
+
+
+def test_a_page_stands_for_its_json(tmp_path):
+    save_report(REPORT, tmp_path)
+    (tmp_path / "qmetric.html").write_text("old")
+    main(["report", str(tmp_path / "qmetric.html")])
+    assert "0.6364" in (tmp_path / "qmetric.html").read_text("utf-8")

@@ -1,3 +1,4 @@
+import html
 from math import inf
 
 import numpy as np
@@ -130,3 +131,32 @@ def test_notes_repeats_missing_values_and_warnings():
 def test_wrong_arguments_are_named(hybrid, classical, message):
     with pytest.raises(ValueError, match=message):
         compare(hybrid, classical)
+
+
+def test_the_epochs_behind_tei_have_their_own_row():
+    hybrid = [
+        report_of(seed=n, tei=e / 707, trainable_parameters=707) for n, e in enumerate([2, 4])
+    ]
+    classical = report_of("Classical", tei=inf, trainable_parameters=719)
+    rows = compare(hybrid, classical).table().text_rows()
+    assert ["Epochs to the threshold", "3 [2, 4]", "∞"] in rows
+
+
+def test_blind_bins_get_a_note():
+    hybrid = report_of()
+    hybrid.metrics["expressibility_kl"] = 1e-12
+    assert "KL" not in notes(hybrid, report_of("Classical"))
+    hybrid.layers["quantum"].qubits = 11
+    assert "Hybrid is too wide for KL" in notes(hybrid, report_of("Classical"))
+
+
+def test_a_comparison_prints_displays_and_saves_itself(tmp_path):
+    comparison = compare(report_of(tsi=0.625), report_of("Classical"))
+    assert ["RQLSI", "0.625", "—"] in map(str.split, str(comparison).splitlines())
+    expected = {"csv": "RQLSI,0.625,", "tex": "RQLSI & 0.625 &", "html": ">0.625</td>"}
+    for suffix, row in expected.items():
+        comparison.save(tmp_path / "new" / f"table.{suffix}")
+        assert row in (tmp_path / "new" / f"table.{suffix}").read_text("utf-8")
+    assert expected["html"] in html.unescape(comparison._repr_html_())
+    with pytest.raises(ValueError, match=r"\.csv, \.tex or \.html"):
+        comparison.save(tmp_path / "table.xlsx")

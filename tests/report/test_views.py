@@ -8,10 +8,13 @@ import matplotlib
 import numpy as np
 import pytest
 from rich.console import Console
+from scipy.stats import beta
 
 from qmetric_lightning import Report
+from qmetric_lightning.analysis.expressibility import DEFAULT_BINS
 from qmetric_lightning.report.figures import draw_figures
 from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.report.formatting import bins_are_blind, metric_rows
 from qmetric_lightning.report.html import render_html, write_html
 from qmetric_lightning.report.terminal import print_report
 from tests.report.records import record
@@ -58,6 +61,49 @@ def test_the_terminal_shows_values_reasons_and_findings(report):
     for expected in ["0.6364", "Haar 0.9375", "0.93 to 0.94", "∞", "info: dead_parameters"]:
         assert expected in text
     assert f"Skipped EEE, QMI: {AWKWARD}" in text
+
+
+def test_printing_a_report_gives_its_summary(report, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert str(report) == printed(report).strip("\n")
+
+
+@pytest.mark.parametrize(
+    ("scores", "tei", "expected"),
+    [
+        ({"val_acc": [0.5, 0.6, 0.95]}, 3 / 14, "val_acc ≥ 0.9 in epoch 3"),
+        ({"val_acc": [0.99, 0.9, 0.97]}, 1 / 14, "val_acc ≥ 0.9 in epoch 1"),
+        ({"val_acc": [0.5, 0.6, 0.7]}, math.inf, "never reached val_acc ≥ 0.9"),
+        ({"energy": [2.0, 1.0, 0.5]}, 1 / 14, 'if it should fall, set mode="min"'),
+    ],
+)
+def test_tei_says_what_it_counted(scores, tei, expected):
+    report = record([0.7, 0.5, 0.3], curves=scores)
+    (report.run.score_key,) = scores
+    report.run.trainable_parameters, report.metrics = 14, {"tei": tei}
+    (row,) = metric_rows(report)
+    assert row.reference.endswith(expected)
+
+
+def test_bins_are_blind_where_haar_states_fill_the_first():
+    for qubits in range(1, 20):
+        assert bins_are_blind(qubits) == (beta.cdf(1 / DEFAULT_BINS, 1, 2**qubits - 1) > 0.99)
+    assert bins_are_blind(10_000)
+
+
+@pytest.mark.parametrize(("qubits", "is_blind"), [(8, False), (11, True)])
+def test_a_blind_divergence_says_so_and_shows_no_interval(qubits, is_blind):
+    report = record(layer={"qubits": qubits})
+    report.metrics = {"expressibility_kl": 1e-12}
+    report.intervals = {"expressibility_kl": (1e-12, 1e-12)}
+    for view in (" ".join(printed(report).split()), render_html(report, {})):
+        assert ("blind at this width" in view) == is_blind
+        assert ("1e-12 to 1e-12" in view) != is_blind
+
+
+def test_an_error_that_is_only_rounding_is_not_shown():
+    report = Report(metrics={"qce": 0.9, "qcf": 0.9}, standard_errors={"qce": 3e-5, "qcf": 3e-17})
+    assert [row.uncertainty for row in metric_rows(report)] == ["± 3e-05", ""]
 
 
 def test_the_terminal_obeys_no_escape_code_in_a_name():
