@@ -8,6 +8,8 @@ from torch import Tensor
 from qmetric_lightning import functional
 from qmetric_lightning.errors import NotMeasurableError
 
+SINGLE_QUBIT = "A single qubit has nothing to be entangled with."
+
 
 def measure_entanglement(
     states: Tensor, subsystem: Sequence[int] | None = None, other: Sequence[int] | None = None
@@ -18,7 +20,7 @@ def measure_entanglement(
     call `functional.entanglement.split_qubits`.
     """
     if states.shape[-1] == 2:
-        raise NotMeasurableError("A single qubit has nothing to be entangled with.")
+        raise NotMeasurableError(SINGLE_QUBIT)
     entropy, information = map(float, functional.eee_and_qmi(states, subsystem, other))
     if math.isnan(entropy):
         raise NotMeasurableError("The circuit's inputs or weights are missing or not finite.")

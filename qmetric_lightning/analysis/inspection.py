@@ -77,6 +77,7 @@ def inspect_circuit(
         noise: For QCF: an Aer `NoiseModel` or a backend. By default, depolarizing noise.
         draws: Random states for QCE, EEE and QMI. By default 2,000, fewer for large circuits.
         pairs: Pairs of states for expressibility. By default 5,000, fewer for large circuits.
+            0 leaves expressibility and the entangling capability out.
         trajectories: Take QCF from this many trajectories. By default, only large circuits do.
         seed: Of all draws. No global generator is used.
         memory_budget: In bytes, for each measurement.
@@ -100,7 +101,7 @@ def inspect_circuit(
     require_count(seed, "seed")
     require_count(memory_budget, "memory_budget", 1)
     for name, count in {"draws": draws, "pairs": pairs, "trajectories": trajectories}.items():
-        if count is not None:
+        if count is not None and (name, count) != ("pairs", 0):
             require_count(count, name, 3)
     evaluated = circuit if values is None else bind(circuit, values)
 
@@ -137,9 +138,10 @@ def inspect_circuit(
     del states
     with _skipping(report, "qcf"):
         _add_qcf(report, evaluated, noise, trajectories, seed, memory_budget)
-    with _skipping(report, *EXPRESSIBILITY_KEYS):
-        _require_unbound(circuit)
-        _add_expressibility(report, circuit, pairs, seed, memory_budget)
+    if pairs != 0:
+        with _skipping(report, *EXPRESSIBILITY_KEYS):
+            _require_unbound(circuit)
+            _add_expressibility(report, circuit, pairs, seed, memory_budget)
     report.findings = diagnose(report)
     return report
 
@@ -215,12 +217,9 @@ def _add_qcf(
     )
     samples = estimate.trajectories or estimate.rows
     _add_estimate(report, "qcf", estimate.value, estimate.standard_error, samples)
-    report.settings |= {
-        "qcf_draws": estimate.rows,
-        "qcf_gates": estimate.gates,
-        "qcf_noisy_gates": estimate.noisy_gates,
-        "trajectories": estimate.trajectories,
-    }
+    report.settings |= {"qcf_draws": estimate.rows, "trajectories": estimate.trajectories}
+    record = report.layers[LAYER_NAME]
+    record.qcf_gates, record.qcf_noisy_gates = estimate.gates, estimate.noisy_gates
 
 
 def _add_expressibility(

@@ -12,12 +12,11 @@ from qmetric_lightning.analysis.fisher import fisher_spectrum
 from qmetric_lightning.analysis.inspection import inspect_circuit
 from qmetric_lightning.analysis.progress_bar import progress_bar
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.report.ranking import OTHER_KEYS, RANK_KEY, RankedCircuit, Ranking
+from qmetric_lightning.report.ranking import RANK_KEY, RankedCircuit, Ranking
 from qmetric_lightning.report.storage import library_versions
 from qmetric_lightning.simulator import flatten, logical_qubits
 from qmetric_lightning.simulator.instructions import walk
 
-_FEWEST_PAIRS = 3
 _BOUND = "Its angles are all numbers. With --free-angles, each counts as a parameter."
 
 
@@ -56,15 +55,15 @@ def _measure(
 ) -> RankedCircuit:
     shared = {key: settings[key] for key in ("seed", "memory_budget")}
     # The pairs are drawn below, where their histograms are kept and their progress is shown.
-    report = inspect_circuit(circuit, pairs=_FEWEST_PAIRS, **shared)
+    report = inspect_circuit(circuit, pairs=0, **shared)
     row = RankedCircuit(
         name=name,
         qubits=len(logical_qubits(circuit)),
         parameters=circuit.num_parameters,
-        metrics=_others(report.metrics),
-        intervals=_others(report.intervals),
-        references=_others(report.references),
-        skipped=_others(report.skipped),
+        metrics=report.metrics,
+        intervals=report.intervals,
+        references=report.references,
+        skipped=report.skipped,
     )
     with suppress(NotMeasurableError):  # the reason is that of QLR
         row.depth = flatten(circuit).depth()
@@ -88,7 +87,3 @@ def _measure(
         row.fisher_eigenvalues = spectrum.eigenvalues.tolist()
         row.redundant_parameters = spectrum.redundant
     return row
-
-
-def _others(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key in OTHER_KEYS}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from qmetric_lightning import functional
-from qmetric_lightning.analysis.entanglement import measure_entanglement
+from qmetric_lightning.analysis.entanglement import SINGLE_QUBIT, measure_entanglement
 from qmetric_lightning.analysis.expressibility import (
     DEFAULT_PAIRS,
     EXPRESSIBILITY_KEYS,
@@ -54,6 +54,11 @@ class CircuitMeasure(Measure):
                     self._record_entanglement(snapshot, states)
                 few = _some_states(snapshot, _FINAL_WORK // snapshot.qubits**2, _EPOCH_FEWEST)
                 report.layers[name].pairwise_qmi = functional.pairwise_qmi(few).tolist()
+        # Fine-tuning freezes and thaws weights. After an exception, an optimizer may be toggled.
+        if (qvc := report.metrics.get(self.ledger.key("qvc", name))) is not None and not hurried:
+            with self.ledger.measuring(["qvc"], name):
+                if (final := _structure(snapshot)["qvc"]) != qvc:
+                    self.ledger.record("qvc", final, name, undefined=NOT_FINITE)
         # Noise is too slow for every epoch, and what it costs hardly depends on the weights.
         measured = report.epochs.get(self.ledger.key("qcf", name))
         if measured and measured[-1] < snapshot.epoch and not hurried:
@@ -71,8 +76,7 @@ class CircuitMeasure(Measure):
 
     def _record_entanglement(self, snapshot: Snapshot, states: Tensor) -> None:
         if snapshot.qubits == 1:
-            reason = "A single qubit has nothing to be entangled with."
-            self.ledger.skip(_ENTANGLEMENT_KEYS, reason, snapshot.layer.name)
+            self.ledger.skip(_ENTANGLEMENT_KEYS, SINGLE_QUBIT, snapshot.layer.name)
             return
         for key, value in measure_entanglement(states, self.settings.subsystem).items():
             self.ledger.record(key, value, snapshot.layer.name, undefined=NOT_FINITE)
@@ -81,7 +85,7 @@ class CircuitMeasure(Measure):
         name, circuit = snapshot.layer.name, snapshot.circuit.circuit
         record = self.ledger.report.layers[name]
         record.qubits = snapshot.qubits
-        for key, value in measure_structure(circuit, len(snapshot.circuit.weight_params)).items():
+        for key, value in _structure(snapshot).items():
             self.ledger.record(key, value, name, undefined="The circuit has no gates.")
         with self.ledger.measuring([], name):
             if (flat := flatten(circuit)).size() <= _MOST_DRAWN_GATES:
@@ -130,9 +134,16 @@ class CircuitMeasure(Measure):
             memory_budget=settings.memory_budget,
         )
         self.ledger.record("qcf", qcf.value, snapshot.layer.name, undefined=NOT_FINITE)
+        record = self.ledger.report.layers[snapshot.layer.name]
+        record.qcf_gates, record.qcf_noisy_gates = qcf.gates, qcf.noisy_gates
         if qcf.standard_error is not None:
             key = self.ledger.key("qcf", snapshot.layer.name)
             self.ledger.report.standard_errors[key] = qcf.standard_error
+
+
+def _structure(snapshot: Snapshot) -> dict[str, float]:
+    trainable = sum(p.numel() for p in snapshot.layer.parameters() if p.requires_grad)
+    return measure_structure(snapshot.circuit.circuit, trainable)
 
 
 def _some_states(snapshot: Snapshot, work: int, fewest: int) -> Tensor:

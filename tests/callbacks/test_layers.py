@@ -232,6 +232,8 @@ def test_a_noisy_primitive_and_the_users_noise_model():
     assert_matches(report, model.quantum, VAL_INPUTS)
     # Three gates each mix the whole register.
     assert report.metrics["qcf"] == pytest.approx(0.7**3 + (1 - 0.7**3) / 4)
+    layer = report.layers["quantum"]
+    assert layer.qcf_noisy_gates == 3 < layer.qcf_gates
     assert {"output_mismatch", "noise_sensitive"} <= set(codes(report))
 
 
@@ -247,6 +249,21 @@ def test_a_layer_that_does_not_compute_its_circuit_is_found_out(validates):
     model = runs.Classifier(TorchConnector(qnn), outputs=4)
     options = {"max_epochs": 1, "limit_train_batches": 1, "limit_val_batches": int(validates)}
     assert "output_mismatch" in codes(fit(model, FeatureSpaceMonitor(), **options))
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_a_subclass_is_not_measured_on_inputs_that_its_circuit_never_gets(factor):
+    class Scaling(TorchConnector):
+        def forward(self, inputs):
+            return super().forward(factor * inputs)
+
+    model = runs.Classifier(Scaling(runs.network()))
+    report = fit(model, max_epochs=1, limit_train_batches=1)
+    if factor == 1:
+        assert_matches(report, model.quantum, VAL_INPUTS)
+    else:
+        assert set(report.metrics) == {"qgn", "bpi", "tei"}
+        assert "Scaling.forward" in report.skipped["edqfs"]
 
 
 @pytest.mark.parametrize("kind", [EstimatorQNN, SamplerQNN])
@@ -402,7 +419,17 @@ def test_frozen_weights_still_have_their_circuit_measured():
     model = runs.Classifier(runs.connector().requires_grad_(False))
     report = fit(model)
     assert set(report.skipped) == {"qgn", "bpi"}
+    assert report.metrics["qvc"] == 0
     assert "not_trained" not in codes(report)
+
+
+def test_qvc_follows_weights_that_thaw():
+    class Thawing(runs.Classifier):
+        def on_train_epoch_start(self):
+            self.quantum.requires_grad_(self.current_epoch > 0)
+
+    depth = runs.network().circuit.depth()
+    assert fit(Thawing(), CircuitMonitor()).history["qvc"] == [0, 4 / (2 * depth)]
 
 
 @pytest.mark.parametrize(("value", "reason"), [(0.5, "same for every input"), (math.nan, "finite")])
