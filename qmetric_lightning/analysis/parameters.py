@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from qiskit import QuantumCircuit
-from qiskit.circuit import Parameter
+from qiskit.circuit import Parameter, ParameterVector
 from qiskit.exceptions import QiskitError
 
-ParameterValues: TypeAlias = Mapping[Parameter | str, float] | Iterable[float]
+ParameterValues: TypeAlias = Mapping[Parameter | ParameterVector | str, Any] | Iterable[float]
 
 # Qiskit's feature maps call their parameters x[0], x[1], ...; people also write x0 or input_1.
 _INPUT_NAME = re.compile(r"(x|in|inputs?|features?|data)(?![^\W\d_]).*", re.IGNORECASE)
@@ -67,7 +67,11 @@ def bind(circuit: QuantumCircuit, values: ParameterValues) -> QuantumCircuit:
     """A copy with numbers for some parameters (a mapping) or for all, in their order."""
     try:
         if isinstance(values, Mapping):
-            numbers = {parameter: float(value) for parameter, value in values.items()}
+            numbers = {}
+            for key, value in values.items():
+                is_vector = isinstance(key, ParameterVector)
+                pairs = zip(key, value, strict=True) if is_vector else [(key, value)]
+                numbers |= {parameter: float(number) for parameter, number in pairs}
         else:
             numbers = dict(zip(circuit.parameters, map(float, values), strict=True))
         if not all(map(math.isfinite, numbers.values())):

@@ -60,6 +60,15 @@ def test_values_fix_the_state_and_leave_the_other_metrics(case_study, point):
     assert {key: report.metrics[key] for key in expected} == pytest.approx(expected)
 
 
+def test_values_may_be_given_by_vector_and_no_pairs_leave_expressibility_out(case_study):
+    circuit = case_study[0]
+    inputs, weights = circuit.parameters[0].vector, circuit.parameters[-1].vector
+    values = {inputs: [0.1, 0.2, 0.3], weights: torch.arange(1, 13).double() / 10}
+    report = inspect_circuit(circuit, values=values, draws=3, pairs=0)
+    assert report.metrics["qcf"] == pytest.approx(0.8951276819)
+    assert {*report.metrics, *report.skipped} == {"qce", "qcf", "qlr", "qvc", "eee", "qmi"}
+
+
 def test_a_circuit_transpiled_for_127_qubits_is_measured_in_full(case_study, point):
     routed = transpile(
         case_study[0],
