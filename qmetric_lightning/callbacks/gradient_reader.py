@@ -1,11 +1,13 @@
 """Reads the gradient that each optimizer step consumes: accumulated, unscaled, not yet clipped."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from qmetric_lightning.errors import NotMeasurableError
 
@@ -31,15 +33,23 @@ class GradientReader:
         self._consumed_scale: Tensor | None = None
         self._last_step = -1
         self._readings: list[Reading] = []
+        self._manual = not trainer.lightning_module.automatic_optimization
+        self._hooks: dict[int, RemovableHandle] = {}
 
     def after_backward(self) -> None:
         # With accumulation only the last copy of a window is used, and DDP has averaged that one.
-        self._latest = {
+        # A toggled optimizer's parameters keep theirs through another's backward pass.
+        self._latest |= {
             index: _flat_copy(gradient)
             for index, parameter in enumerate(self._parameters)
             if (gradient := parameter.grad) is not None and parameter.requires_grad
         }
         self._latest_scale = self._scale()
+        if self._manual:
+            # A plain `loss.backward()` calls no hook of Lightning's, and would leave a stale copy.
+            for index in self._latest.keys() - self._hooks.keys():
+                register = self._parameters[index].register_post_accumulate_grad_hook
+                self._hooks[index] = register(partial(self._forget, index))
 
     def before_step(self, optimizer: Optimizer) -> None:
         taken = {
@@ -65,6 +75,13 @@ class GradientReader:
         self._close_step()
         readings, self._readings = self._readings, []
         return readings
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+
+    def _forget(self, index: int, parameter: Tensor) -> None:
+        self._latest.pop(index, None)
 
     def _close_step(self) -> None:
         if not self._consumed:

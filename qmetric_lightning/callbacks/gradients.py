@@ -103,6 +103,10 @@ class GradientProbe(Probe):
             self.ledger.default(self.keys, self._why_unmeasured(members), name or None)
         self.ledger.default(self.keys, NO_QUANTUM_LAYER)
 
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
+
     def state_dict(self) -> dict[str, Any]:
         return {"totals": {name: asdict(totals) for name, totals in self._totals.items()}}
 

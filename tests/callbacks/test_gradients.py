@@ -1,6 +1,7 @@
 """QGN and BPI against gradients that are known from the data alone."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -163,6 +164,33 @@ def test_two_optimizers_record_when_the_owner_steps():
     report = fit(Manual())
     assert_steps(report, batch_means())
     assert report.run.steps == 12
+
+
+def test_toggled_optimizers_that_step_after_both_backward_passes():
+    class Toggled(Manual):
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                with self.toggled_optimizer(optimizer):
+                    optimizer.zero_grad()
+                    self.manual_backward(Model.training_step(self, batch, batch_idx))
+            for optimizer in self.optimizers():
+                optimizer.step()
+            pickle.dumps(self.quantum)
+
+    assert_steps(fit(Toggled()), batch_means())
+
+
+def test_a_gradient_that_a_plain_backward_changed_is_not_given_from_the_stale_copy():
+    class Mixed(Manual):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.quantum(batch[0]).mean())
+            self.quantum.weight.square().sum().backward()
+            self.optimizers()[0].step()
+
+    report = fit(Mixed())
+    assert report.metrics == {}
+    assert "manual_backward" in report.skipped["qgn"]
 
 
 def test_layers_on_different_optimizers_make_one_step_together():
