@@ -20,12 +20,16 @@ _WAITING_VALUES = 2**20
 
 
 class Capture:
-    """A sample of one layer's calls between `start` and `take`."""
+    """A sample of one layer's calls within the batches between `start` and `take`.
+
+    Between batches a hook may call the layer on anything, such as the grid of a plot.
+    """
 
     def __init__(self, layer: QuantumLayer, count: int, seed: int, rank: int, ranks: int) -> None:
         self._layer = layer
         self._count, self._seed = count, seed
         self._rank, self._ranks = rank, ranks
+        self._in_batch = False
         self.reset()
 
     def reset(self) -> None:
@@ -49,11 +53,14 @@ class Capture:
     def stop(self) -> None:
         unlisten(self._layer.module, self._note_call)
 
+    def start_batch(self) -> None:
+        self._in_batch = True
+
     def end_batch(self, batch: Any) -> None:
         """Pair the batch's targets with its rows, if it made one call with a row for each."""
         if self._calls_in_batch == 1 and self._inputs:
             self._targets[-1] = batch_targets(batch, len(self._inputs[-1]))
-        self._calls_in_batch = 0
+        self._calls_in_batch, self._in_batch = 0, False
 
     def take(self) -> Sample | str | None:
         """The sample so far, on the CPU; or why there is none; or None if there was no call."""
@@ -71,7 +78,7 @@ class Capture:
         return sample
 
     def _note_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
-        if self._failure is not None:
+        if self._failure is not None or not self._in_batch:
             return
         try:
             inputs = self._layer.rows(args, kwargs)

@@ -50,6 +50,10 @@ class LayerProbe(Probe):
         for capture in self._training.values():
             capture.reset()
 
+    def start_batch(self) -> None:
+        for capture in self._training.values():
+            capture.start_batch()
+
     def end_batch(self, outputs: Any, batch: Any, step: int) -> None:
         for capture in self._training.values():
             capture.end_batch(batch)
@@ -61,6 +65,10 @@ class LayerProbe(Probe):
         for capture in self._validation.values():
             capture.reset()
             capture.start()
+
+    def start_validation_batch(self) -> None:
+        for capture in self._validation.values():
+            capture.start_batch()
 
     def end_validation_batch(self, batch: Any, loader: int) -> None:
         for capture in self._validation.values():
@@ -118,7 +126,7 @@ class LayerProbe(Probe):
                     measure.at_end(snapshot, hurried=hurried)
             snapshot.release()
         for name in self._programs:
-            self.ledger.default(self.keys, f"Layer {name!r} was not seen to be called.", name)
+            self.ledger.default(self.keys, f"Layer {name!r} was not called in any step.", name)
         self.ledger.average_layers(self.keys)
         self.ledger.epoch = final_epoch
         self.ledger.default(self.keys, NO_QUANTUM_LAYER)

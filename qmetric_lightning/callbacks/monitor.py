@@ -119,6 +119,17 @@ class Monitor(Callback):
         if self._session:
             self._session.tell("start_validation")
 
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._session:
+            self._session.tell("start_validation_batch")
+
     def on_validation_batch_end(
         self,
         trainer: Trainer,
@@ -145,6 +156,7 @@ class Monitor(Callback):
             self._progressed(self._session)
 
     on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end

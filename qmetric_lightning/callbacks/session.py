@@ -76,6 +76,7 @@ class Session:
                 self.gather(Moment.EPOCH_END, log=True)
             self.ledger.epoch, self._run.epochs = epoch, epoch - 1
             self.tell("start_epoch")
+        self.tell("start_batch")
         self.step = self._next_step()
 
     def end_batch(self, outputs: Any, batch: Any) -> None:

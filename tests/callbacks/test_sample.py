@@ -16,6 +16,7 @@ def sample(rows, batch_size, count, seed, processes):
         layer = QuantumLayer("layer", nn.ReLU())
         capture = Capture(layer, count, seed, rank, processes)
         capture.start()
+        capture.start_batch()
         for batch in rows[rank::processes].split(batch_size):
             layer.module(batch)
             capture.end_batch((batch, 2 * batch))
