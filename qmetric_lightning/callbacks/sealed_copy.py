@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.declared_layer import DeclaredLayer
 
 _WAYS_OUT = {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item, Tensor.__float__}
 _REMEDY = "Give it a method quantum_circuit() that returns a LayerCircuit."
@@ -26,15 +27,17 @@ class _StayInTorch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def sealed_copy(module: nn.Module, name: str) -> Callable[[Tensor], Tensor]:
-    """A function of rows (rows, n_in) that evaluates a copy of `module` as it is now."""
+def sealed_copy(layer: DeclaredLayer) -> Callable[[Tensor], Tensor]:
+    """A function of rows (rows, n_in) that evaluates a copy of the module as it is now."""
 
     def refuse(error: Exception) -> NotMeasurableError:
-        return NotMeasurableError(f"Layer {name!r} cannot be run on the side ({error}). {_REMEDY}")
+        return NotMeasurableError(
+            f"Layer {layer.name!r} cannot be run on the side ({error}). {_REMEDY}"
+        )
 
     try:
         with isolate_rng():
-            twin = copy.deepcopy(module).eval()
+            twin = copy.deepcopy(layer.module).eval()
     except Exception as error:
         raise refuse(error) from error
     like = next((p for p in twin.parameters() if p.is_floating_point()), torch.zeros(()))
@@ -42,8 +45,7 @@ def sealed_copy(module: nn.Module, name: str) -> Callable[[Tensor], Tensor]:
     def evaluate(rows: Tensor) -> Tensor:
         try:
             with isolate_rng(), _StayInTorch():
-                # Not `twin(...)`, which would run the user's hooks.
-                return twin.forward(rows.to(like)).reshape(len(rows), -1).cpu()
+                return layer.replay(twin, rows.to(like)).cpu()
         except Exception as error:
             raise refuse(error) from error
 

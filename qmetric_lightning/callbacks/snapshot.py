@@ -12,7 +12,8 @@ from qmetric_lightning.callbacks.sealed_copy import sealed_copy
 from qmetric_lightning.callbacks.settings import Settings
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit import LayerCircuit
-from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
+from qmetric_lightning.layers.declared_layer import DeclaredLayer
+from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator import compile_states, logical_qubits
 
@@ -24,6 +25,8 @@ _BYTES_PER_AMPLITUDE = 48
 _FEWEST_STATES = 16
 # From this width on simulating is the main cost, and single precision halves it.
 _SINGLE_PRECISION_QUBITS = 8
+# Its rounding would pass for sensitivity to a smaller perturbation than this.
+_SINGLE_PRECISION_EPSILON = 1e-3
 
 
 class Programs:
@@ -31,7 +34,7 @@ class Programs:
 
     def __init__(self, layer: QuantumLayer, memory_budget: int) -> None:
         self.layer = layer
-        self.is_opaque = type(layer) is QuantumLayer and not offers_circuit(layer.module)
+        self.is_opaque = isinstance(layer, DeclaredLayer)
         """Whether the layer was declared by name and shows no circuit."""
         self._memory_budget = memory_budget
         self._results: dict[str, Any] = {}
@@ -97,7 +100,11 @@ class Snapshot:
         try:
             if not self.circuit.input_params:
                 inputs = inputs[:1, :0]
-            if self.qubits >= _SINGLE_PRECISION_QUBITS and self.weights.dtype != torch.float64:
+            if (
+                self.qubits >= _SINGLE_PRECISION_QUBITS
+                and self._settings.epsilon >= _SINGLE_PRECISION_EPSILON
+                and self.weights.dtype != torch.float64
+            ):
                 precision = torch.float32
         except NotMeasurableError:
             pass
@@ -137,8 +144,8 @@ class Snapshot:
     @cached_property
     def function(self) -> Callable[[Tensor], Tensor]:
         """The layer's exact outputs as a function of rows, at this moment's weights."""
-        if self.programs.is_opaque:
-            return sealed_copy(self.layer.module, self.layer.name)
+        if isinstance(self.layer, DeclaredLayer):
+            return sealed_copy(self.layer)
         program, weights = self.programs.outputs(self.circuit), self.weights.to(self.inputs.dtype)
         return lambda rows: program(rows, weights).reshape(len(rows), -1)
 

@@ -6,6 +6,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 from torch import nn
 
 from qmetric_lightning.layers.connector_layer import ConnectorLayer
+from qmetric_lightning.layers.declared_layer import DeclaredLayer
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
 from qmetric_lightning.layers.pennylane_layer import PennyLaneLayer, is_torch_layer
 
@@ -27,7 +28,7 @@ def find_quantum_layers(
     layers: dict[int, QuantumLayer] = {}
     for name, found in _search(module, "") if names is None else _look_up(module, names):
         if id(found) not in layers:
-            adapter = _adapter(found) or QuantumLayer
+            adapter = _adapter(found) or DeclaredLayer
             layers[id(found)] = adapter(name or type(found).__name__, found)
     return list(layers.values())
 

@@ -16,8 +16,8 @@ class QuantumLayer:
     """A quantum module of a model.
 
     Used as it is, this class stands for a module that has a method
-    ``quantum_circuit() -> LayerCircuit`` or that the user declared by name. Its parameters,
-    flattened in order, are the circuit's weights. A subclass adapts each framework.
+    ``quantum_circuit() -> LayerCircuit``. Its parameters, flattened in order, are the circuit's
+    weights. A subclass adapts each framework.
     """
 
     def __init__(self, name: str, module: nn.Module) -> None:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import Callback, WeightAveraging
 from qiskit import QuantumCircuit, transpile
 from qiskit.circuit import ParameterVector
 from qiskit.circuit.library import real_amplitudes
@@ -118,6 +118,20 @@ def test_direct_forward_calls_dict_batches_and_later_changes_in_place():
     assert_matches(report, model.quantum, VAL_INPUTS)
     assert report.layers["quantum"].projection_labels == VAL_TARGETS.tolist()
     assert "output_mismatch" not in codes(report)
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_calls_between_batches_stay_out_of_the_sample(validates):
+    class Plotting(Callback):
+        def plot(self, trainer, model, *args):
+            model(50 * runs.data(20, seed=2)[0])
+
+        on_train_batch_start = on_train_epoch_end = plot
+        on_validation_epoch_start = on_validation_epoch_end = plot
+
+    model, monitor = runs.Classifier(), runs.quiet()
+    runs.trainer(Plotting(), monitor, limit_val_batches=3 * validates).fit(model, *runs.loaders())
+    assert_matches(monitor.report, model.quantum, VAL_INPUTS if validates else runs.data()[0])
 
 
 def test_one_layer_called_on_many_patches():
@@ -322,6 +336,48 @@ def test_a_module_declared_by_name_gets_the_output_metrics_and_is_left_alone():
     expected["qos"] = matrix.square().sum().item() / 2
     assert runs.only(report.metrics, expected) == pytest.approx(expected, rel=1e-3)
     assert "quantum_circuit()" in report.skipped["eee"]
+
+
+class Mixing(nn.Linear):
+    """Linear in all of a sample's values, whatever its shape."""
+
+    def forward(self, inputs, factor=1):
+        return super().forward(factor * inputs.flatten(min(inputs.ndim - 1, 1)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layer, inputs: layer(inputs.view(-1, 2, 2)),
+        lambda layer, inputs: torch.stack([layer(row) for row in inputs]),
+        lambda layer, inputs: layer(inputs, factor=5),
+    ],
+    ids=["images", "rows", "argument"],
+)
+def test_a_declared_module_is_measured_as_it_is_called(call):
+    class Model(runs.Classifier):
+        def forward(self, inputs):
+            return self.head(call(self.quantum, inputs)).squeeze(-1)
+
+    layer = Mixing(4, 3)
+    monitor = FeatureSpaceMonitor(layers=["quantum"])
+    report = fit(Model(layer, outputs=3), monitor, runs.loaders(4), max_epochs=1)
+    with torch.no_grad():
+        features = call(layer, runs.data(12, 4, seed=1)[0])
+        matrix = call(layer, torch.eye(4)) - call(layer, torch.zeros(4, 4))
+    expected = runs.reference_features(features.double().numpy(), 4)
+    if "more arguments" not in report.skipped.get("qos", ""):
+        expected["qos"] = matrix.square().sum().item() / 4
+    assert report.metrics == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_tiny_epsilon_is_not_lost_in_a_wide_layers_rounding():
+    model, values = runs.Classifier(runs.connector(8)), []
+    for epsilon in (1e-5, 1e-8):
+        monitor = FeatureSpaceMonitor(epsilon=epsilon)
+        runs.trainer(monitor).test(model, runs.loader(4, 8))
+        values.append(monitor.report.metrics["qos"])
+    assert values[1] == pytest.approx(values[0], rel=1e-2)
 
 
 def test_a_declared_module_is_never_run_as_far_as_its_primitive():
