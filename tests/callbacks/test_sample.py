@@ -16,8 +16,8 @@ def sample(rows, batch_size, count, seed, processes):
         layer = QuantumLayer("layer", nn.ReLU())
         capture = Capture(layer, count, seed, rank, processes)
         capture.start()
-        capture.start_batch()
         for batch in rows[rank::processes].split(batch_size):
+            capture.start_batch()
             layer.module(batch)
             capture.end_batch((batch, 2 * batch))
         parts.append(capture.take())
