@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -52,12 +53,11 @@ def hyperparameters(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _plain_items(values: Any) -> dict[str, Any]:
     items = {}
-    for key, value in values.items() if isinstance(values, Mapping) else ():
+    for key in values if isinstance(values, Mapping) else ():
         if isinstance(key, str) and not key.startswith("_"):
-            try:
-                items[key] = _plain(value)
-            except TypeError:
-                continue  # a circuit, a module or a tensor
+            # A circuit or a tensor is no plain value, and a lazy config may raise anything.
+            with suppress(Exception):
+                items[key] = _plain(values[key])
     return items
 
 

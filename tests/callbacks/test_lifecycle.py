@@ -1,6 +1,8 @@
 """Where a run begins and ends, and what other callbacks see of it."""
 
+import os
 import signal
+from collections import UserDict
 
 import pytest
 import pytorch_lightning
@@ -192,6 +194,18 @@ def test_hyperparameters_that_are_not_plain_are_left_out():
     monitor = GradientMonitor()
     runs.trainer(monitor).fit(WithCircuit(real_amplitudes(2), (1, 2), 0.5), *runs.loaders())
     assert monitor.report.run.hyperparameters == {"sizes": [1, 2], "rate": 0.5}
+
+
+class Config(UserDict):
+    def __getitem__(self, key):
+        return os.environ[self.data[key]]
+
+
+def test_a_config_value_that_cannot_be_resolved_does_not_end_the_run():
+    model, monitor = runs.Classifier(), GradientMonitor()
+    model.hparams["config"] = Config(folder="NO_SUCH_VARIABLE")
+    runs.trainer(monitor, max_epochs=1).fit(model, runs.loader())
+    assert monitor.report.run.hyperparameters == {"config": {}}
 
 
 def test_layers_that_are_built_late():
