@@ -28,6 +28,8 @@ def as_tensor(values: Values, name: str) -> Tensor:
                 f"{name} must be numbers in a tensor, an array or lists of equal length; "
                 f"got {type(values).__name__} ({error})"
             ) from error
+    if values.is_sparse:  # as a SamplerQNN may return
+        values = values.to_dense()
     return values.detach().cpu() if values.is_mps else values.detach()
 
 

@@ -167,3 +167,7 @@ def test_any_container_device_or_autocast_gives_one_value_and_leaves_the_input(m
     assert [float(result) for result in results] == pytest.approx([float(metric(tensor))] * 4)
     assert tensor.tolist() == counts.tolist()
     assert results[-1].device.type == device
+
+
+def test_sparse_features_give_what_dense_ones_give():
+    assert F.qlad(torch.eye(2).to_sparse()) == 0.25
