@@ -64,9 +64,10 @@ class Ledger:
     ) -> None:
         """The metrics have no value now. With `say`, the user is told without waiting."""
         keys = [self.key(metric, layer) for metric in metrics]
+        report = self.report
         for key in keys:
-            self.report.skipped[key] = reason
-            for values in (self.report.metrics, self.report.intervals, self.changed):
+            report.skipped[key] = reason
+            for values in (report.metrics, report.intervals, report.standard_errors, self.changed):
                 values.pop(key, None)
             self._drop_epoch(key)
         unsaid = [key for key in keys or [reason] if key not in self._said]
