@@ -7,6 +7,9 @@ from qmetric_lightning.errors import MemoryBudgetError
 DEFAULT_MEMORY_BUDGET = 2 * 2**30
 """Bytes that one measurement or simulation may hold at a time."""
 
+BYTES_PER_AMPLITUDE = 48
+"""A complex128 amplitude, and the two working copies that the metrics make of it."""
+
 
 def require_memory(needed: int, budget: int, work: str) -> None:
     """Refuse `work` if its `needed` bytes exceed `budget`."""

@@ -1,7 +1,6 @@
 """The measurements on a layer that only the findings need."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,12 +8,10 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.circuit import LayerCircuit, Outcomes, OutputNoise
+from qmetric_lightning.layers.circuit import LayerCircuit, Outcomes, OutputNoise, Outputs
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.report.record import Evidence
 from qmetric_lightning.simulator import compile_angles
-
-Program = Callable[[Tensor | None, Tensor | None], Tensor]
 
 # One backward pass with random signs estimates every weight's squared derivative at once. Four
 # such probes of a few rows give the order of magnitude, which is all that the rules use.
@@ -40,7 +37,7 @@ def collect_evidence(
     circuit: LayerCircuit | None = None,
     noise: OutputNoise | None = None,
     *,
-    program: Program | None = None,
+    program: Outputs | None = None,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> Evidence:
@@ -124,7 +121,7 @@ def _widest_span(turns: Tensor) -> float:
 
 def _output_fields(
     circuit: LayerCircuit,
-    program: Program,
+    program: Outputs,
     noise: OutputNoise,
     inputs: Tensor,
     real: Tensor | None,
@@ -173,7 +170,7 @@ def _size_and_shot_deviation(circuit: LayerCircuit, exact: Tensor) -> tuple[Tens
 
 def _weight_fields(
     circuit: LayerCircuit,
-    program: Program,
+    program: Outputs,
     inputs: Tensor,
     weights: Tensor,
     size: Tensor,
@@ -205,7 +202,7 @@ def _weight_fields(
 
 
 def _squared_derivatives(
-    program: Program, rows: Tensor, weights: Tensor, size: Tensor, generator: torch.Generator
+    program: Outputs, rows: Tensor, weights: Tensor, size: Tensor, generator: torch.Generator
 ) -> Tensor:
     """An unbiased estimate of each weight's squared derivative, summed over a row's outputs."""
     weights = weights.clone().requires_grad_()

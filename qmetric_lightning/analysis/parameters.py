@@ -65,9 +65,9 @@ def assign_roles(
 
 def bind(circuit: QuantumCircuit, values: ParameterValues) -> QuantumCircuit:
     """A copy with numbers for some parameters (a mapping) or for all, in their order."""
+    numbers: dict[Any, float] = {}
     try:
         if isinstance(values, Mapping):
-            numbers = {}
             for key, value in values.items():
                 is_vector = isinstance(key, ParameterVector)
                 pairs = zip(key, value, strict=True) if is_vector else [(key, value)]

@@ -11,7 +11,7 @@ from qmetric_lightning.errors import NotMeasurableError, UnsupportedCircuitError
 from qmetric_lightning.functional import haar_qce
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.functional.fidelity import overlap_sums, qce_from_overlaps
-from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
+from qmetric_lightning.memory import BYTES_PER_AMPLITUDE, DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator import compile_states, flatten, logical_qubits
 
 _MOST_DRAWS = 2000
@@ -20,8 +20,6 @@ _FEWEST_DRAWS = 8
 # their overlaps are small.
 _OVERLAP_WORK = 2**29  # draws² × amplitudes
 _SIMULATION_WORK = 2**28  # draws × amplitudes × gates
-# A complex128 amplitude, and the two working copies that the metrics make of it.
-_BYTES_PER_AMPLITUDE = 48
 
 
 @dataclass(frozen=True)
@@ -83,13 +81,13 @@ def random_states(
             _MOST_DRAWS,
             math.isqrt(_OVERLAP_WORK // size),
             _SIMULATION_WORK // simulation_work(circuit),
-            memory_budget // (size * _BYTES_PER_AMPLITUDE),
+            memory_budget // (size * BYTES_PER_AMPLITUDE),
         )
         draws = max(affordable, _FEWEST_DRAWS)
     else:
         require_count(draws, "draws", 3)
     require_memory(
-        draws * size * _BYTES_PER_AMPLITUDE,
+        draws * size * BYTES_PER_AMPLITUDE,
         memory_budget,
         f"Measuring {draws} state(s) of {n_qubits} qubits",
     )

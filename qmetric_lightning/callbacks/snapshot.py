@@ -11,16 +11,12 @@ from qmetric_lightning.callbacks.sample import Call, Sample, choose
 from qmetric_lightning.callbacks.sealed_copy import sealed_copy
 from qmetric_lightning.callbacks.settings import Settings
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.circuit import LayerCircuit
+from qmetric_lightning.layers.circuit import LayerCircuit, Outputs
 from qmetric_lightning.layers.declared_layer import DeclaredLayer
 from qmetric_lightning.layers.layer import QuantumLayer
-from qmetric_lightning.memory import require_memory
+from qmetric_lightning.memory import BYTES_PER_AMPLITUDE, require_memory
 from qmetric_lightning.simulator import compile_states, logical_qubits
 
-Program = Callable[[Tensor | None, Tensor | None], Tensor]
-
-# A complex128 amplitude, and the two working copies that the metrics make of it.
-_BYTES_PER_AMPLITUDE = 48
 # Fewer rows than this would cap EDQFS and FMCR by their number.
 _FEWEST_STATES = 16
 # From this width on simulating is the main cost, and single precision halves it.
@@ -42,12 +38,12 @@ class Programs:
     def qubits(self, circuit: LayerCircuit) -> int:
         return self._once("qubits", lambda: len(logical_qubits(circuit.circuit)))
 
-    def states(self, circuit: LayerCircuit) -> Program:
+    def states(self, circuit: LayerCircuit) -> Outputs:
         parts = circuit.circuit, circuit.input_params, circuit.weight_params
         budget = self._memory_budget
         return self._once("states", lambda: compile_states(*parts, memory_budget=budget))
 
-    def outputs(self, circuit: LayerCircuit) -> Program:
+    def outputs(self, circuit: LayerCircuit) -> Outputs:
         return self._once("outputs", lambda: circuit.compile_outputs(self._memory_budget))
 
     def _once(self, name: str, make: Callable[[], Any]) -> Any:
@@ -119,14 +115,14 @@ class Snapshot:
 
     def require_states_fit(self) -> None:
         """Refuse a circuit that is too wide, in the same words for every metric."""
-        needed = min(len(self.inputs), _FEWEST_STATES) * _BYTES_PER_AMPLITUDE * 2**self.qubits
+        needed = min(len(self.inputs), _FEWEST_STATES) * BYTES_PER_AMPLITUDE * 2**self.qubits
         require_memory(needed, self._settings.memory_budget, f"Simulating {self.qubits} qubits")
 
     @cached_property
     def state_rows(self) -> Tensor | slice:
         """The rows whose states fit the memory budget."""
         self.require_states_fit()
-        return self.subset(self._settings.memory_budget // (_BYTES_PER_AMPLITUDE * 2**self.qubits))
+        return self.subset(self._settings.memory_budget // (BYTES_PER_AMPLITUDE * 2**self.qubits))
 
     @cached_property
     def states(self) -> Tensor:

@@ -13,6 +13,9 @@ from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator import Program, compile_expectations, compile_probabilities
 
+Outputs = Callable[[Tensor | None, Tensor | None], Tensor]
+"""Maps inputs `(rows, inputs)` and flat weights to a value for each row."""
+
 
 @dataclass(frozen=True)
 class Outcomes:
@@ -53,9 +56,7 @@ class LayerCircuit:
     weight_params: Sequence[Parameter]
     readout: Sequence[SparsePauliOp] | Outcomes
 
-    def compile_outputs(
-        self, memory_budget: int = DEFAULT_MEMORY_BUDGET
-    ) -> Callable[[Tensor | None, Tensor | None], Tensor]:
+    def compile_outputs(self, memory_budget: int = DEFAULT_MEMORY_BUDGET) -> Outputs:
         """The exact outputs, `(rows, *shape)`, of inputs `(rows, inputs)` and flat weights."""
         circuit = self.circuit, self.input_params, self.weight_params
         if not isinstance(self.readout, Outcomes):
