@@ -61,7 +61,8 @@ class Program:
         real = torch.float64 if torch.float64 in (inputs.dtype, weights.dtype) else torch.float32
         dtype, rows = real.to_complex() if self._is_complex else real, inputs.shape[0]
         if rows == 0:
-            return inputs.new_zeros(0, self.width, dtype=dtype)
+            # Joined to the graph, so that a backward pass gives the weights a gradient of zero.
+            return (inputs.sum(1, keepdim=True) + weights.sum()).to(dtype).repeat(1, self.width)
         needed = rows * self.width * dtype.itemsize
         require_memory(needed, self._memory_budget, f"A result of {rows} × {self.width} values")
         total = self._parts[0](inputs, weights, real)

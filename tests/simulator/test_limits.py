@@ -81,7 +81,9 @@ def test_wrong_arguments_are_named(case_study):
 def test_empty_batches_and_rows_that_are_not_finite(case_study):
     program = compile_expectations(*case_study, observables=[SparsePauliOp("ZZZ")])
     x, w = random_values(0, 3, *case_study[1:])
-    assert program(x[:0], w).shape == (0, 1)
+    nothing = program(x[:0], w.requires_grad_())
+    assert nothing.shape == (0, 1)
+    assert not torch.autograd.grad(nothing.sum(), w)[0].any()
     x[0, 0], x[2, 1] = torch.nan, torch.inf
     assert program(x, w).isnan().flatten().tolist() == [True, False, True]
 
