@@ -21,4 +21,5 @@ def measure_on_rank(rank, store):
                         metric.update(*arguments)
                 expected = float(case.reference(case.data.repeat(rounds, 1)))
                 assert float(metric.compute()) == pytest.approx(expected, rel=1e-9, abs=0), name
+    dist.barrier()  # or torch 2.6 can hang in the teardown
     dist.destroy_process_group()
