@@ -97,7 +97,7 @@ def _entrants(family: str, qubits: int, batch: int) -> Iterator[str]:
     for engine in ENGINES:
         if engine == "ours, CUDA" and not torch.cuda.is_available():
             continue
-        if engine == "TensorCircuit, light cone" and family not in ("shallow_local", "reuploading"):
+        if engine == "TensorCircuit, light cone" and family != "shallow_local":
             continue
         if engine == "stock" and (family, batch) != (PAPER, 32):
             continue
