@@ -13,7 +13,6 @@ from pydantic import ValidationError
 from qmetric_lightning.report.record import FORMAT_VERSION, Report
 
 REPORT_NAME = "qmetric.json"
-HTML_NAME = "qmetric.html"
 
 _DISTRIBUTIONS = (
     "qmetric-lightning",
