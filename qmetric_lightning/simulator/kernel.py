@@ -2,7 +2,7 @@
 
 On a small state a torch operation costs more to start than to do, and a step needs about a hundred.
 This kernel does the whole step in two calls. It knows no gates, only `Axis`. LLVM is used directly
-since that compiles in a tenth of a second, where Numba takes seconds.
+since that compiles in a fifth of a second, where Numba takes seconds.
 """
 
 import ctypes

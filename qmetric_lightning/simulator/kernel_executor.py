@@ -21,7 +21,7 @@ _AMPLITUDES_WORTH_THREADS = 2**12
 
 def kernel_is_faster(circuit: RotationCircuit, plan_cost: float) -> bool:
     """Whether a step on the kernel should beat a plan of that cost, as `schedule` counts it."""
-    fits_the_cache = circuit.layout[-1][2] <= _TALLEST_STATE
+    fits_the_cache = circuit.height <= _TALLEST_STATE
     return fits_the_cache and _amplitude_passes(circuit) * 0.007 < plan_cost
 
 
@@ -32,7 +32,7 @@ def _amplitude_passes(circuit: RotationCircuit) -> int:
 def kernel_bytes(circuit: RotationCircuit, rows: int) -> int:
     """The most that a step holds: the kernel keeps every row's final state."""
     states = rows + LANES * (1 + torch.get_num_threads())
-    return 16 * states * circuit.layout[-1][2] + 16 * rows * len(circuit.layout)
+    return 16 * states * circuit.height + 16 * rows * len(circuit.layout)
 
 
 class _Tape(NamedTuple):
@@ -54,7 +54,7 @@ class KernelExecutor:
         rotations, (terms, self._width) = circuit.rotations, circuit.observables
         self._kernel = compile_kernel(precision.real == torch.float64)
         self._like = torch.zeros(0, dtype=precision.real, device=precision.device)
-        self._height = circuit.layout[-1][2]
+        self._height = circuit.height
         self._is_worth_threads = _amplitude_passes(circuit) >= _AMPLITUDES_WORTH_THREADS
         kinds = ["per_row" if rotation.per_row else "shared" for rotation in rotations]
         self._first = {kind: [*kinds, kind].index(kind) for kind in ("per_row", "shared")}

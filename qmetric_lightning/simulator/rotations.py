@@ -61,6 +61,11 @@ class RotationCircuit:
     observables: Observables
     layout: list[tuple[int, int, int]]
 
+    @property
+    def height(self) -> int:
+        """The amplitudes of the state once it has stopped growing."""
+        return self.layout[-1][2]
+
 
 def as_rotations(
     gates: Sequence[Gate], angles: Mapping[Phase, Form], observables: Observables, num_qubits: int
