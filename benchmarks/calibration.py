@@ -16,7 +16,7 @@ from rich.progress import track
 
 from benchmarks.calibration_cases import FAULTS, HEALTHY, Case, draw_case
 from qmetric_lightning import Report, load_report
-from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.storage import save_report
 from qmetric_lightning.report.tables import Table, print_table
 

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from qmetric_lightning.callbacks import QMetric as QMetric
     from qmetric_lightning.callbacks import TrainingDynamicsMonitor as TrainingDynamicsMonitor
     from qmetric_lightning.layers.accelerated import accelerate as accelerate
-    from qmetric_lightning.layers.circuit import LayerCircuit as LayerCircuit
-    from qmetric_lightning.layers.circuit import Outcomes as Outcomes
-    from qmetric_lightning.report.comparison import compare as compare
+    from qmetric_lightning.layers.description import LayerCircuit as LayerCircuit
+    from qmetric_lightning.layers.description import Outcomes as Outcomes
+    from qmetric_lightning.report.comparison.side_by_side import compare as compare
     from qmetric_lightning.report.record import Report as Report
     from qmetric_lightning.report.storage import load_report as load_report
 
@@ -36,13 +36,13 @@ _HOMES = {
     "CircuitMonitor": "callbacks",
     "FeatureSpaceMonitor": "callbacks",
     "GradientMonitor": "callbacks",
-    "LayerCircuit": "layers.circuit",
-    "Outcomes": "layers.circuit",
+    "LayerCircuit": "layers.description",
+    "Outcomes": "layers.description",
     "QMetric": "callbacks",
     "Report": "report.record",
     "TrainingDynamicsMonitor": "callbacks",
     "accelerate": "layers.accelerated",
-    "compare": "report.comparison",
+    "compare": "report.comparison.side_by_side",
     "effective_dimension": "analysis.effective_dimension",
     "entangling_capability": "analysis.expressibility",
     "expressibility_kl": "analysis.expressibility",

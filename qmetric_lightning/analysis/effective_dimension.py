@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from qmetric_lightning.analysis.classifier import Classifier, Outputs, tell_outputs
 from qmetric_lightning.analysis.linearized import borrowed
-from qmetric_lightning.analysis.progress_bar import progress_bar
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional import fisher
 from qmetric_lightning.functional.arguments import Values, as_real, require_count
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
+from qmetric_lightning.progress_bar import progress_bar
 
 _TRIAL_DRAWS = 10
 _RESAMPLES = 200

@@ -16,7 +16,6 @@ from qmetric_lightning.analysis.expressibility import (
     EXPRESSIBILITY_KEYS,
     measure_expressibility,
 )
-from qmetric_lightning.analysis.noise import Noise, describe_noise, measure_qcf, require_noise
 from qmetric_lightning.analysis.parameters import ParameterValues, assign_roles, bind
 from qmetric_lightning.analysis.random_states import (
     estimate_qce,
@@ -30,7 +29,13 @@ from qmetric_lightning.functional import pairwise_qmi
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.functional.entanglement import split_qubits
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
-from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.quantities.noise.fidelity import (
+    Noise,
+    describe_noise,
+    measure_qcf,
+    require_noise,
+)
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.record import LayerRecord, Report
 from qmetric_lightning.report.storage import library_versions
 from qmetric_lightning.simulator import logical_qubits

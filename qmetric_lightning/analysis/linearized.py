@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.circuit import LayerCircuit
-from qmetric_lightning.layers.connector_layer import ConnectorLayer
+from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.discovery import find_quantum_layers
 from qmetric_lightning.layers.layer import QuantumLayer
+from qmetric_lightning.layers.qiskit.connector_layer import ConnectorLayer
 
 
 @contextmanager

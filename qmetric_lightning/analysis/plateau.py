@@ -12,10 +12,10 @@ from qiskit.quantum_info import Pauli, SparsePauliOp
 from torch import Tensor
 
 from qmetric_lightning.analysis.decay import Decay, Verdict, fit_decay
-from qmetric_lightning.analysis.progress_bar import progress_bar
 from qmetric_lightning.functional.arguments import Values, as_real, require_count
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
-from qmetric_lightning.report.picture import COLORS
+from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.report.views.picture import COLORS
 from qmetric_lightning.simulator import compile_expectations, logical_qubits
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from qmetric_lightning.analysis.expressibility import (
     EXPRESSIBILITY_KEYS,
     measure_expressibility,
 )
-from qmetric_lightning.analysis.noise import measure_qcf
 from qmetric_lightning.analysis.random_states import measure_qce, simulation_work
 from qmetric_lightning.analysis.structure import measure_structure
 from qmetric_lightning.callbacks.measure import NOT_FINITE, Measure
 from qmetric_lightning.callbacks.snapshot import Snapshot
+from qmetric_lightning.quantities.noise.fidelity import measure_qcf
 from qmetric_lightning.simulator import flatten
 
 _STRUCTURE_KEYS = ("qlr", "qvc")

@@ -8,7 +8,7 @@ from qmetric_lightning.callbacks.sample import Call
 from qmetric_lightning.callbacks.snapshot import Snapshot
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.layer import QuantumLayer
-from qmetric_lightning.report.layer_rules import output_mismatch
+from qmetric_lightning.report.findings.layer_rules import output_mismatch
 from qmetric_lightning.report.record import Evidence
 
 

@@ -8,7 +8,7 @@ from qmetric_lightning.callbacks.measure import NOT_FINITE, Measure
 from qmetric_lightning.callbacks.snapshot import Snapshot
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.sensitivity import DEFAULT_DIRECTIONS
-from qmetric_lightning.layers.circuit import Outcomes
+from qmetric_lightning.layers.description import Outcomes
 
 _SHAPE_KEYS = ("fmcr", "edqfs", "qlad", "qlad_across")
 _NO_INPUTS = "The layer has no inputs."

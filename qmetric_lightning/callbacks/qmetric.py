@@ -14,7 +14,7 @@ from qmetric_lightning.callbacks.session import Session
 from qmetric_lightning.callbacks.settings import Features, Mode, Settings
 from qmetric_lightning.callbacks.views import Views
 from qmetric_lightning.callbacks.wiring import WiringProbe
-from qmetric_lightning.report.findings import plateau_confirmed
+from qmetric_lightning.report.findings.diagnosis import plateau_confirmed
 
 
 class QMetric(Monitor):

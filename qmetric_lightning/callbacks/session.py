@@ -12,7 +12,7 @@ from qmetric_lightning.callbacks.ledger import explain
 from qmetric_lightning.callbacks.probe import Context, Moment, Probe
 from qmetric_lightning.callbacks.publisher import Publisher
 from qmetric_lightning.callbacks.run_record import count_trainable
-from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.record import Report
 
 Status = Literal["finished", "interrupted", "failed"]

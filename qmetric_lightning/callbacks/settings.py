@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Literal
 
-from qmetric_lightning.analysis.noise import describe_noise, require_noise
 from qmetric_lightning.functional.arguments import require_count, require_share
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
+from qmetric_lightning.quantities.noise.fidelity import describe_noise, require_noise
 
 Features = Literal["probabilities", "outputs"]
 Mode = Literal["max", "min"]

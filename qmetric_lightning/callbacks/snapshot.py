@@ -11,8 +11,8 @@ from qmetric_lightning.callbacks.sample import Call, Sample, choose
 from qmetric_lightning.callbacks.sealed_copy import sealed_copy
 from qmetric_lightning.callbacks.settings import Settings
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.circuit import LayerCircuit, Outputs
 from qmetric_lightning.layers.declared_layer import DeclaredLayer
+from qmetric_lightning.layers.description import LayerCircuit, Outputs
 from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.memory import BYTES_PER_AMPLITUDE, require_memory
 from qmetric_lightning.simulator import compile_states, logical_qubits

@@ -8,8 +8,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from qmetric_lightning.catalog import CATALOG
-from qmetric_lightning.report.picture import Picture
 from qmetric_lightning.report.record import Finding
+from qmetric_lightning.report.views.picture import Picture
 
 _LINE_WIDTH = 100
 

@@ -17,11 +17,11 @@ from qmetric_lightning.callbacks.run_record import hyperparameters
 from qmetric_lightning.callbacks.settings import Settings
 from qmetric_lightning.callbacks.tensorboard import Boards
 from qmetric_lightning.report.figures import draw_figures
-from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.html import write_html
 from qmetric_lightning.report.record import Report
 from qmetric_lightning.report.storage import save_report
-from qmetric_lightning.report.terminal import print_finding, print_report
+from qmetric_lightning.report.views.terminal import print_finding, print_report
 
 # Diagnosing and saving read the whole history, which is too much for each of many short epochs.
 _UPDATE_SECONDS = 30

@@ -10,7 +10,7 @@ from pathlib import Path
 from qiskit import QuantumCircuit, qasm2, qasm3, qpy
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.simulator.instructions import walk
+from qmetric_lightning.simulator.circuit.instructions import walk
 
 MOST_BYTES = 4 * 2**20
 MOST_QASM3_CHARACTERS = 2**16  # its parser takes milliseconds a line

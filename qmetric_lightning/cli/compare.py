@@ -17,8 +17,8 @@ def run(argv: list[str]) -> None:
             raise ValueError(f"{path} is a run or a folder. Name a file to write after the option.")
 
     # Imported late, so that --help does not wait seconds for torch.
-    from qmetric_lightning.report.comparison import Comparison
-    from qmetric_lightning.report.comparison_groups import load_groups
+    from qmetric_lightning.report.comparison.groups import load_groups
+    from qmetric_lightning.report.comparison.side_by_side import Comparison
     from qmetric_lightning.report.tables import Table, print_table, write_csv, write_latex
 
     groups = load_groups(options.runs, pool=not options.each)
@@ -40,7 +40,7 @@ def run(argv: list[str]) -> None:
     if options.latex:
         write_latex(table, options.latex)
     if options.html:
-        from qmetric_lightning.report.comparison_page import write_comparison_html
+        from qmetric_lightning.report.comparison.comparison_page import write_comparison_html
 
         write_comparison_html(comparison, options.html)
     for path in outputs:

@@ -33,10 +33,10 @@ def run(argv: list[str]) -> None:
     for path in outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
 
-    from qmetric_lightning.analysis.ranking import rank_circuits
-    from qmetric_lightning.report.ranking_page import write_ranking_html
+    from qmetric_lightning.analysis.rank_circuits import rank_circuits
     from qmetric_lightning.report.storage import write_atomically
     from qmetric_lightning.report.tables import print_table, write_csv, write_latex
+    from qmetric_lightning.report.views.ranking_page import write_ranking_html
 
     ranking = rank_circuits(
         circuits,
@@ -87,7 +87,7 @@ def _check_options(options: argparse.Namespace, outputs: list[Path]) -> None:
 
 def _load(options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
     # Imported late, so that --help does not wait seconds for Qiskit and torch.
-    from qmetric_lightning.analysis.ranking import free_angles
+    from qmetric_lightning.analysis.rank_circuits import free_angles
     from qmetric_lightning.cli.circuit_files import read_circuits
 
     circuits: dict[str, QuantumCircuit] = {}

@@ -20,7 +20,7 @@ def run(argv: list[str]) -> None:
     # After parsing, so that --help answers at once.
     from qmetric_lightning.report.html import write_html
     from qmetric_lightning.report.storage import find_report, load_report
-    from qmetric_lightning.report.terminal import print_report
+    from qmetric_lightning.report.views.terminal import print_report
 
     given = options.run
     source = find_report(given.with_suffix(".json") if given.suffix == ".html" else given)

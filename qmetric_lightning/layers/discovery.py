@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from qiskit_machine_learning.connectors import TorchConnector
 from torch import nn
 
-from qmetric_lightning.layers.connector_layer import ConnectorLayer
 from qmetric_lightning.layers.declared_layer import DeclaredLayer
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
-from qmetric_lightning.layers.pennylane_layer import PennyLaneLayer, is_torch_layer
+from qmetric_lightning.layers.pennylane.torch_layer import PennyLaneLayer, is_torch_layer
+from qmetric_lightning.layers.qiskit.connector_layer import ConnectorLayer
 
 
 def find_quantum_layers(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.circuit import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
 
 
 class QuantumLayer:

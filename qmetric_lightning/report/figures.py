@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qmetric_lightning.report.picture import COLORS, Picture, draw_picture
-from qmetric_lightning.report.progress import finite_curve
+from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.record import LayerRecord, Report
+from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,11 +9,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from qmetric_lightning.report import formatting
 from qmetric_lightning.report.figures import draw_figures
-from qmetric_lightning.report.picture import Picture
 from qmetric_lightning.report.record import Report
 from qmetric_lightning.report.storage import write_atomically
+from qmetric_lightning.report.views import formatting
+from qmetric_lightning.report.views.picture import Picture
 
 
 def render_page(template: str, **context: Any) -> str:

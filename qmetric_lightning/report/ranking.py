@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from qmetric_lightning.catalog import CATALOG
-from qmetric_lightning.report.formatting import (
+from qmetric_lightning.report.record import Number
+from qmetric_lightning.report.tables import Cell, Estimate, Table
+from qmetric_lightning.report.views.formatting import (
     BLIND_BINS,
     bins_are_blind,
     format_number,
     list_names,
 )
-from qmetric_lightning.report.record import Number
-from qmetric_lightning.report.tables import Cell, Estimate, Table
 
 RANK_KEY = "expressibility_kl_haar_bins"
 OTHER_KEYS = ("qce", "qcf", "qlr", "qvc", "eee", "qmi")

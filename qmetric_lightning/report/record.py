@@ -214,7 +214,7 @@ class Report(_Record):
 
     def __str__(self) -> str:
         """The summary that ends a run."""
-        from qmetric_lightning.report.terminal import report_text
+        from qmetric_lightning.report.views.terminal import report_text
 
         return report_text(self)
 

@@ -6,7 +6,11 @@ those that cannot reach the readout, `schedule` groups the rest into stages (`bl
 Small expectation values on a CPU take a shorter way: `rotations`, and the compiled `kernel`.
 """
 
-from qmetric_lightning.simulator.instructions import flatten, logical_qubits, measured_qubits
+from qmetric_lightning.simulator.circuit.instructions import (
+    flatten,
+    logical_qubits,
+    measured_qubits,
+)
 from qmetric_lightning.simulator.program import (
     Program,
     compile_angles,

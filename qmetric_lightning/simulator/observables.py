@@ -8,8 +8,8 @@ from qiskit.circuit import Parameter
 from qiskit.quantum_info import SparsePauliOp
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.simulator.gates import Amplitudes, Gate
-from qmetric_lightning.simulator.light_cone import light_cone
+from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate
+from qmetric_lightning.simulator.circuit.light_cone import light_cone
 from qmetric_lightning.simulator.readouts import Observables, PauliTerm
 from qmetric_lightning.simulator.simulation import Simulation
 

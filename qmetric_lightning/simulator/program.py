@@ -12,9 +12,9 @@ from torch import Tensor
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
-from qmetric_lightning.simulator.gates import Amplitudes, Gate, Phase, lower
-from qmetric_lightning.simulator.instructions import logical_qubits
-from qmetric_lightning.simulator.light_cone import light_cone
+from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate, Phase, lower
+from qmetric_lightning.simulator.circuit.instructions import logical_qubits
+from qmetric_lightning.simulator.circuit.light_cone import light_cone
 from qmetric_lightning.simulator.observables import expectation_simulations
 from qmetric_lightning.simulator.readouts import Probabilities, States
 from qmetric_lightning.simulator.simulation import ExpressionValues, Simulation

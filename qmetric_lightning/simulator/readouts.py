@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.simulator.buffers import Buffer
-from qmetric_lightning.simulator.permutations import gather
-from qmetric_lightning.simulator.stage import Precision, parity
+from qmetric_lightning.simulator.stages.permutations import gather
+from qmetric_lightning.simulator.stages.stage import Precision, parity
 
 
 class Readout(Protocol):

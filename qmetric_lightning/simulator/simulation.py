@@ -11,20 +11,20 @@ from qiskit.circuit import Parameter, ParameterExpression
 from torch import Tensor
 
 from qmetric_lightning.memory import require_memory
-from qmetric_lightning.simulator.assembly import Assembly
+from qmetric_lightning.simulator.circuit.expressions import LinearMap, Terms
+from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate, Phase
+from qmetric_lightning.simulator.circuit.rotations import as_rotations
 from qmetric_lightning.simulator.differentiation import Executor, execute
-from qmetric_lightning.simulator.expressions import LinearMap, Terms
-from qmetric_lightning.simulator.gates import Amplitudes, Gate, Phase
-from qmetric_lightning.simulator.kernel_executor import (
+from qmetric_lightning.simulator.kernel.kernel_executor import (
     KernelExecutor,
     kernel_bytes,
     kernel_is_faster,
 )
 from qmetric_lightning.simulator.readouts import Expectations, Observables, Probabilities, States
-from qmetric_lightning.simulator.rotations import as_rotations
-from qmetric_lightning.simulator.schedule import schedule
-from qmetric_lightning.simulator.stage import Precision
-from qmetric_lightning.simulator.stage_executor import WORKING_STATES, StageExecutor
+from qmetric_lightning.simulator.stages.assembly import Assembly
+from qmetric_lightning.simulator.stages.schedule import schedule
+from qmetric_lightning.simulator.stages.stage import Precision
+from qmetric_lightning.simulator.stages.stage_executor import WORKING_STATES, StageExecutor
 
 
 class RowTerms(Terms):

@@ -13,7 +13,7 @@ from torch import nn
 
 from qmetric_lightning import accelerate
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.circuit import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
 from qmetric_lightning.layers.discovery import find_quantum_layers
 
 

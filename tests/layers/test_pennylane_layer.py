@@ -12,13 +12,13 @@ from scipy.stats import unitary_group
 
 from qmetric_lightning import measure_expressibility
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.circuit import OutputNoise
+from qmetric_lightning.layers.description import OutputNoise
 from qmetric_lightning.layers.discovery import find_quantum_layers
 from qmetric_lightning.simulator import compile_states, flatten
 
 qml = pytest.importorskip("pennylane")
 
-from qmetric_lightning.layers.pennylane_gates import STANDARD_GATES  # noqa: E402
+from qmetric_lightning.layers.pennylane.operations import STANDARD_GATES  # noqa: E402
 
 WIRES = range(3)
 UNITARY = unitary_group.rvs(4, random_state=0)

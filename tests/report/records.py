@@ -1,6 +1,6 @@
 """Small records for the tests of the rules and the views."""
 
-from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.record import Evidence, LayerRecord, Report, Run
 
 FALLING = [0.7, 0.5, 0.3, 0.2, 0.1, 0.06, 0.05, 0.05]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import bootstrap
 
 from qmetric_lightning import compare
-from qmetric_lightning.report.comparison_statistics import Sample, differ
+from qmetric_lightning.report.comparison.seed_statistics import Sample, differ
 from qmetric_lightning.report.record import Finding, Report
 from tests.report.comparison_runs import report_of, seeds_of
 

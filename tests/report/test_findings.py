@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qmetric_lightning.report.findings import diagnose, plateau_confirmed
+from qmetric_lightning.report.findings.diagnosis import diagnose, plateau_confirmed
 from qmetric_lightning.report.record import Evidence, Report
 from tests.report.records import FALLING, STUCK, record, verdicts
 

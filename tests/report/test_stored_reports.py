@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from qmetric_lightning import load_report
-from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.html import render_html
 from qmetric_lightning.report.record import FORMAT_VERSION
 

@@ -13,10 +13,10 @@ from scipy.stats import beta
 from qmetric_lightning import Report
 from qmetric_lightning.analysis.expressibility import DEFAULT_BINS
 from qmetric_lightning.report.figures import draw_figures
-from qmetric_lightning.report.findings import diagnose
-from qmetric_lightning.report.formatting import bins_are_blind, metric_rows
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.html import render_html, write_html
-from qmetric_lightning.report.terminal import print_report
+from qmetric_lightning.report.views.formatting import bins_are_blind, metric_rows
+from qmetric_lightning.report.views.terminal import print_report
 from tests.report.records import record
 
 AWKWARD = r"<b id=user>[red]$\x^$ 量子"

@@ -1,0 +1,89 @@
+"""Measures several circuits alike, and ranks them by expressibility."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from qiskit import QuantumCircuit
+from qiskit.circuit import Parameter
+
+from qmetric_lightning.analysis.expressibility import EXPRESSIBILITY_KEYS, measure_expressibility
+from qmetric_lightning.analysis.fisher import fisher_spectrum
+from qmetric_lightning.analysis.inspection import inspect_circuit
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.report.ranking import RANK_KEY, RankedCircuit, Ranking
+from qmetric_lightning.report.storage import library_versions
+from qmetric_lightning.simulator import flatten, logical_qubits
+from qmetric_lightning.simulator.circuit.instructions import walk
+
+_BOUND = "Its angles are all numbers. With --free-angles, each counts as a parameter."
+
+
+def rank_circuits(
+    circuits: Mapping[str, QuantumCircuit], *, pairs: int, bins: int, seed: int, memory_budget: int
+) -> Ranking:
+    """Measure the circuits. One that cannot be simulated comes last, with the reason."""
+    settings: dict[str, Any] = {"pairs": pairs, "bins": bins, "seed": seed}
+    settings["memory_budget"] = memory_budget
+    with progress_bar("Measuring circuits", len(circuits) * pairs) as advance:
+        rows = [_measure(name, circuit, settings, advance) for name, circuit in circuits.items()]
+    ranked = sorted((r for r in rows if RANK_KEY in r.metrics), key=lambda r: r.metrics[RANK_KEY])
+    for rank, row in enumerate(ranked, 1):
+        row.rank = rank
+    unranked = [row for row in rows if row.rank is None]
+    return Ranking(circuits=ranked + unranked, settings=settings, versions=library_versions())
+
+
+def free_angles(circuit: QuantumCircuit) -> QuantumCircuit:
+    """The circuit in standard gates, with a parameter of its own in place of each angle."""
+    freed, count = circuit.copy_empty_like(), 0
+    for instruction, qubits in walk(circuit):
+        gate = instruction.operation
+        if instruction.is_standard_gate() and gate.params and qubits:
+            gate = gate.base_class(*(Parameter(f"θ{count}_{at}") for at in range(len(gate.params))))
+            count += 1
+        if gate.name == "measure":
+            freed.measure(qubits[0], 0)  # only its place matters: a later gate makes it mid-circuit
+        elif qubits:
+            freed.append(gate, qubits)
+    return freed
+
+
+def _measure(
+    name: str, circuit: QuantumCircuit, settings: dict[str, Any], advance: Callable[[float], None]
+) -> RankedCircuit:
+    shared = {key: settings[key] for key in ("seed", "memory_budget")}
+    # The pairs are drawn below, where their histograms are kept and their progress is shown.
+    report = inspect_circuit(circuit, pairs=0, **shared)
+    row = RankedCircuit(
+        name=name,
+        qubits=len(logical_qubits(circuit)),
+        parameters=circuit.num_parameters,
+        metrics=report.metrics,
+        intervals=report.intervals,
+        references=report.references,
+        skipped=report.skipped,
+    )
+    with suppress(NotMeasurableError):  # the reason is that of QLR
+        row.depth = flatten(circuit).depth()
+    if not circuit.num_parameters:
+        row.skipped |= dict.fromkeys(("qce", "qvc", *EXPRESSIBILITY_KEYS), _BOUND)
+        return row
+    try:
+        result = measure_expressibility(circuit, on_progress=advance, **settings)
+    except NotMeasurableError as error:
+        row.skipped |= dict.fromkeys(EXPRESSIBILITY_KEYS, str(error))
+    else:
+        row.fidelity_counts, row.haar_bin_counts = result.counts, result.haar_bin_counts
+        for key, estimate in result.estimates.items():
+            row.metrics[key], row.intervals[key] = estimate.value, estimate.interval
+            row.references[key] = estimate.reference
+    try:
+        spectrum = fisher_spectrum(circuit, **shared)
+    except NotMeasurableError as error:
+        row.skipped["redundant_parameters"] = str(error)
+    else:
+        row.fisher_eigenvalues = spectrum.eigenvalues.tolist()
+        row.redundant_parameters = spectrum.redundant
+    return row

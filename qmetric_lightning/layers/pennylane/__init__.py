@@ -1,0 +1,1 @@
+"""PennyLane's circuits as quantum layers."""

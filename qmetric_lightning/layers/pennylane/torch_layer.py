@@ -1,0 +1,120 @@
+"""PennyLane's `TorchLayer` as a quantum layer. Importing this module does not import PennyLane."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.layer import QuantumLayer, call_input, component_names, offers_circuit
+
+_EXACT_DEVICES = {
+    *("default.mixed", "default.qubit", "default.tensor", "reference.qubit"),
+    *("lightning.gpu", "lightning.kokkos", "lightning.qubit"),
+}
+_NOISE_TRANSFORMS = {"add_noise", "insert", "mitigate_with_zne"}
+_TRANSFORMS_THAT_KEEP_OUTPUTS = {
+    *("batch_input", "broadcast_expand", "cancel_inverses", "combine_global_phases", "compile"),
+    *("commute_controlled", "decompose", "defer_measurements", "diagonalize_measurements"),
+    *("merge_amplitude_embedding", "merge_rotations", "remove_barrier", "single_qubit_fusion"),
+    *("split_non_commuting", "split_to_single_terms", "undo_swaps", "unitary_to_rot"),
+}
+
+
+def is_torch_layer(module: nn.Module) -> bool:
+    """Whether the module is a `TorchLayer`. There can be none before PennyLane is imported."""
+    pennylane = sys.modules.get("pennylane")
+    return pennylane is not None and isinstance(module, pennylane.qnn.TorchLayer)
+
+
+class PennyLaneLayer(QuantumLayer):
+    """A `TorchLayer`, or a subclass."""
+
+    module: Any
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        super().__init__(name, module)
+        # A quantum function may be written for a batch, or for one row: it is read as it is called.
+        self._input_ndim: int | None = None
+        self._has_channels: bool | None = None
+
+    @property
+    def overrides_forward(self) -> bool:
+        return type(self.module).forward is not sys.modules["pennylane"].qnn.TorchLayer.forward
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.module.qnode_weights.values())
+
+    def weight_names(self) -> list[str]:
+        return [
+            component
+            for name, weight in self.module.qnode_weights.items()
+            for component in component_names(name, weight.shape)
+        ]
+
+    def rows(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        inputs = call_input(args, kwargs)
+        self._input_ndim = None if inputs is None else inputs.ndim
+        return super().rows(args, kwargs)
+
+    def output_rows(self, output: Any, rows: int) -> Tensor:
+        # Measurements returned as a tuple are stacked in front of the batch, and a list behind it.
+        if isinstance(output, Tensor) and output.ndim > (self._input_ndim or 2) > 1:
+            output = output.movedim(0, -2)
+        return super().output_rows(output, rows)
+
+    def describe(self, inputs: Tensor | None = None) -> LayerCircuit:
+        # Unlike other refusals this one is not remembered: a later call may bring inputs.
+        if inputs is None and self._description is None and not offers_circuit(self.module):
+            raise NotMeasurableError(f"Layer {self.name!r} has not been called yet.")
+        return super().describe(inputs)
+
+    def noise(self) -> OutputNoise:
+        return OutputNoise(shots=self.module.qnode.shots.total_shots, device=self._bias())
+
+    def _bias(self) -> str | None:
+        device = self.module.qnode.device
+        name = getattr(device, "short_name", device.name)
+        if name not in _EXACT_DEVICES:
+            return f"it runs on the device {name}"
+        if self._has_channels or _NOISE_TRANSFORMS & self._transforms():
+            return "its circuit has noise channels"
+        if getattr(device, "readout_err", None):
+            return "its device has a readout error"
+        if name == "default.mixed" and self._has_channels is None:
+            return "its device simulates noise"
+        return None
+
+    def _transforms(self) -> set[str]:
+        return {
+            getattr(transform.tape_transform, "__name__", str(transform))
+            for transform in self.module.qnode.compile_pipeline
+        }
+
+    def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
+        if inputs is None or offers_circuit(self.module):
+            return super()._read_circuit(inputs)
+        refusal = f"The PennyLane circuit of layer {self.name!r} cannot be read"
+        if unknown := self._transforms() - _NOISE_TRANSFORMS - _TRANSFORMS_THAT_KEEP_OUTPUTS:
+            raise NotMeasurableError(f"{refusal}: the transform {min(unknown)} may change it.")
+
+        from qmetric_lightning.layers.pennylane.tape_reader import read_torch_layer
+
+        row = inputs.new_zeros(
+            inputs.shape[-1], dtype=torch.promote_types(inputs.dtype, torch.float)
+        )
+        examples = {0: [row.sum()], 1: [row], None: [row[None], row]}
+        errors = []
+        for example in examples.get(self._input_ndim, [row[None]]):
+            try:
+                with torch.no_grad(), torch.autocast(row.device.type, enabled=False):
+                    description, self._has_channels = read_torch_layer(self.module, example)
+                return description
+            except NotMeasurableError as error:
+                errors.append(str(error))
+            except Exception as error:  # the user's function may raise anything
+                errors.append(f"on trial inputs it raised {type(error).__name__}: {error}")
+        raise NotMeasurableError(f"{refusal}: {errors[0].rstrip('.')}.")

@@ -1,0 +1,1 @@
+"""Qiskit Machine Learning's networks as quantum layers."""

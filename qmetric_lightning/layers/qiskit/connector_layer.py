@@ -1,0 +1,47 @@
+"""Qiskit Machine Learning's `TorchConnector` as a quantum layer."""
+
+from typing import cast
+
+from qiskit_machine_learning.connectors import TorchConnector
+from torch import Tensor, nn
+
+from qmetric_lightning.layers.accelerated import AcceleratedConnector
+from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
+from qmetric_lightning.layers.qiskit.networks import describe_network, network_noise
+
+
+class ConnectorLayer(QuantumLayer):
+    """A stock or accelerated connector, or a subclass of either."""
+
+    module: TorchConnector
+
+    @property
+    def passes_input_gradients(self) -> bool:
+        return bool(self.module.neural_network.input_gradients)
+
+    @property
+    def overrides_forward(self) -> bool:
+        stock = TorchConnector.forward, AcceleratedConnector.forward
+        return type(self.module).forward not in stock
+
+    def parameters(self) -> list[nn.Parameter]:
+        # A subclass may add classical parameters, and a network may have no weights.
+        weight = cast(nn.Parameter, self.module.weight)
+        return [weight] if weight.numel() else []
+
+    def weight_names(self) -> list[str]:
+        weight_params = getattr(self.module.neural_network, "weight_params", None)
+        if weight_params is None:
+            return super().weight_names()
+        return [parameter.name for parameter in weight_params]
+
+    def noise(self) -> OutputNoise:
+        if isinstance(self.module, AcceleratedConnector):
+            return OutputNoise()
+        return network_noise(self.module.neural_network)
+
+    def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
+        if offers_circuit(self.module):
+            return super()._read_circuit(inputs)
+        return describe_network(self.module.neural_network)

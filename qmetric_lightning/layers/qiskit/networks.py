@@ -1,0 +1,148 @@
+"""Reads the circuit and the noise of a Qiskit Machine Learning network, without running it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from qiskit.primitives import StatevectorEstimator, StatevectorSampler
+from qiskit.providers.basic_provider import BasicSimulator
+from qiskit.quantum_info import Pauli, SparsePauliOp
+from qiskit_machine_learning.neural_networks import EstimatorQNN, NeuralNetwork, SamplerQNN
+from qiskit_machine_learning.primitives import QMLEstimator, QMLSampler
+
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.layers.description import LayerCircuit, Outcomes, OutputNoise
+from qmetric_lightning.simulator import logical_qubits, measured_qubits
+
+
+def describe_network(network: NeuralNetwork) -> LayerCircuit:
+    """The circuit and readout of an `EstimatorQNN` or a `SamplerQNN`."""
+    kind, stock = type(network), EstimatorQNN if isinstance(network, EstimatorQNN) else SamplerQNN
+    if not isinstance(network, EstimatorQNN | SamplerQNN) or any(
+        getattr(kind, name) is not getattr(stock, name)
+        for name in dir(stock)
+        if "forward" in name or name == "_postprocess"
+    ):
+        raise UnsupportedCircuitError(
+            f"{kind.__name__} has a forward pass of its own, so its circuit does not tell its "
+            "outputs. Only those of EstimatorQNN and SamplerQNN can be simulated."
+        )
+    readout: Sequence[SparsePauliOp] | Outcomes
+    if isinstance(network, EstimatorQNN):
+        readout = [_as_pauli_sum(observable) for observable in network.observables]
+    else:
+        readout = _outcomes(network)
+    return LayerCircuit(
+        network.circuit,
+        list(network.input_params or ()),
+        list(network.weight_params or ()),
+        readout,
+    )
+
+
+def network_noise(network: NeuralNetwork) -> OutputNoise:
+    """The sampling and device noise of the network's primitive."""
+    if isinstance(network, EstimatorQNN):
+        estimator = network.estimator
+        # This estimator ignores the precision that the network asks for.
+        is_exact = isinstance(estimator, QMLEstimator) and not estimator.default_precision
+        precision = 0.0 if is_exact else network.default_precision or 0.0
+        return OutputNoise(precision=precision, device=_device_noise(estimator))
+    if isinstance(network, SamplerQNN):
+        sampler = network.sampler
+        has_options = isinstance(sampler, QMLSampler) or not hasattr(sampler, "default_shots")
+        settings = getattr(sampler, "options", None) if has_options else sampler
+        shots = getattr(settings, "default_shots", None)
+        return OutputNoise(
+            shots=shots if isinstance(shots, int) else None, device=_device_noise(sampler)
+        )
+    return OutputNoise(device=f"{type(network).__name__} is an unknown kind of network")
+
+
+def misreading(network: NeuralNetwork) -> str | None:
+    """What Qiskit Machine Learning returns in place of the circuit's outputs, if it does."""
+    if not isinstance(network, SamplerQNN) or not network.circuit.clbits:
+        return None
+    circuit = network.circuit
+    if not any(register.name == "meas" for register in circuit.cregs):
+        return "the batch's average in every row, because no classical register is named meas"
+    if circuit.layout is None:
+        return None
+    measured, places = measured_qubits(circuit), logical_qubits(circuit)
+    if any(measured.get(place) != place for place in places):
+        return "outcomes with the layout applied twice, because it was measured before transpiling"
+    return None
+
+
+def _device_noise(primitive: Any) -> str | None:
+    if isinstance(primitive, StatevectorEstimator | StatevectorSampler):
+        return None
+    # Aer's primitives have no public way to their simulator.
+    backend = getattr(primitive, "backend", None) or getattr(primitive, "_backend", None)
+    if isinstance(backend, BasicSimulator):
+        return None
+    from qiskit_aer import AerSimulator
+
+    name = type(primitive).__name__
+    if not isinstance(backend, AerSimulator):
+        return f"{name} runs on hardware, or on a backend that is not known to be free of noise"
+    run_options = getattr(primitive.options, "run_options", {})
+    noise_model = run_options.get("noise_model", backend.options.noise_model)
+    return None if noise_model is None or noise_model.is_ideal() else f"{name} has a noise model"
+
+
+def _as_pauli_sum(observable: Any) -> SparsePauliOp:
+    if isinstance(observable, SparsePauliOp | Pauli | str):
+        return SparsePauliOp(observable)
+    if isinstance(observable, dict):
+        return SparsePauliOp.from_list(observable.items())
+    if hasattr(observable, "as_paulis"):
+        return SparsePauliOp.from_sparse_observable(observable)
+    return SparsePauliOp.from_operator(observable, atol=1e-14, rtol=0)
+
+
+def _outcomes(network: SamplerQNN) -> Outcomes:
+    circuit = network.circuit
+    measured = measured_qubits(circuit)
+    register = next((bits for bits in circuit.cregs if bits.name == "meas"), circuit.clbits)
+    # The qubit behind each bit of the integer that `interpret` receives.
+    bits = [measured.get(circuit.find_bit(bit).index) for bit in register]
+    every_qubit = list(range(circuit.num_qubits))
+    if not bits or bits == every_qubit:
+        bits = [*(every_qubit if circuit.layout is None else logical_qubits(circuit))]
+    qubits = [qubit for qubit in dict.fromkeys(bits) if qubit is not None]
+    values = [sum(1 << at for at, bit in enumerate(bits) if bit == qubit) for qubit in qubits]
+    return Outcomes(qubits, _Columns(network, values), tuple(network.output_shape))
+
+
+class _Columns(Sequence[int]):
+    """Each outcome's output column, worked out on first use: a wide layer has too many to list."""
+
+    def __init__(self, network: SamplerQNN, qubit_values: list[int]) -> None:
+        self._interpret: Any = network.interpret
+        self._shape = tuple(network.output_shape)
+        self._qubit_values = qubit_values
+
+    @cached_property
+    def _table(self) -> list[int]:
+        keys = [0]
+        for value in self._qubit_values:
+            keys += [key + value for key in keys]
+        indices = np.array([self._interpret(key) for key in keys], dtype=int).reshape(len(keys), -1)
+        shape = np.array(self._shape)
+        if indices.shape[1] != len(shape) or ((indices >= shape) | (indices < -shape)).any():
+            raise UnsupportedCircuitError(
+                f"The network maps an outcome to an index outside its output_shape {self._shape}. "
+                "Give SamplerQNN an interpret function and an output_shape that fit each other."
+            )
+        return np.ravel(np.ravel_multi_index(tuple(indices.T), self._shape, mode="wrap")).tolist()
+
+    def __len__(self) -> int:
+        return 2 ** len(self._qubit_values)
+
+    def __getitem__(self, outcome: Any) -> Any:
+        return self._table[outcome]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._table)

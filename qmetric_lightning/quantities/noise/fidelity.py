@@ -1,0 +1,213 @@
+"""QCF: the circuit's ideal states against the same circuit run on Aer with noise.
+
+Importing this module does not load Aer; measuring does.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch
+from qiskit import QuantumCircuit
+from qiskit.circuit import Parameter
+from qiskit.providers import BackendV2
+from torch import Tensor
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.functional.arguments import require_count
+from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
+from qmetric_lightning.simulator import compile_angles
+
+if TYPE_CHECKING:
+    from qiskit_aer.noise import NoiseModel
+
+    from qmetric_lightning.quantities.noise.noisy_circuit import NoisyCircuit
+
+Noise: TypeAlias = "NoiseModel | BackendV2 | None"
+
+# Work is counted in updates of one amplitude by one gate. A gate also has a fixed cost in Python.
+# The usual amounts take about a second. They are counts, not times, so that results repeat.
+_GATE_OVERHEAD = 2**14
+_USUAL_DENSITY_WORK = 2**26
+_MOST_DENSITY_WORK = 2**29
+_USUAL_TRAJECTORY_WORK = 2**29
+_MOST_TRAJECTORY_WORK = 2**33
+_MOST_ROWS = 32
+_MOST_TRAJECTORY_ROWS = 8
+_FEWEST_TRAJECTORIES, _MOST_TRAJECTORIES = 64, 1024
+# A complex128 entry in Aer, in its result and in our copy.
+_BYTES_PER_ENTRY = 48
+
+
+@dataclass(frozen=True)
+class QcfEstimate:
+    """QCF, and how it was had."""
+
+    value: float
+    standard_error: float | None
+    """From the choice of rows and of trajectories. None for one row's density matrix: exact."""
+    rows: int
+    """How many of the given rows were simulated."""
+    trajectories: int | None
+    """Over all rows. None if density matrices were used."""
+    gates: int
+    """After translation into the gates that the noise is defined on."""
+    noisy_gates: int
+    """Those that the noise touches."""
+
+
+def measure_qcf(
+    circuit: QuantumCircuit,
+    input_params: Sequence[Parameter] = (),
+    weight_params: Sequence[Parameter] = (),
+    inputs: Tensor | None = None,
+    weights: Tensor | None = None,
+    *,
+    noise: Noise = None,
+    trajectories: int | None = None,
+    seed: int = 0,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> QcfEstimate:
+    """The mean fidelity under noise. It takes tens of milliseconds at best: not for every step.
+
+    Args:
+        circuit: Any circuit that the simulator runs.
+        input_params: The parameters that the columns of `inputs` stand for.
+        weight_params: The parameters that `weights` stands for.
+        inputs: Shape (rows, inputs). Up to 32 evenly spaced rows are used, fewer if costly.
+        weights: Shape (weights,), shared by the rows.
+        noise: An Aer `NoiseModel`, or a backend, whose calibration is read but which is never run.
+            By default, depolarizing noise of 0.001 and 0.01 after one- and two-qubit gates.
+        trajectories: Sample this many noisy statevectors. By default density matrices are used,
+            and trajectories only where those are too large or too slow.
+        seed: Of the trajectories. No global generator is used.
+        memory_budget: In bytes.
+
+    Raises:
+        NotMeasurableError: If the noise touches no gate, or the circuit is out of reach.
+    """
+    from qmetric_lightning.quantities.noise.noisy_circuit import (
+        count_noisy_gates,
+        noise_model_for,
+        translate,
+    )
+    from qmetric_lightning.quantities.noise.noisy_runs import exact_fidelities, sampled_fidelities
+
+    require_noise(noise)
+    if trajectories is not None:
+        require_count(trajectories, "trajectories", 2)
+    parameters = [*input_params, *weight_params]
+    rows = _parameter_rows(inputs, weights, len(input_params), len(weight_params))
+    # Compiling refuses a circuit with no single final state, and an angle such as arcsin(2)
+    # is NaN here where it would be an obscure error in Qiskit.
+    if not (rows.isfinite().all() and compile_angles(circuit, parameters)(rows).isfinite().all()):
+        raise NotMeasurableError("The circuit's inputs, weights or angles are not finite.")
+
+    def noisy_circuit(row: Tensor) -> "NoisyCircuit":
+        return translate(circuit, dict(zip(parameters, row.tolist(), strict=True)), noise)
+
+    first = noisy_circuit(rows[0])
+    n_rows, shots = _plan(first, len(rows), trajectories, memory_budget)
+    rows = rows[torch.linspace(0, len(rows) - 1, n_rows).round().long()]
+    circuits = [first, *map(noisy_circuit, rows[1:])]
+    model = noise_model_for(circuits, noise)
+    noisy_gates = count_noisy_gates(model, circuits)
+    # A device's model adds relaxation to delays without listing it, so only a run can tell.
+    if not noisy_gates and not any(step.noise_name == "delay" for step in first.steps):
+        raise _untouched(model, first)
+    if shots is None:
+        fidelities = exact_fidelities(circuits, model)
+    else:
+        at_once = memory_budget // (_BYTES_PER_ENTRY * 2 ** len(first.active))
+        fidelities = sampled_fidelities(circuits, model, shots, at_once, seed)
+    value = min(float(fidelities.mean()), 1.0)
+    if not noisy_gates and math.isclose(value, 1):
+        raise _untouched(model, first)
+    gates = max(len(circuit.steps) for circuit in circuits)
+    error, sampled = _standard_error(fidelities), shots and shots * n_rows
+    return QcfEstimate(value, error, n_rows, sampled, gates, noisy_gates)
+
+
+def require_noise(noise: object) -> None:
+    """Refuse a value that `measure_qcf` cannot take as its `noise`."""
+    if noise is None or isinstance(noise, BackendV2):
+        return
+    from qiskit_aer.noise import NoiseModel
+
+    if not isinstance(noise, NoiseModel):
+        raise ValueError(
+            "noise must be a qiskit_aer.noise.NoiseModel, a Qiskit backend, or None for the "
+            f"default depolarizing noise; got {type(noise).__name__}"
+        )
+
+
+def describe_noise(noise: Noise) -> str:
+    """A few words on `noise`, for a report's settings."""
+    if noise is None:
+        return "default depolarizing"
+    if isinstance(noise, BackendV2):
+        return f"backend {noise.name}"
+    return f"noise model on {', '.join(noise.noise_instructions) or 'nothing'}"
+
+
+def _parameter_rows(
+    inputs: Tensor | None, weights: Tensor | None, n_inputs: int, n_weights: int
+) -> Tensor:
+    rows = torch.empty(1, 0) if inputs is None else inputs
+    shared = torch.empty(0) if weights is None else weights
+    if rows.shape[1:] != (n_inputs,) or not len(rows) or shared.shape != (n_weights,):
+        raise ValueError(
+            f"inputs must have shape (rows, {n_inputs}) and weights ({n_weights},); "
+            f"got {tuple(rows.shape)} and {tuple(shared.shape)}"
+        )
+    rows = rows if n_inputs else rows[:1]
+    parts = (rows, shared.expand(len(rows), -1))
+    return torch.cat([part.detach().cpu().double() for part in parts], dim=1)
+
+
+def _plan(
+    circuit: "NoisyCircuit", rows: int, trajectories: int | None, memory_budget: int
+) -> tuple[int, int | None]:
+    """How many rows to simulate, and how many trajectories of each (None: its density matrix)."""
+    width, gates = len(circuit.active), max(len(circuit.steps), 1)
+    if trajectories is None:
+        # One row of several would leave the spread between them unknown.
+        fewest, work = min(rows, 2), gates * (4**width + _GATE_OVERHEAD)
+        room = memory_budget // (_BYTES_PER_ENTRY * 4**width)
+        if fewest <= room and fewest * work <= _MOST_DENSITY_WORK:
+            return min(rows, _MOST_ROWS, room, max(fewest, _USUAL_DENSITY_WORK // work)), None
+    require_memory(_BYTES_PER_ENTRY * 2**width, memory_budget, f"A noisy state of {width} qubits")
+    if trajectories is None:
+        work = gates * 2**width
+        if _FEWEST_TRAJECTORIES * work > _MOST_TRAJECTORY_WORK:
+            raise NotMeasurableError(
+                f"Simulating noise on {gates} gates and {width} qubits would take too long. "
+                "Call inspect_circuit with trajectories=100 to do it anyway."
+            )
+        affordable = max(_USUAL_TRAJECTORY_WORK // work, _FEWEST_TRAJECTORIES)
+        trajectories = min(affordable, _MOST_TRAJECTORIES)
+    rows = min(rows, _MOST_TRAJECTORY_ROWS, trajectories // 2)
+    return rows, math.ceil(trajectories / rows)
+
+
+def _standard_error(fidelities: Tensor) -> float | None:
+    rows, shots = fidelities.shape
+    errors = []
+    if rows > 1:
+        errors.append(float(fidelities.mean(1).std()) / math.sqrt(rows))
+    if shots > 1:
+        # With one more hit and one more miss, a sample that met no error does not look exact.
+        padded = torch.cat([fidelities.flatten(), fidelities.new_tensor([0, 1])])
+        errors.append(float(padded.std()) / math.sqrt(len(padded)))
+    return max(errors, default=None)
+
+
+def _untouched(model: "NoiseModel", circuit: "NoisyCircuit") -> NotMeasurableError:
+    noisy = ", ".join(model.noise_instructions) or "nothing"
+    where = f" (qubits {model.noise_qubits[:8]})" if model.noise_qubits else ""
+    gates = ", ".join(sorted({step.noise_name for step in circuit.steps})) or "no gates"
+    return NotMeasurableError(
+        f"The noise model touches no gate of this circuit: it has errors on {noisy}{where}, and "
+        f"the circuit runs as {gates}. Add errors for those. Readout error is not part of QCF."
+    )

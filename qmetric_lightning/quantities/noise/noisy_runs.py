@@ -1,0 +1,89 @@
+"""Runs circuits on Aer with and without noise, and compares the states on the user's qubits.
+
+Aer leaves idle qubits out, so a small circuit on a large device stays small.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from qiskit import QuantumCircuit
+from qiskit.quantum_info import Statevector
+from qiskit_aer import AerSimulator
+from qiskit_aer.library import SaveDensityMatrix, SaveStatevector
+from qiskit_aer.noise import NoiseModel
+from torch import Tensor
+
+from qmetric_lightning import functional
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.quantities.noise.noisy_circuit import NoisyCircuit
+
+_LABEL = "state"
+
+
+def exact_fidelities(circuits: Sequence[NoisyCircuit], model: NoiseModel) -> Tensor:
+    """Each circuit's fidelity, from its density matrix: (circuits, 1)."""
+    jobs = [circuit.for_aer() for circuit in circuits]
+    ideal = _ideal_states(circuits, jobs)
+    for job, circuit in zip(jobs, circuits, strict=True):
+        job.append(SaveDensityMatrix(len(circuit.logical), label=_LABEL), circuit.logical)
+    matrices = _run(jobs, method="density_matrix", noise_model=model)
+    return torch.stack(list(map(functional.qcf, ideal, matrices)))[:, None]
+
+
+def sampled_fidelities(
+    circuits: Sequence[NoisyCircuit], model: NoiseModel, shots: int, at_once: int, seed: int
+) -> Tensor:
+    """The fidelity of each trajectory, holding `at_once` of them at a time: (circuits, shots)."""
+    # Aer seeds shot i with seed + i, so nearby seeds would share most of their trajectories.
+    seeds = np.random.default_rng(seed)
+    fidelities = []
+    for circuit in circuits:
+        job, first_seed = circuit.for_aer(), int(seeds.integers(2**62))
+        (ideal,) = _ideal_states([circuit], [job])
+        jobs = [_saving_states(circuit, job)]
+        for done in range(0, shots, at_once):
+            (states,) = _run(jobs, min(at_once, shots - done), first_seed + done, noise_model=model)
+            # Summing over the ancillas' outcomes traces them out.
+            overlaps = (ideal.conj() @ _by_ancilla(circuit, state) for state in states)
+            fidelities += [overlap.abs().square().sum() for overlap in overlaps]
+    return torch.stack(fidelities).reshape(len(circuits), shots)
+
+
+def _ideal_states(circuits: Sequence[NoisyCircuit], jobs: Sequence[QuantumCircuit]) -> list[Tensor]:
+    # From the very gates that get the noise, so that a product formula's error is not counted.
+    results = _run(list(map(_saving_states, circuits, jobs)))
+    states = [_by_ancilla(c, state)[:, 0] for c, (state,) in zip(circuits, results, strict=True)]
+    if not all(abs(torch.linalg.vector_norm(state) - 1) < 1e-6 for state in states):
+        raise NotMeasurableError("The circuit does not return its ancilla qubits to |0⟩.")
+    return states
+
+
+def _saving_states(circuit: NoisyCircuit, job: QuantumCircuit) -> QuantumCircuit:
+    saving, active = job.copy(), circuit.active
+    saving.append(SaveStatevector(len(active), label=_LABEL, pershot=True), active)
+    return saving
+
+
+def _by_ancilla(circuit: NoisyCircuit, state: Statevector) -> Tensor:
+    """A state of the active qubits as a matrix: (user's outcomes, ancillas' outcomes)."""
+    highest_first = circuit.active[::-1]
+    axes = [highest_first.index(qubit) for qubit in reversed(circuit.logical)]
+    amplitudes = torch.from_numpy(state.data).reshape([2] * len(highest_first))
+    return amplitudes.movedim(axes, list(range(len(axes)))).reshape(2 ** len(axes), -1)
+
+
+def _run(
+    jobs: list[QuantumCircuit],
+    shots: int = 1,
+    seed: int = 0,
+    *,
+    method: str = "statevector",
+    noise_model: NoiseModel | None = None,
+) -> list[Any]:
+    simulator = AerSimulator(method=method, noise_model=noise_model)
+    result = simulator.run(jobs, shots=shots, seed_simulator=seed).result()
+    if not result.success:
+        raise NotMeasurableError(f"Aer could not simulate the noise: {result.status}")
+    return [result.data(index)[_LABEL] for index in range(len(jobs))]

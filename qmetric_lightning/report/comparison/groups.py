@@ -1,0 +1,158 @@
+"""Which runs are seeds of one experiment, and so share a column."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qmetric_lightning.report.record import Report, Run
+from qmetric_lightning.report.storage import REPORT_NAME, find_report, load_report
+from qmetric_lightning.report.views.formatting import target_of
+
+# They say where files are, what is shown, or which seed this is; the experiment is the same.
+_INCIDENTAL = {"data_dir", "html", "memory_budget", "num_workers", "output_dir", "verbose"}
+_LONGEST_LABEL = 60
+
+
+@dataclass(frozen=True)
+class Group:
+    """The reports behind one column, and where they were read from, if from files."""
+
+    label: str
+    reports: Sequence[Report]
+    paths: Sequence[Path] = ()
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run_of(report) for report in self.reports]
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(report.layers for report in self.reports)
+
+    def values(self, key: str) -> list[float]:
+        """The final value of a metric, a loss or the score, in each run that has one."""
+        finals = (_final_value(report, key) for report in self.reports)
+        return [value for value in finals if not math.isnan(value)]
+
+
+def run_of(report: Report) -> Run:
+    """The training run that `report` describes."""
+    if report.run is None:
+        raise ValueError("The report of an inspected circuit has no training run to compare.")
+    return report.run
+
+
+def settings_of(report: Report) -> dict[str, str]:
+    """What defines the run's experiment, by name, as text."""
+    run = run_of(report)
+    sections: dict[str, Mapping[str, object]] = {
+        "model.": run.hyperparameters,
+        "data.": run.data_hyperparameters,
+        "qmetric.": report.settings,
+        "": {"the threshold": target_of(run)} if run.score_key else {},
+    }
+    return {
+        prefix + name: value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+        for prefix, section in sections.items()
+        for name, value in section.items()
+        if name not in _INCIDENTAL and "seed" not in name.split("_") and not name.startswith("_")
+    }
+
+
+def differing_settings(reports: Iterable[Report]) -> list[str]:
+    """The names of the settings that have more than one value among the runs that have them."""
+    seen = defaultdict(set)
+    for report in reports:
+        for name, value in settings_of(report).items():
+            seen[name].add(value)
+    return [name for name, values in seen.items() if len(values) > 1]
+
+
+def load_groups(paths: Sequence[Path], *, pool: bool = True) -> list[Group]:
+    """Read runs, and folders of runs, and pool those that differ only in their seed.
+
+    Runs from different folders of runs are kept apart, since a model that saves no
+    hyperparameters looks the same in two experiments.
+    """
+    pools: dict[object, list[tuple[Path, Report]]] = defaultdict(list)
+    repeats: Counter[object] = Counter()
+    for file, folder in _report_files(paths).items():
+        report = load_report(file)
+        if report.run is None:
+            raise ValueError(f"{file} describes an inspected circuit. Give training runs only.")
+        experiment = (folder, _identity(report)) if pool else file
+        # A seed that comes again is another experiment or a repeat, and no new evidence.
+        repeats[experiment, report.run.seed] += report.run.seed is not None
+        pools[experiment, max(repeats[experiment, report.run.seed], 1)].append((file, report))
+    groups = []
+    for members in pools.values():
+        files, reports = zip(*members, strict=True)
+        places = [file.parent if file.name == REPORT_NAME else file for file in files]
+        groups.append(Group(run_of(reports[0]).model, reports, places))
+    return _told_apart(groups)
+
+
+def _final_value(report: Report, key: str) -> float:
+    if key in report.metrics:
+        return report.metrics[key]
+    # An earlier epoch's value must not stand in for a metric that was skipped in the end.
+    history = [] if key in report.skipped else report.history.get(key)
+    return history[-1] if history else math.nan
+
+
+def _report_files(paths: Sequence[Path]) -> dict[Path, Path | None]:
+    """Each report once, with the folder of runs in which it was found."""
+    found: dict[Path, tuple[Path, Path | None]] = {}
+    for path in paths:
+        below = [] if (path / REPORT_NAME).exists() else sorted(path.rglob(REPORT_NAME))
+        for file in below or [find_report(path)]:
+            found.setdefault(file.resolve(), (file, path if len(below) > 1 else None))
+    return dict(found.values())
+
+
+def _identity(report: Report) -> tuple[object, ...]:
+    run = run_of(report)
+    circuits = tuple((name, layer.qubits) for name, layer in report.layers.items())
+    settings = frozenset(settings_of(report).items())
+    return run.model, run.trainable_parameters, run.status == "finished", circuits, settings
+
+
+def _told_apart(groups: list[Group]) -> list[Group]:
+    """Lengthen equal labels by the settings that differ, the kind of model, or the runs' place."""
+    for detail_of in (_own_settings, _own_kind, _own_place):
+        labels = []
+        for group in groups:
+            others = [
+                other for other in groups if other.label == group.label and other is not group
+            ]
+            detail = detail_of(group, others) if others else ""
+            labels.append(f"{group.label} ({detail})" if detail else group.label)
+        groups = [replace(group, label=label) for group, label in zip(groups, labels, strict=True)]
+    return groups
+
+
+def _own_settings(group: Group, namesakes: Sequence[Group]) -> str:
+    own = settings_of(group.reports[0])
+    names = differing_settings(each.reports[0] for each in (group, *namesakes))
+    detail = ", ".join(f"{name}={own[name]}" for name in own if name in names)
+    return detail if len(f"{group.label} ({detail})") <= _LONGEST_LABEL else ""
+
+
+def _own_kind(group: Group, namesakes: Sequence[Group]) -> str:
+    if any(other.is_hybrid == group.is_hybrid for other in namesakes):
+        return ""
+    return "hybrid" if group.is_hybrid else "classical"
+
+
+def _own_place(group: Group, namesakes: Sequence[Group]) -> str:
+    """The highest folder that holds all of the group's runs and none of its namesakes'."""
+    first, *rest = group.paths
+    theirs = [path for other in namesakes for path in other.paths]
+    for folder in (*reversed(first.parents), first):
+        is_own = folder.name and all(path.is_relative_to(folder) for path in rest)
+        if is_own and not any(path.is_relative_to(folder) for path in theirs):
+            return str(folder)
+    return f"{first} and {len(rest)} more" if rest else str(first)

@@ -1,0 +1,93 @@
+"""What a reader must know before trusting a comparison."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from qmetric_lightning.report.comparison.groups import Group, differing_settings, settings_of
+from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, Sample, differ
+from qmetric_lightning.report.views.formatting import BLIND_BINS, is_blind, target_of
+
+
+def fairness_notes(groups: Sequence[Group]) -> Iterator[str]:
+    """Where the runs' conditions do not match."""
+    mismatches = [
+        _by_group(name, groups, [[settings_of(r).get(name) for r in g.reports] for g in groups])
+        for name in differing_settings(report for group in groups for report in group.reports)
+    ]
+    epochs = [[run.epochs for run in group.runs] for group in groups]
+    if len({count for counts in epochs for count in counts}) > 1:
+        mismatches.append(_by_group("the number of epochs", groups, epochs))
+    if mismatches:
+        yield f"The settings do not match: {'; '.join(mismatches)}."
+    if len({frozenset(run.seed for run in group.runs) for group in groups}) > 1:
+        yield "The columns have different seeds, so their data splits may differ too."
+    for group in groups:
+        seeds = Counter(run.seed for run in group.runs if run.seed is not None)
+        if repeated := sorted(seed for seed, count in seeds.items() if count > 1):
+            yield (
+                f"{group.label} has seed {_listed(repeated)} more than once. Repeats are no new "
+                "evidence, so its intervals are too narrow."
+            )
+        if len({tuple(layer.drawing for layer in r.layers.values()) for r in group.reports}) > 1:
+            yield f"The runs of {group.label} do not all have the same circuit."
+        if unfinished := sum(run.status != "finished" for run in group.runs):
+            yield f"{_share(unfinished, group)} did not finish."
+
+
+def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator[str]:
+    """Runs that missed the target, runs left out of a row of `names`, and the runs' warnings."""
+    for group in groups:
+        if never := group.values("tei").count(math.inf):
+            targets = " or ".join(dict.fromkeys(map(target_of, group.runs)))
+            yield f"{_share(never, group)} never reached {targets}, which makes TEI infinite."
+        for key, name in names.items():
+            if 0 < (present := len(group.values(key))) < len(group.reports):
+                missing = len(group.reports) - present
+                yield f"{_share(missing, group)} gave no {name}; the median is over the others."
+        if any(is_blind(report, key) for report in group.reports for key in report.metrics):
+            yield f"{group.label} is too wide for KL: {BLIND_BINS}."
+        warned = Counter(
+            code
+            for report in group.reports
+            for code in sorted({f.code for f in report.findings if f.severity == "warning"})
+        )
+        for code, count in warned.items():
+            yield f"{_share(count, group)} got the warning {code}."
+
+
+def noise_notes(
+    label: str, baseline: str, pairs: Mapping[str, tuple[Sample, Sample]]
+) -> Iterator[str]:
+    """Which of the named differences between two columns the seeds can and cannot establish."""
+    verdicts: dict[str, list[str]] = {}
+    for name, (own, other) in pairs.items():
+        if min(len(own.values), len(other.values)) < MIN_RUNS:
+            verdict = f"it takes {MIN_RUNS} seeds each to tell a difference from noise in"
+        elif not differ(own, other):
+            verdict = "the difference is within noise for"
+        else:
+            verdict = f"{'higher' if own.median > other.median else 'lower'} beyond noise in"
+        verdicts.setdefault(verdict, []).append(name)
+    if verdicts:
+        clauses = (f"{verdict} {_listed(names)}" for verdict, names in verdicts.items())
+        yield f"{label} against {baseline}: {'; '.join(clauses)}."
+
+
+def _by_group(name: str, groups: Sequence[Group], values: Sequence[Sequence[object]]) -> str:
+    labels: dict[str, list[str]] = {}
+    for group, own in zip(groups, values, strict=True):
+        if distinct := dict.fromkeys(str(value) for value in own if value is not None):
+            labels.setdefault(" or ".join(distinct), []).append(group.label)
+    parts = (f"{value} for {_listed(sharing)}" for value, sharing in labels.items())
+    return f"{name} is {', but '.join(parts)}"
+
+
+def _share(count: int, group: Group) -> str:
+    total = len(group.reports)
+    return f"{group.label}: {'the run' if total == 1 else f'{count} of {total} runs'}"
+
+
+def _listed(items: Iterable[object]) -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last

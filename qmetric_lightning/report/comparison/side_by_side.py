@@ -1,0 +1,237 @@
+"""Runs side by side: medians over seeds, and a hybrid model's ratios to a classical one."""
+
+import math
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import median_low
+from typing import cast
+
+from qmetric_lightning import functional
+from qmetric_lightning.catalog import CATALOG
+from qmetric_lightning.report.comparison.groups import Group, differing_settings
+from qmetric_lightning.report.comparison.notes import fairness_notes, noise_notes, outcome_notes
+from qmetric_lightning.report.comparison.seed_statistics import Sample, interval
+from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.tables import Cell, Estimate, Table, write_csv, write_latex
+
+_RATIOS = {"rqlsi": ("tsi", functional.rqlsi), "rqtei": ("tei", functional.rqtei)}
+_LOSSES = {"val_loss": "validation loss", "train_loss": "training loss"}
+
+
+def compare(
+    hybrid: Report | Sequence[Report], classical: Report | Sequence[Report]
+) -> "Comparison":
+    """Compare a hybrid model with a classical one, from one report each or one for each seed.
+
+    The result's `metrics` has `rqlsi` and `rqtei`, each a ratio of medians over the seeds.
+    """
+    groups = [_group("hybrid", hybrid), _group("classical", classical)]
+    if groups[1].is_hybrid and not groups[0].is_hybrid:
+        raise ValueError(
+            "Only the second argument has quantum layers. Call compare(hybrid, classical)."
+        )
+    return Comparison(groups, ratios={0: 1})
+
+
+class Comparison:
+    """Columns of runs, each judged against a baseline.
+
+    Args:
+        groups: The columns.
+        ratios: The columns that get RQLSI and r-QTEI, each with its baseline. By default every
+            hybrid column, with the classical one whose settings are closest. The remaining
+            columns are judged against the first of them.
+
+    Attributes:
+        metrics: `rqlsi` and `rqtei` of the first column that has them.
+        intervals: Their 95% bootstrap intervals, if both sides have several runs.
+        skipped: Why either is undefined, if it is.
+        notes: What to know before trusting the numbers.
+    """
+
+    def __init__(self, groups: Sequence[Group], ratios: Mapping[int, int] | None = None) -> None:
+        self.groups = groups
+        rated = _closest_classical(groups) if ratios is None else ratios
+        unrated = [index for index in range(len(groups)) if index not in rated]
+        self._baselines = dict(rated) | dict.fromkeys(unrated[1:], unrated[0])
+        self._scores = {
+            run.score_key: run.score_key for group in groups for run in group.runs if run.score_key
+        }
+        self._names = self._scores | _LOSSES | _metric_names(groups)
+        self._samples = [
+            {key: Sample(values) for key in self._names if (values := group.values(key))}
+            for group in groups
+        ]
+        self._ratios = {index: {key: self._ratio(index, key) for key in _RATIOS} for index in rated}
+
+        self.metrics: dict[str, float] = {}
+        self.intervals: dict[str, tuple[float, float]] = {}
+        self.skipped: dict[str, str] = {}
+        for key, ratio in next(iter(self._ratios.values()), {}).items():
+            if isinstance(ratio, Estimate):
+                self.metrics[key], self.intervals[key] = ratio.value, (ratio.low, ratio.high)
+            elif isinstance(ratio, str):
+                self.skipped[key] = ratio
+            else:
+                self.metrics[key] = ratio
+        self.notes = self._notes()
+
+    def table(self) -> Table:
+        """Every quantity in one table, with the notes."""
+        rows = self._outcome_rows() + self._metric_rows(range(len(self.groups)))
+        return Table("Comparison", self._headings(range(len(self.groups))), rows, self.notes)
+
+    def paper_tables(self) -> list[Table]:
+        """The same in the layout of the paper's Tables 3 to 5; the last carries the notes."""
+        everyone = range(len(self.groups))
+        hybrids = [index for index in everyone if self.groups[index].is_hybrid]
+        headings = self._headings(hybrids)
+        training = self._metric_rows(everyone, "Training", "Comparison") + self._outcome_rows()
+        return [
+            Table("Circuit metrics", headings, self._metric_rows(hybrids, "Circuit")),
+            Table("Feature space metrics", headings, self._metric_rows(hybrids, "Feature space")),
+            Table("Training dynamics", self._headings(everyone), training, self.notes),
+        ]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the table as `.csv` or `.tex`, or the whole page as `.html`, by the suffix."""
+        from qmetric_lightning.report.comparison.comparison_page import write_comparison_html
+
+        match Path(path).suffix.lower():
+            case ".csv":
+                write_csv(self.table(), path)
+            case ".tex":
+                write_latex(self.table(), path)
+            case ".html":
+                write_comparison_html(self, path)
+            case _:
+                raise ValueError(f"The name must end in .csv, .tex or .html, not {str(path)!r}.")
+
+    def __str__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        """The HTML page, for Jupyter."""
+        from qmetric_lightning.report.comparison.comparison_page import render_comparison
+        from qmetric_lightning.report.html import in_frame
+
+        return in_frame(render_comparison(self))
+
+    def __repr__(self) -> str:
+        return f"Comparison(metrics={self.metrics}, skipped={self.skipped}, notes={self.notes})"
+
+    def _ratio(self, index: int, key: str) -> float | Estimate | str:
+        """A column's ratio to the baseline, or the reason why there is none."""
+        source, formula = _RATIOS[key]
+        name = CATALOG[source].acronym
+        baseline = self._baselines[index]
+        for side in (index, baseline):
+            if source not in self._samples[side]:
+                group = self.groups[side]
+                reason = group.reports[0].skipped.get(source, "It was not measured.")
+                return f"{group.label} has no {name}. {reason}"
+        above, below = self._samples[index][source], self._samples[baseline][source]
+        value = formula(above.median, below.median).item()
+        if math.isnan(value):
+            return f"Both models' {name} is {'infinite' if math.isinf(above.median) else 0}."
+        if min(len(above.values), len(below.values)) == 1:
+            return value
+        return Estimate(value, *interval(formula(above.resampled, below.as_baseline).numpy()))
+
+    def _notes(self) -> list[str]:
+        notes = [*fairness_notes(self.groups)]
+        judged = [*self._scores, "val_loss", "tsi", "tei"]
+        for index, baseline in self._baselines.items():
+            group, other = self.groups[index], self.groups[baseline]
+            samples, reference = self._samples[index], self._samples[baseline]
+            shared = [key for key in judged if key in samples and key in reference]
+            pairs = {self._names[key]: (samples[key], reference[key]) for key in shared}
+            notes += noise_notes(group.label, other.label, pairs)
+            if index in self._ratios and len(self.groups) > 2:
+                notes.append(f"RQLSI and r-QTEI of {group.label} are relative to {other.label}.")
+            for key, ratio in self._ratios.get(index, {}).items():
+                if isinstance(ratio, str):
+                    notes.append(f"{CATALOG[key].acronym} of {group.label} is undefined. {ratio}")
+        notes += outcome_notes(self.groups, self._names)
+        if any(len(group.reports) > 1 for group in self.groups):
+            notes.append("Values are medians over the runs, with 95% bootstrap intervals.")
+        return notes
+
+    def _headings(self, columns: Sequence[int]) -> list[str]:
+        return ["Quantity", *(self.groups[index].label for index in columns)]
+
+    def _cell(self, index: int, key: str) -> Cell:
+        if key in _RATIOS:
+            ratio = self._ratios.get(index, {}).get(key)
+            return None if isinstance(ratio, str) else ratio
+        return self._samples[index][key].summary() if key in self._samples[index] else None
+
+    def _rows(self, columns: Sequence[int], names: dict[str, str]) -> list[list[Cell]]:
+        cells = {key: [self._cell(index, key) for index in columns] for key in names}
+        return [[names[key], *row] for key, row in cells.items() if row != [None] * len(row)]
+
+    def _metric_rows(self, columns: Sequence[int], *sections: str) -> list[list[Cell]]:
+        names = {
+            key: name
+            for key, name in _metric_names(self.groups).items()
+            if not sections or CATALOG[key.partition("/")[0]].group in sections
+        }
+        return self._rows(columns, names)
+
+    def _outcome_rows(self) -> list[list[Cell]]:
+        finals = {key: f"Final {name}" for key, name in (self._scores | _LOSSES).items()}
+        efficiencies = [group.values("tei") for group in self.groups]
+        misses = [values.count(math.inf) if values else None for values in efficiencies]
+        sizes = [median_low(run.trainable_parameters for run in g.runs) for g in self.groups]
+        return [
+            ["Runs", *(len(group.reports) for group in self.groups)],
+            ["Missed the threshold", *misses],
+            ["Epochs to the threshold", *map(_epochs_to_threshold, self.groups)],
+            ["Trainable parameters", *sizes],
+            *self._rows(range(len(self.groups)), finals),
+        ]
+
+
+def _group(argument: str, given: Report | Sequence[Report]) -> Group:
+    reports = list(given) if isinstance(given, list | tuple) else [given]
+    if not reports or not all(isinstance(report, Report) for report in reports):
+        raise ValueError(
+            f"{argument} must be a Report or a list of them, not {reprlib.repr(given)}. Pass "
+            "QMetric's .report, or load_report(path)."
+        )
+    return Group(argument.capitalize(), cast(list[Report], reports))
+
+
+def _epochs_to_threshold(group: Group) -> Cell:
+    """TEI before its division by the model's size, which can be all that tells two TEIs apart."""
+    epochs = [
+        round(report.metrics["tei"] * run.trainable_parameters, 0)
+        for report, run in zip(group.reports, group.runs, strict=True)
+        if "tei" in report.metrics and run.trainable_parameters
+    ]
+    return Sample(epochs).summary() if epochs else None
+
+
+def _closest_classical(groups: Sequence[Group]) -> dict[int, int]:
+    """For each hybrid column, the first classical one with the fewest differing settings."""
+    classical = [index for index, group in enumerate(groups) if not group.is_hybrid]
+    baselines = {}
+    for index, group in enumerate(groups):
+        if group.is_hybrid and classical:
+            gaps = [differing_settings([group.reports[0], groups[c].reports[0]]) for c in classical]
+            baselines[index] = classical[gaps.index(min(gaps, key=len))]
+    return baselines
+
+
+def _metric_names(groups: Sequence[Group]) -> dict[str, str]:
+    """The row name of each catalog key, followed by those of its per-layer keys in the runs."""
+    measured = dict.fromkeys(key for g in groups for report in g.reports for key in report.metrics)
+    names = {}
+    for key, info in CATALOG.items():
+        names[key] = info.acronym
+        for layer_key in measured:
+            if layer_key.startswith(f"{key}/"):
+                names[layer_key] = f"{info.acronym} ({layer_key.partition('/')[2]})"
+    return names

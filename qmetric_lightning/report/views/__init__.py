@@ -1,0 +1,1 @@
+"""What the terminal, the pages and the figures share."""

@@ -1,0 +1,165 @@
+"""What the terminal and the HTML both say about a report, as plain text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qmetric_lightning.catalog import CATALOG, MetricInfo
+from qmetric_lightning.report.curves import finite_curve
+from qmetric_lightning.report.record import Report, Run
+
+BLIND_BINS = "nearly all Haar fidelities fall in the first bin, so 0 proves nothing. Use KL-Haar"
+_REFERENCE_NAMES = {
+    "qce": "Haar",
+    "entangling_capability": "Haar",
+    "expressibility_kl": "sampling floor",
+    "expressibility_kl_haar_bins": "sampling floor",
+}
+
+
+@dataclass(frozen=True)
+class MetricRow:
+    """One line of the table of metrics."""
+
+    info: MetricInfo
+    layer: str
+    """Empty for the whole model's value."""
+    value: str
+    uncertainty: str
+    reference: str
+    """What to read the value against."""
+
+
+def format_number(value: float, digits: int = 4) -> str:
+    """`value` to `digits` significant digits.
+
+    >>> format_number(21 / 33), format_number(math.inf), format_number(math.nan)
+    ('0.6364', '∞', 'undefined')
+    """
+    if math.isnan(value):
+        return "undefined"
+    return f"{value + 0.0:.{digits}g}".replace("inf", "∞")
+
+
+def count_of(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 epoch" or "1,200 steps"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def list_names(names: Sequence[str], most: int = 8) -> str:
+    """The first `most` names, and how many more there are."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def target_of(run: Run) -> str:
+    """What the run had to reach for TEI, such as "val_acc ≥ 0.9"."""
+    return f"{run.score_key} {'≥' if run.score_mode == 'max' else '≤'} {run.score_threshold}"
+
+
+def bins_are_blind(qubits: int, bins: int = 75) -> bool:
+    """Whether the first of the equal-width bins holds over 99% of the Haar fidelities.
+
+    >>> bins_are_blind(8), bins_are_blind(9), bins_are_blind(9, bins=1000)
+    (False, True, False)
+    """
+    # In logarithms, because 2**qubits can overflow a float.
+    return qubits > math.log2(1 + math.log(0.01) / math.log(1 - 1 / bins))
+
+
+def is_blind(report: Report, key: str) -> bool:
+    """Whether `key` is an equal-width expressibility that rests on a circuit too wide for it."""
+    base, _, layer = key.partition("/")
+    widths = (each.qubits for name, each in report.layers.items() if layer in ("", name))
+    return base == "expressibility_kl" and any(bins_are_blind(width or 0) for width in widths)
+
+
+def metric_rows(report: Report) -> list[MetricRow]:
+    """The report's metrics in the catalog's order, each followed by its layers' values."""
+    rows = []
+    for base, info in CATALOG.items():
+        for key in sorted(key for key in report.metrics if key.partition("/")[0] == base):
+            value = format_number(report.metrics[key])
+            layer = key.partition("/")[2]
+            rows.append(
+                MetricRow(info, layer, value, _uncertainty(report, key), _reference(report, key))
+            )
+    return rows
+
+
+def skipped_by_reason(report: Report) -> dict[str, list[str]]:
+    """Each reason once, with the acronyms of the metrics that it explains."""
+    groups: dict[str, list[str]] = {}
+    for key, reason in report.skipped.items():
+        base, _, layer = key.partition("/")
+        name = CATALOG[base].acronym if base in CATALOG else base
+        groups.setdefault(reason, []).append(f"{name} ({layer})" if layer else name)
+    return groups
+
+
+def title_of(report: Report) -> str:
+    """The model's name, or "Circuit" for a report with no run."""
+    return report.run.model if report.run else "Circuit"
+
+
+def describe_run(report: Report) -> str:
+    """How far the run got, in a few words."""
+    run = report.run
+    if run is None:
+        return ""
+    parts = [
+        count_of(run.epochs, "epoch"),
+        count_of(run.steps, "step"),
+        count_of(run.trainable_parameters, "trainable parameter"),
+    ]
+    if run.status != "finished":
+        parts.append("unfinished" if run.status == "running" else run.status)
+    return ", ".join(parts)
+
+
+def final_scores(report: Report) -> dict[str, str]:
+    """The last training loss, validation loss and monitored score."""
+    keys = ["train_loss", "val_loss", report.run.score_key if report.run else None]
+    return {
+        key: format_number(report.history[key][-1])
+        for key in keys
+        if key and report.history.get(key)
+    }
+
+
+def _uncertainty(report: Report, key: str) -> str:
+    if is_blind(report, key):
+        return ""
+    if key in report.intervals:
+        return " to ".join(format_number(bound) for bound in report.intervals[key])
+    # Equal samples leave an error that is only rounding.
+    if report.standard_errors.get(key, 0) > 1e-12:
+        return f"± {format_number(report.standard_errors[key], 2)}"
+    return ""
+
+
+def _reference(report: Report, key: str) -> str:
+    if key == "tei":
+        return _arrival(report)
+    if is_blind(report, key):
+        return f"blind at this width: {BLIND_BINS}"
+    if key not in report.references:
+        return ""
+    name = _REFERENCE_NAMES.get(key.partition("/")[0], "reference")
+    return f"{name} {format_number(report.references[key])}"
+
+
+def _arrival(report: Report) -> str:
+    """What TEI counted, so that a wrong target shows."""
+    run, efficiency = report.run, report.metrics["tei"]
+    if run is None or run.score_key is None or run.score_threshold is None:
+        return ""
+    if not math.isfinite(efficiency):
+        return f"never reached {target_of(run)}"
+    epoch = round(efficiency * run.trainable_parameters)
+    arrival = f"{target_of(run)} in epoch {epoch}"
+    scores = finite_curve(report, run.score_key)
+    fell = epoch == min(scores, default=None) and scores[max(scores)] < scores[epoch]
+    if fell and run.score_mode == "max" and "acc" not in run.score_key.lower():
+        return f'{arrival}, and it fell from there; if it should fall, set mode="min"'
+    return arrival

@@ -1,0 +1,82 @@
+"""A ranking of circuits as one HTML file that needs no network."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qmetric_lightning.catalog import CATALOG
+from qmetric_lightning.functional.haar_divergence import FidelityBins
+from qmetric_lightning.report.html import render_page
+from qmetric_lightning.report.ranking import RankedCircuit, Ranking
+from qmetric_lightning.report.storage import write_atomically
+from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_CIRCUITS_DRAWN = 30
+
+
+def write_ranking_html(ranking: Ranking, path: Path) -> Path:
+    """Write the tables, and the figures of the best circuits."""
+    ranked = [circuit for circuit in ranking.circuits if circuit.rank]
+    shown = {key for circuit in ranking.circuits for key in circuit.metrics}
+    page = render_page(
+        "ranking.html",
+        ranking=ranking,
+        tables=ranking.summary_tables(with_intervals=True),
+        drawn=[(circuit, _pictures(circuit)) for circuit in ranked[:_MOST_CIRCUITS_DRAWN]],
+        undrawn=len(ranked[_MOST_CIRCUITS_DRAWN:]),
+        metrics=[info for key, info in CATALOG.items() if key in shown],
+    )
+    return write_atomically(path, page)
+
+
+def _pictures(circuit: RankedCircuit) -> list[Picture]:
+    charts = [
+        ("Pair fidelities", "An expressive circuit's bars follow the Haar line.", _draw_fidelities),
+        (
+            "On bins of equal Haar probability",
+            "Haar states fill each bin alike. A tall last bar means too many similar states.",
+            _draw_haar_bins,
+        ),
+    ]
+    if any(circuit.fisher_eigenvalues):
+        caption = (
+            "Each parameter in the shaded part adds no direction in which the state can move."
+            if circuit.redundant_parameters
+            else "Every parameter adds a direction in which the state can move."
+        )
+        charts.append(("Quantum Fisher spectrum", caption, _draw_fisher))
+    return [draw_picture(title, caption, partial(draw, circuit)) for title, caption, draw in charts]
+
+
+def _draw_fidelities(circuit: RankedCircuit, axes: "Axes") -> None:
+    bins = FidelityBins.of_equal_width(circuit.qubits, len(circuit.fidelity_counts))
+    _draw_against_haar(axes, circuit.fidelity_counts, bins.log_haar.exp().numpy(), "fidelity")
+
+
+def _draw_haar_bins(circuit: RankedCircuit, axes: "Axes") -> None:
+    haar = np.full(len(circuit.haar_bin_counts), 1 / len(circuit.haar_bin_counts))
+    _draw_against_haar(axes, circuit.haar_bin_counts, haar, "Haar quantile of the fidelity")
+
+
+def _draw_against_haar(axes: "Axes", counts: list[int], haar: np.ndarray, label: str) -> None:
+    edges = np.linspace(0, 1, len(counts) + 1)
+    axes.stairs(np.divide(counts, sum(counts)), edges, fill=True, color=COLORS[5], label="circuit")
+    axes.stairs(haar, edges, baseline=None, color=COLORS[1], label="Haar")
+    axes.set(xlabel=label, ylabel="share of pairs")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
+
+
+def _draw_fisher(circuit: RankedCircuit, axes: "Axes") -> None:
+    values = [value for value in circuit.fisher_eigenvalues if value]
+    axes.semilogy(range(1, len(values) + 1), values, "o", markersize=3)
+    axes.axvspan(len(values) + 0.5, circuit.parameters + 0.5, color="#e6e9ee", linewidth=0)
+    axes.set(xlabel="direction", ylabel="eigenvalue", xlim=(0.5, circuit.parameters + 0.5))
+    # At least two decades, so that the ticks are plain powers of ten.
+    axes.set_ylim(min(values[-1] / 2, values[0] / 100), 2 * values[0])
+    axes.yaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which is off
+    axes.locator_params("x", integer=True)

@@ -1,0 +1,182 @@
+"""Lowers a circuit to the few kinds of gate that the simulator runs.
+
+Every parameter ends up in a diagonal gate: a rotation is a fixed change of basis, a phase, and the
+change back. The matrices come from Qiskit, so no gate is defined a second time here.
+"""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from qiskit.circuit import Operation, Parameter, ParameterExpression, QuantumCircuit
+from qiskit.circuit.library import PauliEvolutionGate, get_standard_gate_name_mapping
+from qiskit.quantum_info import SparsePauliOp
+
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.simulator.circuit.instructions import walk
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """A constant unitary. As in Qiskit, `qubits[0]` is the lowest bit of the matrix's index."""
+
+    qubits: tuple[int, ...]
+    matrix: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Flip(Fixed):
+    """X, CX or SWAP: a run of these only reorders the amplitudes."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """The diagonal gate exp(i · angle · generator); with no angle, exp(i · generator)."""
+
+    qubits: tuple[int, ...]
+    generator: np.ndarray
+    angle: ParameterExpression | None = None
+    per_row: bool = False
+    """Whether the angle depends on an input, and so differs between the rows of a batch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Amplitudes:
+    """Sets untouched qubits to the normalised `values`."""
+
+    qubits: tuple[int, ...]
+    values: tuple[ParameterExpression | complex, ...]
+
+
+Gate = Fixed | Phase
+
+# The diagonal gate that each rotation equals, once each of its qubits is in the named basis.
+_ROTATIONS = {
+    "rx": ("rz", "X"),
+    "ry": ("rz", "Y"),
+    "crx": ("crz", "ZX"),
+    "cry": ("crz", "ZY"),
+    "rxx": ("rzz", "XX"),
+    "ryy": ("rzz", "YY"),
+    "rzx": ("rzz", "ZX"),
+    **{name: (name, "") for name in ("rz", "p", "u1", "crz", "cp", "cu1", "rzz")},
+}
+_EIGENVECTORS = {
+    "X": np.array([[1, 1], [1, -1]]) / np.sqrt(2),
+    "Y": np.array([[1, 1], [1j, -1j]]) / np.sqrt(2),
+}
+_AMPLITUDE_ENCODING = "ParameterizedInitialize"
+_WIDEST_EXACT_EVOLUTION = 10
+
+
+def lower(circuit: QuantumCircuit, inputs: Set[Parameter]) -> list[Gate | Amplitudes]:
+    """The circuit's gates in order. Its global phases are `Phase` gates on no qubit."""
+    gates: list[Gate | Amplitudes] = []
+    touched: set[int] = set()
+    measured: set[int] = set()
+    for instruction, qubits in walk(circuit, keep=_needs_own_lowering):
+        name = instruction.name
+        if name == "measure":
+            measured.update(qubits)
+            continue
+        if measured.intersection(qubits):
+            raise UnsupportedCircuitError(
+                f"The circuit measures a qubit and then applies {name!r} to it, so it has no "
+                "single final state. Move the measurement to the end."
+            )
+        if name in ("reset", _AMPLITUDE_ENCODING) and touched.intersection(qubits):
+            raise UnsupportedCircuitError(
+                f"The circuit resets a qubit that is in use ({name!r}), so it has no single "
+                "final state. Use a fresh qubit instead."
+            )
+        if name == "reset":
+            continue
+        touched.update(qubits)
+        if name == _AMPLITUDE_ENCODING:
+            gates.append(Amplitudes(qubits, tuple(instruction.params)))
+        else:
+            gates.extend(_lower_gate(instruction.operation, qubits, inputs))
+    return gates
+
+
+def _needs_own_lowering(operation: Operation) -> bool:
+    if isinstance(operation, PauliEvolutionGate):
+        # Its definition is a product formula, which is exact for commuting terms only.
+        paulis = _hamiltonian(operation).paulis
+        return len(paulis.commutes_with_all(paulis)) < len(paulis)
+    return operation.name == _AMPLITUDE_ENCODING
+
+
+def _lower_gate(gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]) -> Iterator[Gate]:
+    def phase(on: tuple[int, ...], generator: np.ndarray, angle: ParameterExpression) -> Phase:
+        if not getattr(angle, "parameters", None):
+            return Phase(on, generator * float(angle))
+        return Phase(on, generator, angle, per_row=not inputs.isdisjoint(angle.parameters))
+
+    def rotation(name: str, angle: ParameterExpression) -> Iterator[Gate]:
+        diagonal, bases = _ROTATIONS[name]
+        changes = [
+            ((qubit,), _EIGENVECTORS[basis])
+            for qubit, basis in zip(qubits, bases, strict=False)
+            if basis != "Z"
+        ]
+        yield from (Fixed(on, vectors.conj().T) for on, vectors in changes)
+        yield phase(qubits, _generator(diagonal), angle)
+        yield from (Fixed(on, vectors) for on, vectors in changes)
+
+    if not qubits:
+        yield phase((), np.ones(1), gate.params[0])
+    elif isinstance(gate, PauliEvolutionGate):
+        energies, vectors = _spectrum(gate)
+        yield Fixed(qubits, vectors.conj().T)
+        yield phase(qubits, -energies, gate.time)
+        yield Fixed(qubits, vectors)
+    elif not any(getattr(value, "parameters", None) for value in gate.params):
+        yield _constant_gate(gate.name, qubits, gate.to_matrix())
+    elif gate.name in _ROTATIONS:
+        yield from rotation(gate.name, gate.params[0])
+    elif gate.name == "u":
+        theta, phi, lam = gate.params
+        for name, angle in (("p", lam), ("ry", theta), ("p", phi)):
+            yield from rotation(name, angle)
+    else:
+        for instruction, inner_qubits in walk(gate.definition, qubits=qubits):
+            yield from _lower_gate(instruction.operation, inner_qubits, inputs)
+
+
+def _constant_gate(name: str, qubits: tuple[int, ...], matrix: np.ndarray) -> Gate:
+    if name in ("x", "cx", "swap"):
+        return Flip(qubits, matrix, name)
+    diagonal = matrix.diagonal()
+    if np.count_nonzero(matrix) == np.count_nonzero(diagonal):
+        return Phase(qubits, np.angle(diagonal))
+    return Fixed(qubits, matrix)
+
+
+@cache
+def _generator(diagonal_gate: str) -> np.ndarray:
+    at_one_radian = get_standard_gate_name_mapping()[diagonal_gate].base_class(1.0)
+    return np.angle(at_one_radian.to_matrix().diagonal()).round(12)
+
+
+def _hamiltonian(gate: PauliEvolutionGate) -> SparsePauliOp:
+    parts = gate.operator if isinstance(gate.operator, list) else [gate.operator]
+    return SparsePauliOp.sum(
+        [
+            part if isinstance(part, SparsePauliOp) else SparsePauliOp.from_sparse_observable(part)
+            for part in parts
+        ]
+    )
+
+
+def _spectrum(gate: PauliEvolutionGate) -> tuple[np.ndarray, np.ndarray]:
+    if gate.num_qubits > _WIDEST_EXACT_EVOLUTION:
+        raise UnsupportedCircuitError(
+            f"An evolution under terms that do not commute runs exactly on up to "
+            f"{_WIDEST_EXACT_EVOLUTION} qubits, and this one has {gate.num_qubits}. "
+            "Call circuit.decompose() to use its product formula."
+        )
+    return np.linalg.eigh(_hamiltonian(gate).to_matrix())

@@ -1,0 +1,1 @@
+"""Simulation with one compiled loop over Pauli rotations, on a CPU."""

@@ -1,0 +1,121 @@
+"""Runs a `RotationCircuit` on the compiled kernel."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qmetric_lightning.simulator.buffers import Buffer
+from qmetric_lightning.simulator.circuit.expressions import ONE, Terms
+from qmetric_lightning.simulator.circuit.rotations import RotationCircuit
+from qmetric_lightning.simulator.kernel.kernel_writer import LANES, Arguments
+from qmetric_lightning.simulator.kernel.machine_code import compile_kernel
+from qmetric_lightning.simulator.stages.stage import Precision
+
+# The kernel makes one pass for each rotation, which pays while a state fits the cache.
+_TALLEST_STATE = 2**16
+_AMPLITUDES_WORTH_THREADS = 2**12
+
+
+def kernel_is_faster(circuit: RotationCircuit, plan_cost: float) -> bool:
+    """Whether a step on the kernel should beat a plan of that cost, as `schedule` counts it."""
+    fits_the_cache = circuit.height <= _TALLEST_STATE
+    return fits_the_cache and _amplitude_passes(circuit) * 0.007 < plan_cost
+
+
+def _amplitude_passes(circuit: RotationCircuit) -> int:
+    return sum(height for _, _, height in circuit.layout)
+
+
+def kernel_bytes(circuit: RotationCircuit, rows: int) -> int:
+    """The most that a step holds: the kernel keeps every row's final state."""
+    states = rows + LANES * (1 + torch.get_num_threads())
+    return 16 * states * circuit.height + 16 * rows * len(circuit.layout)
+
+
+class _Tape(NamedTuple):
+    """Also keeps alive the memory that the arguments point to."""
+
+    arguments: Arguments
+    threads: int
+    wanted: set[str]
+    values: Tensor
+    states: Buffer
+
+
+class KernelExecutor:
+    """Expectation values in one precision on the CPU."""
+
+    def __init__(
+        self, circuit: RotationCircuit, per_row: Terms, shared: Terms, precision: Precision
+    ) -> None:
+        rotations, (terms, self._width) = circuit.rotations, circuit.observables
+        self._kernel = compile_kernel(precision.real == torch.float64)
+        self._like = torch.zeros(0, dtype=precision.real, device=precision.device)
+        self._height = circuit.height
+        self._is_worth_threads = _amplitude_passes(circuit) >= _AMPLITUDES_WORTH_THREADS
+        kinds = ["per_row" if rotation.per_row else "shared" for rotation in rotations]
+        self._first = {kind: [*kinds, kind].index(kind) for kind in ("per_row", "shared")}
+
+        # Each row of values holds its own terms, and then the shared ones.
+        self._own_columns = len(per_row.columns())
+        columns = {
+            "per_row": {term: at for at, term in enumerate(per_row.columns())},
+            "shared": {term: at for at, term in enumerate(shared.columns(), self._own_columns)},
+        }
+        entries = [
+            [
+                (columns[kind][term], factor)
+                for term, factor in rotation.angle.items()
+                if term != ONE
+            ]
+            for kind, rotation in zip(kinds, rotations, strict=True)
+        ] + [
+            [(term.observable, term.coefficient * axis.sign)]
+            for term, axis in zip(terms, circuit.observed, strict=True)
+        ]
+        starts = accumulate(map(len, entries), initial=0)
+        axes = zip([*circuit.layout, (0, 0, 0)], starts, strict=True)
+        self._tables = (
+            np.array([(*axis, start) for axis, start in axes], np.int64),
+            np.array([rotation.angle.get(ONE, 0) for rotation in rotations], np.float64),
+            np.array([column for own in entries for column, _ in own], np.int64),
+            np.array([factor for own in entries for _, factor in own], np.float64),
+        )
+        self._fixed = (
+            self._height,
+            len(rotations),
+            len(entries),
+            *(t.ctypes.data for t in self._tables),
+        )
+
+    def _states(self, count: int) -> Buffer:
+        return Buffer(count, self._height * 2 * LANES, self._like)
+
+    def forward(
+        self, per_row: Tensor, shared: Tensor, amplitudes: None, wanted: set[str]
+    ) -> tuple[Tensor, _Tape]:
+        rows = per_row.shape[0]
+        groups = -(-rows // LANES)
+        threads = torch.get_num_threads() if self._is_worth_threads and groups > 1 else 1
+        values = torch.cat([per_row, shared.expand(rows, -1)], 1).double().contiguous()
+        outputs, states = values.new_zeros(rows, self._width), self._states(groups)
+        tables = values.data_ptr(), values.shape[1], outputs.data_ptr(), self._width
+        arguments = Arguments(rows, *self._fixed, *tables, states.tensor.data_ptr())
+        self._kernel.run("forward", arguments, threads)
+        return outputs.to(self._like.dtype), _Tape(arguments, threads, wanted, values, states)
+
+    def backward(self, tape: _Tape, by_output: Tensor) -> list[Tensor | None]:
+        arguments, by_output = tape.arguments, by_output.double().contiguous()
+        by_value, adjoints = torch.zeros_like(tape.values), self._states(tape.threads)
+        arguments.first = min(self._first[kind] for kind in tape.wanted)
+        arguments.outputs, arguments.gradients = by_output.data_ptr(), by_value.data_ptr()
+        arguments.adjoints = adjoints.tensor.data_ptr()
+        self._kernel.run("backward", arguments, tape.threads)
+        return [
+            by_value[:, : self._own_columns] if "per_row" in tape.wanted else None,
+            by_value.sum(0)[self._own_columns :] if "shared" in tape.wanted else None,
+            None,
+        ]

@@ -1,0 +1,1 @@
+"""Simulation with torch operations, on a CPU or a GPU."""
