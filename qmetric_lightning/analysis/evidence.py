@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import LayerCircuit, Outcomes, OutputNoise, Outputs
+from qmetric_lightning.layers.description import LayerCircuit, Outcomes, Outputs
+from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.report.record import Evidence
 from qmetric_lightning.simulator import compile_angles

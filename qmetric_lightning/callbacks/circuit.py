@@ -130,6 +130,7 @@ class CircuitMeasure(Measure):
             snapshot.inputs,
             snapshot.weights,
             noise=settings.noise,
+            own_noise=snapshot.layer.noise(),
             seed=settings.seed,
             memory_budget=settings.memory_budget,
         )

@@ -11,7 +11,8 @@ from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError, UnsupportedCircuitError
-from qmetric_lightning.layers.qiskit.networks import describe_network, misreading, network_noise
+from qmetric_lightning.layers.qiskit.networks import describe_network, misreading
+from qmetric_lightning.layers.qiskit.primitives import network_noise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 logger = logging.getLogger(__name__)

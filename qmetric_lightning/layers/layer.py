@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.output_noise import OutputNoise
 
 
 class QuantumLayer:

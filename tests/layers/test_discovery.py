@@ -13,8 +13,9 @@ from torch import nn
 
 from qmetric_lightning import accelerate
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.discovery import find_quantum_layers
+from qmetric_lightning.layers.output_noise import OutputNoise
 
 
 class Cosine(nn.Module):

@@ -12,8 +12,8 @@ from scipy.stats import unitary_group
 
 from qmetric_lightning import measure_expressibility
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import OutputNoise
 from qmetric_lightning.layers.discovery import find_quantum_layers
+from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.simulator import compile_states, flatten
 
 qml = pytest.importorskip("pennylane")

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.layer import QuantumLayer, call_input, component_names, offers_circuit
+from qmetric_lightning.layers.output_noise import OutputNoise
+from qmetric_lightning.layers.pennylane.channels import (
+    NOISE_TRANSFORMS,
+    qnode_noise,
+    transform_names,
+)
 
-_EXACT_DEVICES = {
-    *("default.mixed", "default.qubit", "default.tensor", "reference.qubit"),
-    *("lightning.gpu", "lightning.kokkos", "lightning.qubit"),
-}
-_NOISE_TRANSFORMS = {"add_noise", "insert", "mitigate_with_zne"}
 _TRANSFORMS_THAT_KEEP_OUTPUTS = {
     *("batch_input", "broadcast_expand", "cancel_inverses", "combine_global_phases", "compile"),
     *("commute_controlled", "decompose", "defer_measurements", "diagonalize_measurements"),
@@ -73,32 +74,17 @@ class PennyLaneLayer(QuantumLayer):
         return super().describe(inputs)
 
     def noise(self) -> OutputNoise:
-        return OutputNoise(shots=self.module.qnode.shots.total_shots, device=self._bias())
-
-    def _bias(self) -> str | None:
-        device = self.module.qnode.device
-        name = getattr(device, "short_name", device.name)
-        if name not in _EXACT_DEVICES:
-            return f"it runs on the device {name}"
-        if self._has_channels or _NOISE_TRANSFORMS & self._transforms():
-            return "its circuit has noise channels"
-        if getattr(device, "readout_err", None):
-            return "its device has a readout error"
-        if name == "default.mixed" and self._has_channels is None:
-            return "its device simulates noise"
-        return None
-
-    def _transforms(self) -> set[str]:
-        return {
-            getattr(transform.tape_transform, "__name__", str(transform))
-            for transform in self.module.qnode.compile_pipeline
-        }
+        return qnode_noise(self.module.qnode, self._has_channels)
 
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
         if inputs is None or offers_circuit(self.module):
             return super()._read_circuit(inputs)
         refusal = f"The PennyLane circuit of layer {self.name!r} cannot be read"
-        if unknown := self._transforms() - _NOISE_TRANSFORMS - _TRANSFORMS_THAT_KEEP_OUTPUTS:
+        if (
+            unknown := transform_names(self.module.qnode)
+            - NOISE_TRANSFORMS
+            - _TRANSFORMS_THAT_KEEP_OUTPUTS
+        ):
             raise NotMeasurableError(f"{refusal}: the transform {min(unknown)} may change it.")
 
         from qmetric_lightning.layers.pennylane.tape_reader import read_torch_layer

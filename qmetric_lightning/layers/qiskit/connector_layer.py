@@ -6,9 +6,11 @@ from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
 from qmetric_lightning.layers.accelerated import AcceleratedConnector
-from qmetric_lightning.layers.description import LayerCircuit, OutputNoise
+from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
-from qmetric_lightning.layers.qiskit.networks import describe_network, network_noise
+from qmetric_lightning.layers.output_noise import OutputNoise
+from qmetric_lightning.layers.qiskit.networks import describe_network
+from qmetric_lightning.layers.qiskit.primitives import network_noise
 
 
 class ConnectorLayer(QuantumLayer):

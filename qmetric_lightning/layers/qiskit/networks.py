@@ -1,18 +1,15 @@
-"""Reads the circuit and the noise of a Qiskit Machine Learning network, without running it."""
+"""Reads the circuit of a Qiskit Machine Learning network, without running it."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from qiskit.primitives import StatevectorEstimator, StatevectorSampler
-from qiskit.providers.basic_provider import BasicSimulator
 from qiskit.quantum_info import Pauli, SparsePauliOp
 from qiskit_machine_learning.neural_networks import EstimatorQNN, NeuralNetwork, SamplerQNN
-from qiskit_machine_learning.primitives import QMLEstimator, QMLSampler
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.layers.description import LayerCircuit, Outcomes, OutputNoise
+from qmetric_lightning.layers.description import LayerCircuit, Outcomes
 from qmetric_lightning.simulator import logical_qubits, measured_qubits
 
 
@@ -41,25 +38,6 @@ def describe_network(network: NeuralNetwork) -> LayerCircuit:
     )
 
 
-def network_noise(network: NeuralNetwork) -> OutputNoise:
-    """The sampling and device noise of the network's primitive."""
-    if isinstance(network, EstimatorQNN):
-        estimator = network.estimator
-        # This estimator ignores the precision that the network asks for.
-        is_exact = isinstance(estimator, QMLEstimator) and not estimator.default_precision
-        precision = 0.0 if is_exact else network.default_precision or 0.0
-        return OutputNoise(precision=precision, device=_device_noise(estimator))
-    if isinstance(network, SamplerQNN):
-        sampler = network.sampler
-        has_options = isinstance(sampler, QMLSampler) or not hasattr(sampler, "default_shots")
-        settings = getattr(sampler, "options", None) if has_options else sampler
-        shots = getattr(settings, "default_shots", None)
-        return OutputNoise(
-            shots=shots if isinstance(shots, int) else None, device=_device_noise(sampler)
-        )
-    return OutputNoise(device=f"{type(network).__name__} is an unknown kind of network")
-
-
 def misreading(network: NeuralNetwork) -> str | None:
     """What Qiskit Machine Learning returns in place of the circuit's outputs, if it does."""
     if not isinstance(network, SamplerQNN) or not network.circuit.clbits:
@@ -73,23 +51,6 @@ def misreading(network: NeuralNetwork) -> str | None:
     if any(measured.get(place) != place for place in places):
         return "outcomes with the layout applied twice, because it was measured before transpiling"
     return None
-
-
-def _device_noise(primitive: Any) -> str | None:
-    if isinstance(primitive, StatevectorEstimator | StatevectorSampler):
-        return None
-    # Aer's primitives have no public way to their simulator.
-    backend = getattr(primitive, "backend", None) or getattr(primitive, "_backend", None)
-    if isinstance(backend, BasicSimulator):
-        return None
-    from qiskit_aer import AerSimulator
-
-    name = type(primitive).__name__
-    if not isinstance(backend, AerSimulator):
-        return f"{name} runs on hardware, or on a backend that is not known to be free of noise"
-    run_options = getattr(primitive.options, "run_options", {})
-    noise_model = run_options.get("noise_model", backend.options.noise_model)
-    return None if noise_model is None or noise_model.is_ideal() else f"{name} has a noise model"
 
 
 def _as_pauli_sum(observable: Any) -> SparsePauliOp:

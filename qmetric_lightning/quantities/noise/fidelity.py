@@ -16,6 +16,7 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import require_count
+from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator import compile_angles
 
@@ -55,6 +56,8 @@ class QcfEstimate:
     """After translation into the gates that the noise is defined on."""
     noisy_gates: int
     """Those that the noise touches."""
+    noise: str
+    """A few words on which noise was used."""
 
 
 def measure_qcf(
@@ -65,6 +68,7 @@ def measure_qcf(
     weights: Tensor | None = None,
     *,
     noise: Noise = None,
+    own_noise: OutputNoise | None = None,
     trajectories: int | None = None,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
@@ -126,7 +130,7 @@ def measure_qcf(
         raise _untouched(model, first)
     gates = max(len(circuit.steps) for circuit in circuits)
     error, sampled = _standard_error(fidelities), shots and shots * n_rows
-    return QcfEstimate(value, error, n_rows, sampled, gates, noisy_gates)
+    return QcfEstimate(value, error, n_rows, sampled, gates, noisy_gates, describe_noise(noise))
 
 
 def require_noise(noise: object) -> None:
