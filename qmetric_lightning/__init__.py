@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from qmetric_lightning.layers.description import LayerCircuit as LayerCircuit
     from qmetric_lightning.layers.description import Outcomes as Outcomes
     from qmetric_lightning.report.comparison.side_by_side import compare as compare
-    from qmetric_lightning.report.record import Report as Report
-    from qmetric_lightning.report.storage import load_report as load_report
+    from qmetric_lightning.report.report import Report as Report
+    from qmetric_lightning.report.report import load_report as load_report
 
 # Names load on first use: torch, Lightning and Qiskit take seconds, which `qmetric --help` spares.
 _HOMES = {
@@ -39,7 +39,7 @@ _HOMES = {
     "LayerCircuit": "layers.description",
     "Outcomes": "layers.description",
     "QMetric": "callbacks",
-    "Report": "report.record",
+    "Report": "report.report",
     "TrainingDynamicsMonitor": "callbacks",
     "accelerate": "layers.accelerated",
     "compare": "report.comparison.side_by_side",
@@ -48,7 +48,7 @@ _HOMES = {
     "expressibility_kl": "analysis.expressibility",
     "fisher_spectrum": "analysis.fisher",
     "inspect_circuit": "analysis.inspection",
-    "load_report": "report.storage",
+    "load_report": "report.report",
     "measure_expressibility": "analysis.expressibility",
     "plateau_scan": "analysis.plateau",
 }

@@ -36,7 +36,8 @@ from qmetric_lightning.quantities.noise.fidelity import (
     require_noise,
 )
 from qmetric_lightning.report.findings.diagnosis import diagnose
-from qmetric_lightning.report.record import LayerRecord, Report
+from qmetric_lightning.report.record import LayerRecord
+from qmetric_lightning.report.report import Report
 from qmetric_lightning.report.storage import library_versions
 from qmetric_lightning.simulator import logical_qubits
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qmetric_lightning.callbacks.ledger import log
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.report import Report
 
 STATE_VERSION = 1
 

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import fsspec
 from lightning.pytorch import Trainer
 
-from qmetric_lightning.report.storage import load_report
+from qmetric_lightning.report.report import load_report
 
 
 def log_folder(trainer: Trainer) -> str:

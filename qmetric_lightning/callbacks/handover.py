@@ -10,8 +10,8 @@ import weakref
 from pathlib import Path
 from uuid import uuid4
 
-from qmetric_lightning.report.record import Report
-from qmetric_lightning.report.storage import load_report, save_report
+from qmetric_lightning.report.report import Report, load_report
+from qmetric_lightning.report.storage import save_report
 
 
 class Handover:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import SupportsFloat
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.report import Report
 
 # Not `warnings`: under "-W error" a warning would end the run.
 log = logging.getLogger("qmetric_lightning")

@@ -16,7 +16,7 @@ from qmetric_lightning.callbacks.session import Session, Status
 from qmetric_lightning.callbacks.settings import Settings
 from qmetric_lightning.functional.entanglement import split_qubits
 from qmetric_lightning.layers.discovery import find_quantum_layers
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.report import Report
 from qmetric_lightning.simulator import logical_qubits
 
 

@@ -14,7 +14,8 @@ from qmetric_lightning.callbacks.checkpoint import State
 from qmetric_lightning.callbacks.ledger import Ledger
 from qmetric_lightning.callbacks.settings import Settings
 from qmetric_lightning.layers.layer import QuantumLayer
-from qmetric_lightning.report.record import LayerRecord, Report, Run
+from qmetric_lightning.report.record import LayerRecord, Run
+from qmetric_lightning.report.report import Report
 from qmetric_lightning.report.storage import library_versions
 
 # A longer list is data, not a setting.

@@ -13,7 +13,7 @@ from qmetric_lightning.callbacks.probe import Context, Moment, Probe
 from qmetric_lightning.callbacks.publisher import Publisher
 from qmetric_lightning.callbacks.run_record import count_trainable
 from qmetric_lightning.report.findings.diagnosis import diagnose
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.report import Report
 
 Status = Literal["finished", "interrupted", "failed"]
 

@@ -19,7 +19,7 @@ from qmetric_lightning.callbacks.tensorboard import Boards
 from qmetric_lightning.report.figures import draw_figures
 from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.html import write_html
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.report import Report
 from qmetric_lightning.report.storage import save_report
 from qmetric_lightning.report.views.terminal import print_finding, print_report
 

@@ -19,7 +19,8 @@ def run(argv: list[str]) -> None:
 
     # After parsing, so that --help answers at once.
     from qmetric_lightning.report.html import write_html
-    from qmetric_lightning.report.storage import find_report, load_report
+    from qmetric_lightning.report.report import load_report
+    from qmetric_lightning.report.storage import find_report
     from qmetric_lightning.report.views.terminal import print_report
 
     given = options.run

@@ -3,24 +3,24 @@
 import math
 from statistics import fmean
 
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.record import Record
 
 # Random features under a trained head commonly halve a loss; a fifth takes real learning.
 LEARNED_LOSS_RATIO = 0.2
 
 
-def finite_curve(report: Report, key: str) -> dict[int, float]:
+def finite_curve(report: Record, key: str) -> dict[int, float]:
     """The finite values of one curve, by epoch."""
     points = zip(report.epochs.get(key, []), report.history.get(key, []), strict=False)
     return {epoch: value for epoch, value in points if math.isfinite(value)}
 
 
-def is_running(report: Report) -> bool:
+def is_running(report: Record) -> bool:
     """Whether more epochs may follow."""
     return report.run is not None and report.run.status == "running"
 
 
-def has_learned(report: Report) -> bool:
+def has_learned(report: Record) -> bool:
     """Whether the model ends at its target score, or with a small part of its first loss."""
     run = report.run
     if run and run.score_key and run.score_threshold is not None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qmetric_lightning.report.curves import finite_curve
-from qmetric_lightning.report.record import LayerRecord, Report
+from qmetric_lightning.report.record import LayerRecord, Record
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _CAPTIONS = {
 }
 
 
-def draw_figures(report: Report) -> dict[str, Picture]:
+def draw_figures(report: Record) -> dict[str, Picture]:
     """Every figure that the report has data for, by a name fit for a TensorBoard tag.
 
     Drawing is the costly part: pass the result on to `write_html`.
@@ -51,7 +51,7 @@ def draw_figures(report: Report) -> dict[str, Picture]:
     }
 
 
-def _charts(report: Report) -> Iterator[_Chart]:
+def _charts(report: Record) -> Iterator[_Chart]:
     run = report.run
     if losses := _curves(report, {"training": "train_loss", "validation": "val_loss"}):
         yield "loss", "loss", "Loss", partial(_draw_curves, losses, "loss")
@@ -76,11 +76,11 @@ def _charts(report: Report) -> Iterator[_Chart]:
                 yield report.layer_key(kind, name), kind, title + suffix, partial(draw_layer, layer)
 
 
-def _curves(report: Report, keys: dict[str, str]) -> _Curves:
+def _curves(report: Record, keys: dict[str, str]) -> _Curves:
     return {label: curve for label, key in keys.items() if (curve := finite_curve(report, key))}
 
 
-def _curves_by_layer(report: Report, key: str) -> _Curves:
+def _curves_by_layer(report: Record, key: str) -> _Curves:
     by_layer = _curves(report, {name: f"{key}/{name}" for name in report.layers})
     return by_layer or _curves(report, {"": key})
 

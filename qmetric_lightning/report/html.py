@@ -10,7 +10,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from qmetric_lightning.report.figures import draw_figures
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.privacy import shareable
+from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.storage import write_atomically
 from qmetric_lightning.report.views import formatting
 from qmetric_lightning.report.views.picture import Picture
@@ -21,11 +22,12 @@ def render_page(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def render_html(report: Report, figures: Mapping[str, Picture] | None = None) -> str:
+def render_html(report: Record, figures: Mapping[str, Picture] | None = None) -> str:
     """The report's page. `figures` is ``draw_figures(report)``, if it is at hand."""
     return render_page(
         "report.html",
         report=report,
+        shareable=shareable,  # the first release's records kept credentials
         title=formatting.title_of(report),
         summary=formatting.describe_run(report),
         scores=formatting.final_scores(report),
@@ -36,7 +38,7 @@ def render_html(report: Report, figures: Mapping[str, Picture] | None = None) ->
 
 
 def write_html(
-    report: Report, path: str | os.PathLike[str], figures: Mapping[str, Picture] | None = None
+    report: Record, path: str | os.PathLike[str], figures: Mapping[str, Picture] | None = None
 ) -> Path:
     """Write the report's page to the file `path`, and return that."""
     return write_atomically(path, render_html(report, figures))

@@ -4,11 +4,12 @@ Epochs count from 1. Values are plain Python (``tensor.tolist()``, ``float(x)``)
 could not be measured keeps its default; it is never filled with a zero.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, model_validator
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _read_non_finite(value: Any) -> Any:
@@ -19,11 +20,36 @@ Number = Annotated[float, BeforeValidator(_read_non_finite)]
 """A float. Strict JSON has no infinity or NaN, so the file holds them as strings."""
 
 
-class _Record(BaseModel):
+def _read_result(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _read_result(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_read_result(part) for part in value]
+    return _read_non_finite(value)
+
+
+class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
 
-class Finding(_Record):
+class _OpenPart(_Part):
+    """Beside its fields it takes any named result: numbers, text, and lists and dicts of them."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(_read_result)]]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """A field or a named result, or `default` if it was not measured."""
+        value = getattr(self, name, None)
+        return default if value is None else value
+
+    def update(self, results: Mapping[str, Any]) -> None:
+        """Set fields and named results, in the form that they have after saving and loading."""
+        for name, value in results.items():
+            setattr(self, name, value if name in type(self).model_fields else _read_result(value))
+
+
+class Finding(_Part):
     """One diagnosis, as `qmetric_lightning.report.findings.diagnose` makes it."""
 
     code: str
@@ -34,7 +60,7 @@ class Finding(_Record):
     """The quantum layer that it is about; None if it is about the whole run."""
 
 
-class Run(_Record):
+class Run(_OpenPart):
     """What was trained, and how far it got."""
 
     model: str
@@ -54,7 +80,7 @@ class Run(_Record):
     data_hyperparameters: dict[str, JsonValue] = {}
     """The DataModule's ``hparams``, plain values only."""
     score_key: str | None = None
-    """The key in `Report.history` of the score that TEI watches, such as "val_acc"."""
+    """The key in `Record.history` of the score that TEI watches, such as "val_acc"."""
     score_threshold: Number | None = None
     """The value that the score must reach for TEI."""
     score_mode: Literal["max", "min"] = "max"
@@ -62,7 +88,7 @@ class Run(_Record):
     """Training batches whose loss was NaN or infinite."""
 
 
-class Evidence(_Record):
+class Evidence(_OpenPart):
     """What `analysis.evidence.collect_evidence` read off a layer at one moment.
 
     "Relative" is to the size that the outputs can have, so neither the loss's scale nor an
@@ -108,7 +134,7 @@ class Evidence(_Record):
     """Why the real outputs may be biased (a noise model, hardware), if they may."""
 
 
-class LayerRecord(_Record):
+class LayerRecord(_OpenPart):
     """One quantum layer. Each group of fields is filled by one monitor."""
 
     # Circuit
@@ -167,7 +193,7 @@ class LayerRecord(_Record):
         return self
 
 
-class Report(_Record):
+class Record(_Part):
     """The result of a monitored run, or of inspecting a circuit.
 
     The dictionaries use the catalog's keys. With several quantum layers they also have
@@ -175,6 +201,8 @@ class Report(_Record):
     """
 
     format_version: int = FORMAT_VERSION
+    started: str | None = None
+    """When the run began, in ISO 8601. It tells runs apart, and a resumed run keeps it."""
     run: Run | None = None
     """None for a circuit that was only inspected."""
     findings: list[Finding] = []
@@ -186,6 +214,11 @@ class Report(_Record):
     intervals: dict[str, tuple[Number, Number]] = {}
     """The 95% interval of a sampled estimate."""
     standard_errors: dict[str, Number] = {}
+    bounds: dict[str, tuple[Number, Number]] = {}
+    """For a value that too few samples leave uncertain by over 10%: the ends between which the
+    true one lies. Its entry in `metrics` is then no more than that."""
+    rows: dict[str, int] = {}
+    """The inputs, or the random draws, that each final value rests on."""
     references: dict[str, Number] = {}
     """A value to show beside the metric, such as the Haar value of QCE."""
     history: dict[str, list[Number]] = {}
@@ -211,15 +244,3 @@ class Report(_Record):
     def layer_key(self, key: str, layer: str) -> str:
         """The key under which one layer's metric is kept."""
         return f"{key}/{layer}" if len(self.layers) > 1 else key
-
-    def __str__(self) -> str:
-        """The summary that ends a run."""
-        from qmetric_lightning.report.views.terminal import report_text
-
-        return report_text(self)
-
-    def _repr_html_(self) -> str:
-        """The HTML page, for Jupyter."""
-        from qmetric_lightning.report.html import in_frame, render_html
-
-        return in_frame(render_html(self))

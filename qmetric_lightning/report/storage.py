@@ -4,15 +4,20 @@ import json
 import os
 import platform
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import TypeVar
 from uuid import uuid4
 
 from pydantic import ValidationError
 
-from qmetric_lightning.report.record import FORMAT_VERSION, Report
+from qmetric_lightning.report.migrations import upgrade
+from qmetric_lightning.report.record import FORMAT_VERSION, Record
 
 REPORT_NAME = "qmetric.json"
+
+RecordT = TypeVar("RecordT", bound=Record)
 
 _DISTRIBUTIONS = (
     "qmetric-lightning",
@@ -51,7 +56,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
     return path
 
 
-def save_report(report: Report, path: str | os.PathLike[str]) -> Path:
+def save_report(report: Record, path: str | os.PathLike[str]) -> Path:
     """Write `report` to the file `path`, or into the existing folder `path`; return the file."""
     path = Path(path)
     file = path / REPORT_NAME if path.is_dir() else path
@@ -77,16 +82,16 @@ def find_report(path: str | os.PathLike[str]) -> Path:
     )
 
 
-def load_report(path: str | os.PathLike[str]) -> Report:
-    """Read a report from a `qmetric.json` or from a run's folder.
-
-    Raises:
-        FileNotFoundError: If there is no report there.
-        ValueError: If the file is damaged, is no report, or has a newer format.
-    """
+def read_record(path: str | os.PathLike[str], kind: type[RecordT]) -> RecordT:
+    """Read a `qmetric.json`, or the one in a run's folder."""
     file = find_report(path)
+    return parse_record(file.read_bytes(), kind, str(file))
+
+
+def parse_record(text: str | bytes, kind: type[RecordT], file: str) -> RecordT:
+    """The record in `text`, of any release up to this one. `file` names it in an error."""
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{file} is damaged or is not JSON ({error}). Give an intact {REPORT_NAME}."
@@ -102,9 +107,12 @@ def load_report(path: str | os.PathLike[str]) -> Report:
             f"{file} has the newer format version {found}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade qmetric-lightning to open it."
         )
+    # A damaged file defeats a migration, and the validation then says where.
+    with suppress(AttributeError, KeyError, TypeError):
+        content = upgrade(content)
     try:
         # Only as JSON does strict validation take an array for a pair.
-        return Report.model_validate_json(json.dumps(content), strict=True)
+        return kind.model_validate_json(json.dumps(content), strict=True)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top level"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from qmetric_lightning.cli.main import main
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.report import Report
 from qmetric_lightning.report.storage import save_report
 from tests.report.comparison_runs import report_of, seeds_of
 

@@ -1,6 +1,7 @@
 """Reports with chosen values, for the comparison's tests."""
 
-from qmetric_lightning.report.record import LayerRecord, Report, Run
+from qmetric_lightning.report.record import LayerRecord, Run
+from qmetric_lightning.report.report import Report
 
 
 def report_of(model="Hybrid", seed=0, *, tsi=1.0, tei=0.5, accuracy=0.95, **run):

@@ -1,7 +1,8 @@
 """Small records for the tests of the rules and the views."""
 
 from qmetric_lightning.report.findings.diagnosis import diagnose
-from qmetric_lightning.report.record import Evidence, LayerRecord, Report, Run
+from qmetric_lightning.report.record import Evidence, LayerRecord, Run
+from qmetric_lightning.report.report import Report
 
 FALLING = [0.7, 0.5, 0.3, 0.2, 0.1, 0.06, 0.05, 0.05]
 STUCK = [0.9, 0.72, 0.694, 0.693, 0.694, 0.693, 0.693, 0.693]

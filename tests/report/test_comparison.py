@@ -9,7 +9,8 @@ from scipy.stats import bootstrap
 
 from qmetric_lightning import compare
 from qmetric_lightning.report.comparison.seed_statistics import Sample, differ
-from qmetric_lightning.report.record import Finding, Report
+from qmetric_lightning.report.record import Finding
+from qmetric_lightning.report.report import Report
 from tests.report.comparison_runs import report_of, seeds_of
 
 

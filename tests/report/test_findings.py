@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qmetric_lightning.report.findings.diagnosis import diagnose, plateau_confirmed
-from qmetric_lightning.report.record import Evidence, Report
+from qmetric_lightning.report.record import Evidence
+from qmetric_lightning.report.report import Report
 from tests.report.records import FALLING, STUCK, record, verdicts
 
 WRAPPED = {"angle_span": 24.0, "central_angle_span": 15.0, "suggested_input_range": (0, 0.5)}

@@ -43,7 +43,7 @@ def test_a_byte_order_mark_and_crlf_are_harmless(saved, encoding):
         (b"\x80\x04pickle", "damaged or is not JSON"),
         (b"[1, 2]", "not a QMetric report"),
         (b'{"metrics": {}}', "not a QMetric report"),
-        (b'{"format_version": 2, "new": 1}', "newer format version 2.*Upgrade"),
+        (b'{"format_version": 9, "new": 1}', "newer format version 9.*Upgrade"),
         (b'{"format_version": 1, "metrics": {"qgn": "0.5"}}', "at metrics.qgn: .*number"),
         (b'{"format_version": 1, "metrics": {"qgn": true}}', "at metrics.qgn: .*number"),
         (b'{"format_version": 1, "metrics": []}', "at metrics: "),

@@ -58,7 +58,7 @@ def printed(report, encoding="utf-8"):
 
 def test_the_terminal_shows_values_reasons_and_findings(report):
     text = printed(report)
-    for expected in ["0.6364", "Haar 0.9375", "0.93 to 0.94", "∞", "info: dead_parameters"]:
+    for expected in ["0.6364", "Haar 0.9375", "0.9300 to 0.9400", "∞", "info: dead_parameters"]:
         assert expected in text
     assert f"Skipped EEE, QMI: {AWKWARD}" in text
 
@@ -95,10 +95,10 @@ def test_bins_are_blind_where_haar_states_fill_the_first():
 def test_a_blind_divergence_says_so_and_shows_no_interval(qubits, is_blind):
     report = record(layer={"qubits": qubits})
     report.metrics = {"expressibility_kl": 1e-12}
-    report.intervals = {"expressibility_kl": (1e-12, 1e-12)}
+    report.intervals = {"expressibility_kl": (0, 0.4)}
     for view in (" ".join(printed(report).split()), render_html(report, {})):
         assert ("blind at this width" in view) == is_blind
-        assert ("1e-12 to 1e-12" in view) != is_blind
+        assert ("0.00 to 0.40" in view) != is_blind
 
 
 def test_an_error_that_is_only_rounding_is_not_shown():

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qmetric_lightning.report.record import Report, Run
-from qmetric_lightning.report.storage import REPORT_NAME, find_report, load_report
+from qmetric_lightning.report.record import Run
+from qmetric_lightning.report.report import Report, load_report
+from qmetric_lightning.report.storage import REPORT_NAME, find_report
 from qmetric_lightning.report.views.formatting import target_of
 
 # They say where files are, what is shown, or which seed this is; the experiment is the same.

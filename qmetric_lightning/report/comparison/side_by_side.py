@@ -13,7 +13,7 @@ from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.comparison.groups import Group, differing_settings
 from qmetric_lightning.report.comparison.notes import fairness_notes, noise_notes, outcome_notes
 from qmetric_lightning.report.comparison.seed_statistics import Sample, interval
-from qmetric_lightning.report.record import Report
+from qmetric_lightning.report.report import Report
 from qmetric_lightning.report.tables import Cell, Estimate, Table, write_csv, write_latex
 
 _RATIOS = {"rqlsi": ("tsi", functional.rqlsi), "rqtei": ("tei", functional.rqtei)}

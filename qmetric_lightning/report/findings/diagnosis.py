@@ -2,7 +2,7 @@
 
 from qmetric_lightning.report.findings import layer_rules, run_rules
 from qmetric_lightning.report.findings.plateau_rule import barren_plateau
-from qmetric_lightning.report.record import Finding, Report
+from qmetric_lightning.report.record import Finding, Record
 
 # Causes come before the symptoms that they bring about.
 _LAYER_RULES = (
@@ -20,7 +20,7 @@ _LAYER_RULES = (
 _RUN_RULES = (run_rules.not_finite, run_rules.overfitting)
 
 
-def diagnose(report: Report) -> list[Finding]:
+def diagnose(report: Record) -> list[Finding]:
     """Every finding that the record supports, warnings first.
 
     While the run's status is "running", it gives only those that are already certain, so each
@@ -31,7 +31,7 @@ def diagnose(report: Report) -> list[Finding]:
     return sorted(filter(None, results), key=lambda finding: finding.severity != "warning")
 
 
-def plateau_confirmed(report: Report) -> bool:
+def plateau_confirmed(report: Record) -> bool:
     """Whether a running report shows a plateau that is certain enough to stop training on."""
     findings = (barren_plateau(report, name) for name in report.layers)
     return any(finding and finding.severity == "warning" for finding in findings)

@@ -3,7 +3,7 @@
 import math
 
 from qmetric_lightning.report.curves import has_learned, is_running
-from qmetric_lightning.report.record import Evidence, Finding, Report
+from qmetric_lightning.report.record import Evidence, Finding, Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
 # The case study learns well at one turn. From two on, most inputs share their angle with
@@ -26,7 +26,7 @@ NO_ENTANGLEMENT_BITS = 1e-4
 NOISE_SENSITIVE_FIDELITY = 0.8
 
 
-def encoding_wraps(report: Report, name: str) -> Finding | None:
+def encoding_wraps(report: Record, name: str) -> Finding | None:
     """Input-dependent angles go round the circle several times on the real data."""
     evidence = _latest(report, name)
     if not (evidence.central_angle_span or 0.0) >= WRAPPING_TURNS:
@@ -56,7 +56,7 @@ def encoding_wraps(report: Report, name: str) -> Finding | None:
     return _finding("encoding_wraps", name, message, warn=not has_learned(report))
 
 
-def gradient_blocked(report: Report, name: str) -> Finding | None:
+def gradient_blocked(report: Record, name: str) -> Finding | None:
     """Trainable layers before the circuit get no gradient."""
     blocked = report.layers[name].blocked_parameters
     if not blocked:
@@ -69,7 +69,7 @@ def gradient_blocked(report: Report, name: str) -> Finding | None:
     return _finding("gradient_blocked", name, message)
 
 
-def not_trained(report: Report, name: str) -> Finding | None:
+def not_trained(report: Record, name: str) -> Finding | None:
     """Trainable quantum weights are in no optimizer."""
     missing = report.layers[name].unoptimized_parameters
     if not missing:
@@ -82,7 +82,7 @@ def not_trained(report: Report, name: str) -> Finding | None:
     return _finding("not_trained", name, message)
 
 
-def dead_parameters(report: Report, name: str) -> Finding | None:
+def dead_parameters(report: Record, name: str) -> Finding | None:
     """Some weights cannot affect the layer's output."""
     evidence = _latest(report, name)
     dead, total = evidence.dead_weights, evidence.weight_count
@@ -99,7 +99,7 @@ def dead_parameters(report: Report, name: str) -> Finding | None:
     return _finding("dead_parameters", name, message, warn=len(dead) > MANY_DEAD_SHARE * total)
 
 
-def collapsed_features(report: Report, name: str) -> Finding | None:
+def collapsed_features(report: Record, name: str) -> Finding | None:
     """The layer's output hardly depends on its input."""
     evidence = _latest(report, name)
     spread = evidence.output_spread
@@ -130,7 +130,7 @@ def collapsed_features(report: Report, name: str) -> Finding | None:
     return _finding("collapsed_features", name, message, warn=not harmless)
 
 
-def shot_noise(report: Report, name: str) -> Finding | None:
+def shot_noise(report: Record, name: str) -> Finding | None:
     """The circuit's derivatives are smaller than the sampling noise on them."""
     evidence = _latest(report, name)
     signal, noise = evidence.derivative, evidence.derivative_noise
@@ -147,7 +147,7 @@ def shot_noise(report: Report, name: str) -> Finding | None:
     return _finding("shot_noise", name, message, warn=not has_learned(report))
 
 
-def output_mismatch(report: Report, name: str) -> Finding | None:
+def output_mismatch(report: Record, name: str) -> Finding | None:
     """The real layer's outputs are not those of its circuit."""
     for evidence in reversed(report.layers[name].evidence):
         error, explained = evidence.output_error, evidence.explained_error
@@ -173,7 +173,7 @@ def output_mismatch(report: Report, name: str) -> Finding | None:
     return None
 
 
-def no_entanglement(report: Report, name: str) -> Finding | None:
+def no_entanglement(report: Record, name: str) -> Finding | None:
     """The layer's states are product states."""
     layer = report.layers[name]
     entropy = report.metrics.get(report.layer_key("eee", name), math.nan)
@@ -191,7 +191,7 @@ def no_entanglement(report: Report, name: str) -> Finding | None:
     return _finding("no_entanglement", name, message, warn=False)
 
 
-def noise_sensitive(report: Report, name: str) -> Finding | None:
+def noise_sensitive(report: Record, name: str) -> Finding | None:
     """Gate noise destroys much of the layer's state."""
     fidelity = report.metrics.get(report.layer_key("qcf", name), math.nan)
     if is_running(report) or not fidelity < NOISE_SENSITIVE_FIDELITY:
@@ -204,7 +204,7 @@ def noise_sensitive(report: Report, name: str) -> Finding | None:
     return _finding("noise_sensitive", name, message, warn=False)
 
 
-def _latest(report: Report, name: str) -> Evidence:
+def _latest(report: Record, name: str) -> Evidence:
     evidence = report.layers[name].evidence
     return evidence[-1] if evidence else Evidence(epoch=0)
 

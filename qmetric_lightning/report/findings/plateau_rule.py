@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal
 
 from qmetric_lightning.report.curves import finite_curve, has_learned, is_running, recent_fall
-from qmetric_lightning.report.record import Finding, LayerRecord, Report
+from qmetric_lightning.report.record import Finding, LayerRecord, Record
 
 # Outputs of a trainable circuit move by 0.1 to 1 of their size per radian. A random circuit's
 # parity moves by 2**(-n/2), which passes below this at 9 qubits.
@@ -39,7 +39,7 @@ _FLAT_REMEDY = (
 )
 
 
-def barren_plateau(report: Report, name: str) -> Finding | None:
+def barren_plateau(report: Record, name: str) -> Finding | None:
     """The layer's gradients vanish, and have from the start, while the loss is stuck."""
     layer = report.layers[name]
     gradients = _gradient_by_epoch(layer)
@@ -117,7 +117,7 @@ def _found_a_slope(layer: LayerRecord, gradients: list[float], running: bool) ->
     return running and recent > GRADIENT_CHANGE * first
 
 
-def _stood_still(report: Report, layer: LayerRecord) -> bool:
+def _stood_still(report: Record, layer: LayerRecord) -> bool:
     """Whether the layer tells its inputs apart no better than at first, in a model that failed."""
     spreads = [each.output_spread for each in layer.evidence if each.rows and each.output_spread]
     return bool(spreads) and spreads[-1] < SPREAD_GROWTH * spreads[0] and not has_learned(report)

@@ -4,7 +4,7 @@ import math
 from statistics import fmean, median
 
 from qmetric_lightning.report.curves import finite_curve, is_running
-from qmetric_lightning.report.record import Finding, Report
+from qmetric_lightning.report.record import Finding, Record
 from qmetric_lightning.report.views.formatting import count_of
 
 # A gradient scaler overflows a few times while it finds its scale, and then about once in 2,000
@@ -22,7 +22,7 @@ OVERFIT_RISE_OF_FIRST = 0.1
 OVERFIT_TRAINING_FALL = 0.1
 
 
-def not_finite(report: Report) -> Finding | None:
+def not_finite(report: Record) -> Finding | None:
     """A loss or a quantum gradient was NaN or infinite."""
     run = report.run
     if run is None:
@@ -50,7 +50,7 @@ def not_finite(report: Report) -> Finding | None:
     return Finding(code="not_finite", severity="warning", message=message)
 
 
-def overfitting(report: Report) -> Finding | None:
+def overfitting(report: Record) -> Finding | None:
     """The validation loss rose from its best while the training loss went on falling."""
     training, validation = finite_curve(report, "train_loss"), finite_curve(report, "val_loss")
     epochs = [epoch for epoch in validation if epoch in training]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from qmetric_lightning.catalog import CATALOG, MetricInfo
 from qmetric_lightning.report.curves import finite_curve
-from qmetric_lightning.report.record import Report, Run
+from qmetric_lightning.report.record import Record, Run
 
 BLIND_BINS = "nearly all Haar fidelities fall in the first bin, so 0 proves nothing. Use KL-Haar"
+# Equal samples leave an error that is only rounding.
+_ROUNDING = 1e-12
 _REFERENCE_NAMES = {
     "qce": "Haar",
     "entangling_capability": "Haar",
@@ -41,6 +43,41 @@ def format_number(value: float, digits: int = 4) -> str:
     return f"{value + 0.0:.{digits}g}".replace("inf", "∞")
 
 
+def round_to_error(value: float, error: float) -> str:
+    """`value` with no digit beyond the second of `error`, and at most four.
+
+    >>> round_to_error(0.0001425, 0.015), round_to_error(314.159, 21), round_to_error(0.12345, 1e-9)
+    ('0.000', '314', '0.1235')
+    """
+    if not (_ROUNDING < error < math.inf and math.isfinite(value)):
+        return format_number(value)
+    decimals = 1 - math.floor(math.log10(error))
+    if abs(value) >= 10.0 ** (4 - decimals):
+        return format_number(value)
+    rounded = round(value, decimals) + 0.0
+    return f"{rounded:.{max(decimals, 0)}f}" if decimals <= 6 else format_number(rounded)
+
+
+def format_bound(low: float, high: float) -> str:
+    """What is known of a value between two ends.
+
+    >>> format_bound(97.31, math.inf), format_bound(0, 0.0893), format_bound(0.0912, 0.1734)
+    ('≥ 97.3', '≤ 0.0893', '0.091 to 0.17')
+    """
+    if high == math.inf:
+        return f"≥ {format_number(low, 3)}"
+    if low == 0:
+        return f"≤ {format_number(high, 3)}"
+    return f"{format_number(low, 2)} to {format_number(high, 2)}"
+
+
+def format_metric(report: Record, key: str) -> str:
+    """A final value, as precisely as it is known."""
+    if key in report.bounds:
+        return format_bound(*report.bounds[key])
+    return round_to_error(report.metrics[key], _error(report, key))
+
+
 def count_of(number: int, noun: str) -> str:
     """A number with its noun, such as "1 epoch" or "1,200 steps"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -67,19 +104,19 @@ def bins_are_blind(qubits: int, bins: int = 75) -> bool:
     return qubits > math.log2(1 + math.log(0.01) / math.log(1 - 1 / bins))
 
 
-def is_blind(report: Report, key: str) -> bool:
+def is_blind(report: Record, key: str) -> bool:
     """Whether `key` is an equal-width expressibility that rests on a circuit too wide for it."""
     base, _, layer = key.partition("/")
     widths = (each.qubits for name, each in report.layers.items() if layer in ("", name))
     return base == "expressibility_kl" and any(bins_are_blind(width or 0) for width in widths)
 
 
-def metric_rows(report: Report) -> list[MetricRow]:
+def metric_rows(report: Record) -> list[MetricRow]:
     """The report's metrics in the catalog's order, each followed by its layers' values."""
     rows = []
     for base, info in CATALOG.items():
         for key in sorted(key for key in report.metrics if key.partition("/")[0] == base):
-            value = format_number(report.metrics[key])
+            value = format_metric(report, key)
             layer = key.partition("/")[2]
             rows.append(
                 MetricRow(info, layer, value, _uncertainty(report, key), _reference(report, key))
@@ -87,7 +124,7 @@ def metric_rows(report: Report) -> list[MetricRow]:
     return rows
 
 
-def skipped_by_reason(report: Report) -> dict[str, list[str]]:
+def skipped_by_reason(report: Record) -> dict[str, list[str]]:
     """Each reason once, with the acronyms of the metrics that it explains."""
     groups: dict[str, list[str]] = {}
     for key, reason in report.skipped.items():
@@ -97,12 +134,12 @@ def skipped_by_reason(report: Report) -> dict[str, list[str]]:
     return groups
 
 
-def title_of(report: Report) -> str:
+def title_of(report: Record) -> str:
     """The model's name, or "Circuit" for a report with no run."""
     return report.run.model if report.run else "Circuit"
 
 
-def describe_run(report: Report) -> str:
+def describe_run(report: Record) -> str:
     """How far the run got, in a few words."""
     run = report.run
     if run is None:
@@ -117,7 +154,7 @@ def describe_run(report: Report) -> str:
     return ", ".join(parts)
 
 
-def final_scores(report: Report) -> dict[str, str]:
+def final_scores(report: Record) -> dict[str, str]:
     """The last training loss, validation loss and monitored score."""
     keys = ["train_loss", "val_loss", report.run.score_key if report.run else None]
     return {
@@ -127,29 +164,41 @@ def final_scores(report: Report) -> dict[str, str]:
     }
 
 
-def _uncertainty(report: Report, key: str) -> str:
-    if is_blind(report, key):
+def _error(report: Record, key: str) -> float:
+    low, high = report.intervals.get(key, (0, 0))
+    return report.standard_errors.get(key, (high - low) / 4)
+
+
+def _uncertainty(report: Record, key: str) -> str:
+    if key in report.bounds:
+        rows = (
+            f"{count_of(report.rows[key], 'row')} give" if key in report.rows else "the rows give"
+        )
+        return f"{rows} only a bound"
+    error = _error(report, key)
+    if is_blind(report, key) or error <= _ROUNDING:
         return ""
     if key in report.intervals:
-        return " to ".join(format_number(bound) for bound in report.intervals[key])
-    # Equal samples leave an error that is only rounding.
-    if report.standard_errors.get(key, 0) > 1e-12:
-        return f"± {format_number(report.standard_errors[key], 2)}"
-    return ""
+        return " to ".join(round_to_error(end, error) for end in report.intervals[key])
+    return f"± {format_number(error, 2)}"
 
 
-def _reference(report: Report, key: str) -> str:
+def _reference(report: Record, key: str) -> str:
     if key == "tei":
         return _arrival(report)
     if is_blind(report, key):
         return f"blind at this width: {BLIND_BINS}"
+    if key.partition("/")[0] == "qcf":
+        layers = (each for name, each in report.layers.items() if key in ("qcf", f"qcf/{name}"))
+        noises = dict.fromkeys(noise for each in layers if (noise := each.get("qcf_noise")))
+        return "; ".join(f"noise: {noise}" for noise in noises)
     if key not in report.references:
         return ""
     name = _REFERENCE_NAMES.get(key.partition("/")[0], "reference")
     return f"{name} {format_number(report.references[key])}"
 
 
-def _arrival(report: Report) -> str:
+def _arrival(report: Record) -> str:
     """What TEI counted, so that a wrong target shows."""
     run, efficiency = report.run, report.metrics["tei"]
     if run is None or run.score_key is None or run.score_threshold is None:

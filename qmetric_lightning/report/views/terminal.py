@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from qmetric_lightning.report.record import Finding, Report
+from qmetric_lightning.report.record import Finding, Record
 from qmetric_lightning.report.views.formatting import (
     describe_run,
     final_scores,
@@ -22,7 +22,7 @@ _SEVERITY_STYLES = {"warning": "bold yellow", "info": "bold cyan"}
 _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], " ")
 
 
-def print_report(report: Report, console: Console | None = None) -> None:
+def print_report(report: Record, console: Console | None = None) -> None:
     """Print the metrics, then what was skipped, then the findings, which so stay in view."""
     console = console or Console()
     parts: list[RenderableType] = ["", _text(f"QMetric: {title_of(report)}", "bold", console)]
@@ -40,7 +40,7 @@ def print_report(report: Report, console: Console | None = None) -> None:
     console.print(Group(*parts))
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Record) -> str:
     """What `print_report` shows, as plain text."""
     text = io.StringIO()
     print_report(report, Console(file=text, color_system=None, force_jupyter=False))
@@ -63,7 +63,7 @@ def _finding(finding: Finding, console: Console) -> Group:
     )
 
 
-def _metric_table(report: Report, console: Console) -> Table:
+def _metric_table(report: Record, console: Console) -> Table:
     table = Table(box=box.HORIZONTALS, show_header=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column(no_wrap=True)
     table.add_column(justify="right", no_wrap=True)

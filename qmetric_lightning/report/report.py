@@ -1,0 +1,30 @@
+"""A record as users hold it: it prints, and displays in Jupyter."""
+
+import os
+
+from qmetric_lightning.report.html import in_frame, render_html
+from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.storage import read_record
+from qmetric_lightning.report.views.terminal import report_text
+
+
+class Report(Record):
+    """The result of a monitored run, or of inspecting a circuit. `Record` has its fields."""
+
+    def __str__(self) -> str:
+        """The summary that ends a run."""
+        return report_text(self)
+
+    def _repr_html_(self) -> str:
+        """The HTML page, for Jupyter."""
+        return in_frame(render_html(self))
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """Read a report from a `qmetric.json` or from a run's folder.
+
+    Raises:
+        FileNotFoundError: If there is no report there.
+        ValueError: If the file is damaged, is no report, or has a newer format.
+    """
+    return read_record(path, Report)
