@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.callbacks.sample import Call, Sample, choose
-from qmetric_lightning.callbacks.sealed_copy import sealed_copy
 from qmetric_lightning.callbacks.settings import Settings
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.declared_layer import DeclaredLayer
@@ -141,7 +140,7 @@ class Snapshot:
     def function(self) -> Callable[[Tensor], Tensor]:
         """The layer's exact outputs as a function of rows, at this moment's weights."""
         if isinstance(self.layer, DeclaredLayer):
-            return sealed_copy(self.layer)
+            return self.layer.as_function()
         program, weights = self.programs.outputs(self.circuit), self.weights.to(self.inputs.dtype)
         return lambda rows: program(rows, weights).reshape(len(rows), -1)
 

@@ -1,7 +1,7 @@
 """One view of a quantum layer, whichever framework it comes from."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -98,6 +98,11 @@ class QuantumLayer:
                 f"circuit has {n_inputs} input parameters."
             )
         return self._description
+
+    def as_function(self) -> Callable[[Tensor], Tensor]:
+        """The layer as it is now, from rows (rows, n_in) to (rows, n_out). No device is called."""
+        outputs, weights = self.describe().compile_outputs(), self.weights().cpu()
+        return lambda rows: outputs(rows, weights).flatten(1)
 
     def noise(self) -> OutputNoise:
         """How the layer's outputs differ from its circuit's exact ones."""

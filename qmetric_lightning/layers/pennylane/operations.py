@@ -42,7 +42,7 @@ Qubits = Mapping[Hashable, int]
 
 
 @dataclass(frozen=True)
-class Step:
+class PlacedOperation:
     """An operation that needs no further decomposition, and how it is applied."""
 
     operation: qml.operation.Operator
@@ -56,7 +56,7 @@ class Step:
         return self.operation.name, tuple(self.operation.wires), self.controls, self.inverse
 
 
-def decompose(operations: Iterable[qml.operation.Operator]) -> Iterator[Step]:
+def decompose(operations: Iterable[qml.operation.Operator]) -> Iterator[PlacedOperation]:
     """Expand templates, and controlled and adjoint operations, into steps."""
     for operation in operations:
         if isinstance(operation, _NOT_GATES):
@@ -64,7 +64,7 @@ def decompose(operations: Iterable[qml.operation.Operator]) -> Iterator[Step]:
         if operation.name in STANDARD_GATES or isinstance(
             operation, qml.GlobalPhase | qml.StatePrep | qml.QubitUnitary
         ):
-            yield Step(operation)
+            yield PlacedOperation(operation)
         elif isinstance(operation, qml.ops.Controlled):
             values = map(bool, operation.control_values)
             controls = tuple(zip(operation.control_wires, values, strict=True))
@@ -76,10 +76,12 @@ def decompose(operations: Iterable[qml.operation.Operator]) -> Iterator[Step]:
         elif operation.has_decomposition:
             yield from decompose(operation.decomposition())
         else:
-            yield Step(operation)
+            yield PlacedOperation(operation)
 
 
-def append_step(circuit: QuantumCircuit, step: Step, values: list[Value], qubits: Qubits) -> None:
+def append_step(
+    circuit: QuantumCircuit, step: PlacedOperation, values: list[Value], qubits: Qubits
+) -> None:
     """Add a step whose numbers, flattened, are `values`."""
     operation = step.operation
     targets = [qubits[wire] for wire in operation.wires]
@@ -108,7 +110,7 @@ def append_step(circuit: QuantumCircuit, step: Step, values: list[Value], qubits
 
 
 def _prepare_state(
-    circuit: QuantumCircuit, step: Step, amplitudes: list[Value], targets: list[int]
+    circuit: QuantumCircuit, step: PlacedOperation, amplitudes: list[Value], targets: list[int]
 ) -> None:
     used = {circuit.find_bit(qubit).index for gate in circuit.data for qubit in gate.qubits}
     if step.controls or step.inverse or used.intersection(targets):

@@ -15,8 +15,14 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.layers.layer import component_names
-from qmetric_lightning.layers.pennylane.operations import Step, append_step, decompose, readout
+from qmetric_lightning.layers.pennylane.operations import (
+    PlacedOperation,
+    append_step,
+    decompose,
+    readout,
+)
 from qmetric_lightning.layers.pennylane.trace import Trace
 from qmetric_lightning.layers.pennylane.traced_terms import Value
 
@@ -26,7 +32,7 @@ _CHECK_TOLERANCE = 1e-3  # the quantum function computes in the model's precisio
 
 @dataclass(frozen=True)
 class _Tape:
-    steps: list[Step]
+    steps: list[PlacedOperation]
     measurements: Sequence[qml.measurements.MeasurementProcess]
     wires: list[object]
     has_channels: bool
@@ -115,19 +121,14 @@ def _no_random_draws() -> Iterator[None]:
     def states() -> tuple:
         return torch.get_rng_state().tolist(), np.random.get_state(), random.getstate()
 
-    before = states()
-    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-        try:
-            yield
-            after = states()
-        finally:
-            np.random.set_state(before[1])
-            random.setstate(before[2])
-    if pickle.dumps(after) != pickle.dumps(before):
+    with isolated_rng():
+        yield
+        after = states()
+    if pickle.dumps(after) != pickle.dumps(states()):
         raise NotMeasurableError("it draws random numbers, so each call has another circuit")
 
 
-def _symbolic_values(step: Step, trace: Trace) -> list[Value]:
+def _symbolic_values(step: PlacedOperation, trace: Trace) -> list[Value]:
     numbers = [n for part in step.operation.data for n in trace.shadow(part).flatten().tolist()]
     if isinstance(step.operation, qml.StatePrep):
         numbers = trace.terms.without_common_divisor(numbers)  # Qiskit's encoding normalises
@@ -173,7 +174,7 @@ def _bind(value: Value, binding: dict[Parameter, float]) -> complex:
     return value.bind_all(binding) if isinstance(value, ParameterExpression) else value
 
 
-def _real_values(step: Step, rows: int) -> np.ndarray:
+def _real_values(step: PlacedOperation, rows: int) -> np.ndarray:
     """(rows, values): a step's numbers, of which each may or may not have a batch axis."""
     columns = []
     for part, ndim in zip(step.operation.data, step.operation.ndim_params, strict=True):

@@ -16,7 +16,7 @@ from qiskit.circuit import Parameter, ParameterExpression
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qmetric_lightning.layers.pennylane.traced_terms import ELEMENTWISE, Terms
+from qmetric_lightning.layers.pennylane.traced_terms import ELEMENTWISE, TracedTerms
 
 _MOVES = {
     *("T", "cat", "chunk", "column_stack", "concat", "concatenate", "expand", "flatten", "flip"),
@@ -42,7 +42,7 @@ class Trace(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.terms = Terms()
+        self.terms = TracedTerms()
         self.reads_values = False
         """Whether a watched value left torch, where it may have chosen which gates to apply."""
         self._shadows: dict[int, tuple[Tensor, Tensor]] = {}  # holding the tensor keeps its id

@@ -50,7 +50,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
 """Torch's functions that a parameter expression can hold, by name without underscores."""
 
 
-class Terms:
+class TracedTerms:
     """A numbered list of terms: each a symbol, a number, or a function of earlier terms.
 
     Expressions are built only for the terms that reach a gate. Most never do, and the norm that
