@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from qmetric_lightning.analysis.linearized import in_double
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_tensor
 from qmetric_lightning.memory import require_memory
@@ -65,7 +66,7 @@ class Classifier:
         result = self._model(inputs.clone())
         if not isinstance(result, Tensor) or result.shape[:1] != inputs.shape[:1]:
             raise ValueError("The model must return a tensor with one row for each row of inputs.")
-        return result.reshape(len(inputs), -1).double()
+        return in_double(result.reshape(len(inputs), -1))
 
     def _jacobian(self, values: Tensor) -> Tensor:
         if not values.requires_grad:
@@ -90,10 +91,10 @@ class Classifier:
         )
         rows = len(directions) if is_batched else 1
         columns = [
-            values.new_zeros(rows, p.numel()) if g is None else g.to_dense().reshape(rows, -1)
+            p.new_zeros(rows, p.numel()) if g is None else g.to_dense().reshape(rows, -1)
             for p, g in zip(self._parameters, gradients, strict=True)
         ]
-        return torch.cat(columns, 1).double()
+        return torch.cat([column.to(values.device) for column in columns], 1).double()
 
 
 def _are_probabilities(values: Tensor) -> bool:

@@ -37,6 +37,11 @@ def borrowed(model: nn.Module, memory_budget: int) -> Iterator[None]:
             yield
 
 
+def in_double(values: Tensor) -> Tensor:
+    """In float64, which MPS lacks: from there the values go to the CPU, still differentiable."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
 def _require_exact_derivatives(layer: QuantumLayer) -> None:
     noise = layer.noise()
     if noise.shots or noise.precision:
@@ -71,15 +76,15 @@ class _LinearizedConnector:
         rows = inputs.reshape(prod(leading), inputs.shape[-1])
         values = torch.cat([rows, weights.expand(len(rows), -1)], 1)
         # In double precision, so that a probability near 0 stays in step with its derivative.
-        point = values.detach().double().requires_grad_()
+        point = in_double(values.detach()).requires_grad_()
         exact = self._outputs(point, None)
-        outputs = exact.detach().flatten(1).to(weights.dtype)
+        outputs = exact.detach().flatten(1).to(weights)
         if exact.requires_grad and values.requires_grad:
             slopes = [
                 torch.autograd.grad(column.sum(), point, retain_graph=True, materialize_grads=True)
                 for column in exact.flatten(1).unbind(1)
             ]
-            jacobian = torch.stack([slope for (slope,) in slopes], 1).to(values.dtype)
+            jacobian = torch.stack([slope for (slope,) in slopes], 1).to(values)
             change = jacobian @ (values - values.detach())[..., None]
             outputs = outputs + change[..., 0].to(weights.dtype)
         return outputs.reshape(*leading, *exact.shape[1:])

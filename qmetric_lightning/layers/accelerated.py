@@ -11,7 +11,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError, UnsupportedCircuitError
-from qmetric_lightning.layers.qiskit.networks import describe_network, misreading
+from qmetric_lightning.layers.qiskit.networks import describe_network, misreading, readout_state
 from qmetric_lightning.layers.qiskit.primitives import network_noise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
@@ -38,8 +38,8 @@ class AcceleratedConnector(TorchConnector):
         self._compile()
 
     def _compile(self) -> None:
-        self._interpret = getattr(self.neural_network, "interpret", None)
         self._outputs = describe_network(self.neural_network).compile_outputs(self.memory_budget)
+        self._readout = readout_state(self.neural_network)
 
     @torch.compiler.disable  # the simulator has compiled the circuit already
     def forward(self, input_data: Tensor | None = None) -> Tensor:
@@ -51,7 +51,7 @@ class AcceleratedConnector(TorchConnector):
                 f"The quantum layer takes {network.num_inputs} inputs in the last dimension, "
                 f"but received shape {tuple(inputs.shape)}."
             )
-        if getattr(network, "interpret", None) is not self._interpret:  # after set_interpret()
+        if readout_state(network) != self._readout:
             self._compile()
         if inputs.requires_grad and not network.input_gradients:
             inputs = inputs.detach()
@@ -69,7 +69,7 @@ class AcceleratedConnector(TorchConnector):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_outputs"], state["_interpret"]
+        del state["_outputs"], state["_readout"]
         # A SamplerQNN's interpret function is a lambda by default, which pickle refuses.
         state["_neural_network"] = cloudpickle.dumps(self.neural_network)
         return state

@@ -15,18 +15,48 @@ from qmetric_lightning.layers.layer import QuantumLayer, call_input
 class DeclaredLayer(QuantumLayer):
     """Only torch's convention is known of it: the first dimension counts the samples."""
 
-    def __init__(self, name: str, module: nn.Module) -> None:
+    def __init__(self, name: str, module: nn.Module, inner: Sequence[QuantumLayer] = ()) -> None:
         super().__init__(name, module)
+        self._inner = inner
         self._input_shape = torch.Size()
         self._gets_more_arguments = False
+
+    def parameters(self) -> list[nn.Parameter]:
+        """The quantum parameters: those that the module lists, or that leave no doubt.
+
+        Raises:
+            NotMeasurableError: They cannot be told from the classical ones.
+        """
+        module = self.module
+        if hasattr(type(module), "quantum_parameters"):
+            return list(dict.fromkeys(module.quantum_parameters()))  # type: ignore[operator]
+        if self._inner:
+            return list(dict.fromkeys(p for layer in self._inner for p in layer.parameters()))
+        everything = super().parameters()
+        if _is_classical(module) and not list(module.children()):  # no other weights can be meant
+            return everything
+        classical = {p for m in module.modules() if _is_classical(m) for p in m.parameters(False)}
+        others = [parameter for parameter in everything if parameter not in classical]
+        if len(others) == 1 or not everything:
+            return others
+        raise NotMeasurableError(
+            f"Layer {self.name!r} does not show which of its weights are quantum. Give "
+            f"{type(module).__name__} a method quantum_parameters() that returns them."
+        )
+
+    def weights(self) -> Tensor:
+        """Empty if the quantum parameters are not known; the outputs can still be measured."""
+        try:
+            return super().weights()
+        except NotMeasurableError:
+            return torch.zeros(0)
 
     def rows(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         inputs = call_input(args, kwargs)
         self._input_shape = torch.Size() if inputs is None else inputs.shape
         self._gets_more_arguments |= len(args) + len(kwargs) > 1
-        if inputs is None or inputs.ndim < 2:
-            return super().rows(args, kwargs)
-        return inputs.detach().flatten(1)
+        rows = super().rows(args, kwargs)
+        return rows if inputs is None or inputs.ndim < 2 else inputs.detach().flatten(1)
 
     def output_rows(self, output: Any, rows: int) -> Tensor:
         if isinstance(output, Tensor) and output.ndim and rows and len(output) % rows:
@@ -41,10 +71,13 @@ class DeclaredLayer(QuantumLayer):
         with self._on_the_side():
             twin = isolated_copy(self.module).eval()
         like = next((p for p in twin.parameters() if p.is_floating_point()), torch.zeros(()))
+        device, dtype = self._called_with or (like.device, like.dtype)
+        if dtype not in (torch.float32, torch.float64):  # as autocast gives, which is now off
+            dtype = like.dtype
 
         def evaluate(rows: Tensor) -> Tensor:
             with self._on_the_side(), isolated_rng(), StayInTorch():
-                return self._replay(twin, rows.to(like)).reshape(len(rows), -1).cpu()
+                return self._replay(twin, rows.to(device, dtype)).reshape(len(rows), -1).cpu()
 
         return evaluate
 
@@ -65,3 +98,12 @@ class DeclaredLayer(QuantumLayer):
                 f"Layer {self.name!r} cannot be run on the side ({error}). Give it a method "
                 "quantum_circuit() that returns a LayerCircuit."
             ) from error
+
+
+def _is_classical(module: nn.Module) -> bool:
+    """Whether it is one of torch's classical layers, such as Linear, and no mere container."""
+    return any(
+        kind.__module__.startswith("torch.nn.modules.")
+        and kind.__module__ not in (nn.Module.__module__, nn.Sequential.__module__)
+        for kind in type(module).__mro__
+    )

@@ -28,8 +28,12 @@ def find_quantum_layers(
     layers: dict[int, QuantumLayer] = {}
     for name, found in _search(module, "") if names is None else _look_up(module, names):
         if id(found) not in layers:
-            adapter = _adapter(found) or DeclaredLayer
-            layers[id(found)] = adapter(name or type(found).__name__, found)
+            adapter, label = _adapter(found), name or type(found).__name__
+            layers[id(found)] = (
+                adapter(label, found)
+                if adapter
+                else DeclaredLayer(label, found, inner=find_quantum_layers(found))
+            )
     return list(layers.values())
 
 

@@ -25,6 +25,7 @@ class QuantumLayer:
         self.name = name
         self.module = module
         self._description: LayerCircuit | str | None = None  # a str is why there is none
+        self._called_with: tuple[torch.device, torch.dtype] | None = None
 
     @property
     def passes_input_gradients(self) -> bool:
@@ -59,6 +60,7 @@ class QuantumLayer:
         inputs = call_input(args, kwargs)
         if inputs is None:
             return self.weights().new_zeros(1, 0)
+        self._called_with = inputs.device, inputs.dtype
         inputs = torch.atleast_1d(inputs.detach())
         return inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
 

@@ -158,3 +158,29 @@ def test_undefined_spectra():
         assert functional.effective_dimension(spectra, 100).isnan()
     with pytest.raises(ValueError, match="no negative"):
         functional.effective_dimension([[-1.0]], 100)
+
+
+class OnMps(torch.Tensor):
+    """Stands in for a tensor on Apple's GPU, which has no float64."""
+
+    is_mps = True
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        assert getattr(result, "dtype", None) != torch.float64
+        return result
+
+
+def test_a_device_without_double_precision():
+    class ToMps(nn.Module):
+        def forward(self, inputs):
+            return inputs.as_subclass(OnMps)
+
+    layers = nn.Linear(2, 2), TorchConnector(network(EstimatorQNN)), nn.Linear(1, 2)
+    torch.testing.assert_close(
+        local_spectrum(nn.Sequential(layers[0], ToMps(), *layers[1:], ToMps()), INPUTS),
+        local_spectrum(nn.Sequential(*layers), INPUTS),
+    )

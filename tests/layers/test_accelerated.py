@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from qiskit import ClassicalRegister, QuantumCircuit, transpile
-from qiskit.circuit import Parameter
+from qiskit.circuit import Parameter, ParameterVector
 from qiskit.circuit.library import real_amplitudes, z_feature_map
 from qiskit.primitives import BackendEstimatorV2, StatevectorEstimator, StatevectorSampler
 from qiskit.providers.fake_provider import GenericBackendV2
@@ -284,3 +284,48 @@ def test_mistakes_name_their_remedy():
         accelerate(TorchConnector(network()))(torch.zeros(4, 3))
     with pytest.raises(UnsupportedCircuitError, match="outside its output_shape"):
         accelerate(TorchConnector(network(SamplerQNN, interpret=abs, output_shape=2)))
+
+
+@pytest.mark.parametrize("kind", [EstimatorQNN, SamplerQNN])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda circuit: circuit.h(0),
+        lambda circuit: circuit.rx(Parameter("later"), 1),
+        lambda circuit: circuit.measure_all(),
+        lambda circuit: circuit.assign_parameters([0.0] * 6, inplace=True),
+        lambda circuit: circuit.clear(),
+    ],
+)
+def test_a_circuit_edited_later_is_run_as_it_was_built(kind, edit):
+    circuits, inputs = [], torch.rand(2, 2)
+    stock = TorchConnector(network(kind, change=lambda c: circuits.append(c) or c))
+    expected, early = stock(inputs), accelerate(stock)
+    edit(circuits[0])
+    for layer in (stock, early, copy.deepcopy(early), accelerate(stock)):
+        torch.testing.assert_close(layer(inputs), expected)
+
+
+def test_edited_observables_are_followed_as_the_stock_connector_does():
+    observables, inputs = [SparsePauliOp("ZI"), SparsePauliOp("XX")], torch.rand(2, 2)
+    stock = TorchConnector(network(observables=observables))
+    ours = accelerate(stock)
+    for edit in (
+        lambda: observables[0].coeffs.fill(3),
+        lambda: observables[0].paulis.x.fill(True),
+        observables.reverse,
+    ):
+        before = stock(inputs)
+        edit()
+        assert not torch.allclose(stock(inputs), before)
+        for layer in (ours, copy.deepcopy(ours)):
+            torch.testing.assert_close(layer(inputs), stock(inputs))
+
+
+def test_parameters_with_the_names_that_the_network_gives_its_own():
+    inputs, weights = ParameterVector("inputs", 1), ParameterVector("weights", 2)
+    circuit = QuantumCircuit(1)
+    circuit.ry(inputs[0] + weights[0], 0), circuit.rx(2 * weights[1], 0)
+    qnn = EstimatorQNN(circuit=circuit, input_params=inputs, weight_params=weights[::-1])
+    stock, rows = TorchConnector(qnn), torch.rand(2, 1)
+    torch.testing.assert_close(accelerate(stock)(rows), stock(rows))

@@ -307,3 +307,25 @@ def test_discovery_does_not_import_pennylane(monkeypatch):
     monkeypatch.delitem(sys.modules, "pennylane")
     assert find_quantum_layers(torch.nn.Linear(1, 1)) == []
     assert "pennylane" not in sys.modules
+
+
+def test_a_function_is_read_on_the_device_and_in_the_precision_of_its_calls():
+    seen = []
+    layer = layer_of(lambda x, w: seen.append((x.device.type, w.device.type)))
+    layer.rows([torch.zeros(2, 3, device="meta")], {})
+    with pytest.raises(NotMeasurableError):  # a meta tensor has no values to check
+        layer.describe(torch.zeros(2, 3))
+    assert set(seen) == {("meta", "meta")}
+
+    layer = layer_of(lambda x, w: embed(x @ MATRIX.float(), w))
+    assert layer.describe(layer.rows([torch.zeros(2, 3)], {}).double()).input_params
+
+
+def test_a_function_that_holds_tensors_on_its_device(device):
+    scale, order = MATRIX[0].to(device), torch.tensor([2, 0, 1], device=device)
+    layer = layer_of(lambda x, w: embed((scale * x)[:, order], w))
+    inputs = torch.rand(2, 3, dtype=torch.float64, device=device)
+    layer.module.to(device)
+    rows = layer.rows([inputs], {}).cpu()
+    layer.describe(rows)
+    torch.testing.assert_close(layer.as_function()(rows), layer.module(inputs).cpu())

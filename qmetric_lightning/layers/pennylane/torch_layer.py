@@ -89,14 +89,16 @@ class PennyLaneLayer(QuantumLayer):
 
         from qmetric_lightning.layers.pennylane.tape_reader import read_torch_layer
 
-        row = inputs.new_zeros(
-            inputs.shape[-1], dtype=torch.promote_types(inputs.dtype, torch.float)
-        )
+        # `inputs` may be a copy on the CPU, and the function may hold tensors where it is called.
+        device, dtype = self._called_with or (inputs.device, inputs.dtype)
+        dtype = torch.promote_types(dtype, torch.float)
+        row = torch.zeros(inputs.shape[-1], dtype=dtype, device=device)
+        autocast_device = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
         examples = {0: [row.sum()], 1: [row], None: [row[None], row]}
         errors = []
         for example in examples.get(self._input_ndim, [row[None]]):
             try:
-                with torch.no_grad(), torch.autocast(row.device.type, enabled=False):
+                with torch.no_grad(), torch.autocast(autocast_device, enabled=False):
                     description, self._has_channels = read_torch_layer(self.module, example)
                 return description
             except NotMeasurableError as error:

@@ -27,7 +27,7 @@ _MOVES = {
 }
 _COPIES = {
     *("as_tensor", "asarray", "clone", "contiguous", "cpu", "data", "deepcopy", "detach", "double"),
-    *("float", "pos", "tensor", "to", "type", "type_as"),
+    *("cuda", "float", "pos", "tensor", "to", "type", "type_as"),
 }
 _BLANKS = {f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")} | {
     f"new_{fill}" for fill in ("empty", "full", "ones", "zeros")
@@ -61,7 +61,7 @@ class Trace(TorchFunctionMode):
             return self._shadows[id(value)][1]
         if self.follows(value):
             return self.terms.unknown(value.shape, "a trainable tensor from outside the layer")
-        constant = torch.as_tensor(value, dtype=torch.complex128, device="cpu")
+        constant = torch.as_tensor(_on_cpu(value), dtype=torch.complex128, device="cpu")
         numbers = [z if z.imag else z.real for z in constant.flatten().tolist()]
         return self.terms.leaves(numbers).reshape(constant.shape)
 
@@ -114,12 +114,12 @@ class Trace(TorchFunctionMode):
         if name in _MOVES | {"setitem"} and any(map(self.follows, _tensors(rest[:1]))):
             raise NotImplementedError  # an index that depends on the values
         if name == "setitem":
-            self.shadow(first)[rest[0]] = self.shadow(rest[1])
+            self.shadow(first)[_on_cpu(rest[0])] = self.shadow(rest[1])
             return self.shadow(first)
         several = isinstance(first, list | tuple)
         shadow = [self.shadow(part) for part in first] if several else self.shadow(first)
         if name in _MOVES:
-            return func(shadow, *rest, **kwargs)
+            return func(shadow, *_on_cpu(rest), **{k: _on_cpu(v) for k, v in kwargs.items()})
         if name in _COPIES:
             return torch.stack(shadow) if isinstance(shadow, list) else shadow.clone()
         if name in ELEMENTWISE and not kwargs:
@@ -165,6 +165,13 @@ def _tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for part in value:
             yield from _tensors(part)
+
+
+def _on_cpu(value: Any) -> Any:
+    """Shadows are on the CPU, so the constants and indices that meet them must be."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_cpu, value))
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def _in_pennylane_constructor() -> bool:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from qiskit import QuantumCircuit
 from qiskit.quantum_info import Pauli, SparsePauliOp
 from qiskit_machine_learning.neural_networks import EstimatorQNN, NeuralNetwork, SamplerQNN
 
@@ -25,24 +26,39 @@ def describe_network(network: NeuralNetwork) -> LayerCircuit:
             f"{kind.__name__} has a forward pass of its own, so its circuit does not tell its "
             "outputs. Only those of EstimatorQNN and SamplerQNN can be simulated."
         )
+    circuit = _built_circuit(network)
     readout: Sequence[SparsePauliOp] | Outcomes
     if isinstance(network, EstimatorQNN):
         readout = [_as_pauli_sum(observable) for observable in network.observables]
     else:
-        readout = _outcomes(network)
-    return LayerCircuit(
-        network.circuit,
-        list(network.input_params or ()),
-        list(network.weight_params or ()),
-        readout,
-    )
+        readout = _outcomes(network, circuit)
+    return LayerCircuit(circuit, list(network.input_params), list(network.weight_params), readout)
+
+
+def readout_state(network: NeuralNetwork) -> list[Any]:
+    """Changes with the readout: a network follows edits of its observables, and `set_interpret`."""
+    if isinstance(network, SamplerQNN):
+        return [network.interpret, network.output_shape]
+    return [
+        (each.coeffs.tobytes(), each.paulis.x.tobytes(), each.paulis.z.tobytes())
+        if isinstance(each, SparsePauliOp)
+        else id(each)
+        for each in network.observables
+    ]
+
+
+def _built_circuit(network: EstimatorQNN | SamplerQNN) -> QuantumCircuit:
+    """The circuit that the network runs. `network.circuit` shows later edits, which it ignores."""
+    circuit = network._circuit.assign_parameters([*network.input_params, *network.weight_params])
+    if circuit.clbits and not network.circuit.clbits:  # those that SamplerQNN added
+        circuit.remove_final_measurements()
+    return circuit
 
 
 def misreading(network: NeuralNetwork) -> str | None:
     """What Qiskit Machine Learning returns in place of the circuit's outputs, if it does."""
-    if not isinstance(network, SamplerQNN) or not network.circuit.clbits:
+    if not isinstance(network, SamplerQNN) or not (circuit := _built_circuit(network)).clbits:
         return None
-    circuit = network.circuit
     if not any(register.name == "meas" for register in circuit.cregs):
         return "the batch's average in every row, because no classical register is named meas"
     if circuit.layout is None:
@@ -63,8 +79,7 @@ def _as_pauli_sum(observable: Any) -> SparsePauliOp:
     return SparsePauliOp.from_operator(observable, atol=1e-14, rtol=0)
 
 
-def _outcomes(network: SamplerQNN) -> Outcomes:
-    circuit = network.circuit
+def _outcomes(network: SamplerQNN, circuit: QuantumCircuit) -> Outcomes:
     measured = measured_qubits(circuit)
     register = next((bits for bits in circuit.cregs if bits.name == "meas"), circuit.clbits)
     # The qubit behind each bit of the integer that `interpret` receives.
