@@ -1,9 +1,6 @@
 """Compiles a Qiskit circuit into a batched, differentiable torch program.
 
-The path: `instructions` opens nested gates, `gates` lowers them to a few kinds, `light_cone` drops
-those that cannot reach the readout, `schedule` groups the rest into stages (`blocks`, `phases`,
-`permutations`), and `stage_executor` runs the stages forward and, for gradients, backward.
-Small expectation values on a CPU take a shorter way: `rotations`, and the compiled `kernel`.
+`circuit` reads the circuit into jobs, and `simulation` hands each to a method: `stages`, `kernel`.
 """
 
 from qmetric_lightning.simulator.circuit.instructions import (
@@ -18,8 +15,10 @@ from qmetric_lightning.simulator.program import (
     compile_probabilities,
     compile_states,
 )
+from qmetric_lightning.simulator.simulation import METHODS
 
 __all__ = [
+    "METHODS",
     "Program",
     "compile_angles",
     "compile_expectations",

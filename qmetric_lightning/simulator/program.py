@@ -1,4 +1,7 @@
-"""The simulator's entry points: each turns a circuit into a function of inputs and weights."""
+"""The simulator's entry points: each turns a circuit into a function of inputs and weights.
+
+`method` names a way to simulate, from `METHODS`. By default each call takes the cheapest.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,10 +17,10 @@ from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate, Phase, lower
 from qmetric_lightning.simulator.circuit.instructions import logical_qubits
+from qmetric_lightning.simulator.circuit.job import ExpressionValues, Measurand, SimulationJob
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
-from qmetric_lightning.simulator.observables import expectation_simulations
-from qmetric_lightning.simulator.readouts import Probabilities, States
-from qmetric_lightning.simulator.simulation import ExpressionValues, Simulation
+from qmetric_lightning.simulator.circuit.observables import expectation_jobs
+from qmetric_lightning.simulator.simulation import Simulation
 
 
 class Program:
@@ -76,6 +79,7 @@ def compile_states(
     input_params: Sequence[Parameter] = (),
     weight_params: Sequence[Parameter] = (),
     *,
+    method: str | None = None,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> Program:
     """The final states of `logical_qubits(circuit)`, `(rows, 2**qubits)`, in Qiskit's order.
@@ -89,12 +93,11 @@ def compile_states(
     """
     inputs, weights, gates = _lower(circuit, input_params, weight_params)
     qubits = logical_qubits(circuit)
-    reading = States(len(qubits))
-    simulation = Simulation(gates, inputs, weights, qubits, reading, memory_budget)
-    program = Program(
-        [simulation], len(inputs), len(weights), 2 ** len(qubits), memory_budget, is_complex=True
-    )
-    if simulation.num_qubits > len(qubits):
+    width = 2 ** len(qubits)
+    job = SimulationJob(gates, inputs, weights, Measurand("states", qubits, width))
+    parts = [Simulation(job, method, memory_budget)]
+    program = Program(parts, len(inputs), len(weights), width, memory_budget, is_complex=True)
+    if job.num_qubits > len(qubits):
         arbitrary = torch.from_numpy(np.random.default_rng(0).random(len(inputs) + len(weights)))
         state = program(arbitrary[None, : len(inputs)], arbitrary[len(inputs) :])
         if torch.linalg.vector_norm(state) < 1 - 1e-9:
@@ -111,6 +114,7 @@ def compile_probabilities(
     weight_params: Sequence[Parameter] = (),
     *,
     qubits: Sequence[int] | None = None,
+    method: str | None = None,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> Program:
     """The outcomes' probabilities, `(rows, 2**len(qubits))`. Bit `i` of one is `qubits[i]`."""
@@ -120,10 +124,10 @@ def compile_probabilities(
         raise ValueError(
             f"qubits must be different indices below {circuit.num_qubits}, but are {qubits}."
         )
-    reading = Probabilities(len(qubits))
-    cone = light_cone(gates, qubits)
-    simulation = Simulation(cone, inputs, weights, qubits, reading, memory_budget)
-    return Program([simulation], len(inputs), len(weights), 2 ** len(qubits), memory_budget)
+    measurand = Measurand("probabilities", qubits, 2 ** len(qubits))
+    job = SimulationJob(light_cone(gates, qubits), inputs, weights, measurand)
+    parts = [Simulation(job, method, memory_budget)]
+    return Program(parts, len(inputs), len(weights), measurand.width, memory_budget)
 
 
 def compile_expectations(
@@ -132,6 +136,7 @@ def compile_expectations(
     weight_params: Sequence[Parameter] = (),
     *,
     observables: Sequence[SparsePauliOp],
+    method: str | None = None,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> Program:
     """The observables' expectation values, `(rows, len(observables))`."""
@@ -142,7 +147,8 @@ def compile_expectations(
             f"The circuit has {circuit.num_qubits} qubits, but its observables act on "
             f"{sorted(widths)}. After transpiling, use observable.apply_layout(circuit.layout)."
         )
-    parts = expectation_simulations(gates, inputs, weights, observables, memory_budget)
+    jobs = expectation_jobs(gates, inputs, weights, observables)
+    parts = [Simulation(job, method, memory_budget) for job in jobs]
     return Program(parts, len(inputs), len(weights), len(observables), memory_budget)
 
 

@@ -1,175 +1,81 @@
-"""One state vector's worth of gates, prepared for any precision and device."""
+"""The table of methods, and the choice of the cheapest that can run a job."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from qiskit.circuit import Parameter, ParameterExpression
 from torch import Tensor
 
-from qmetric_lightning.memory import require_memory
-from qmetric_lightning.simulator.circuit.expressions import LinearMap, Terms
-from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate, Phase
-from qmetric_lightning.simulator.circuit.rotations import as_rotations
+from qmetric_lightning.errors import NotMeasurableError, UnsupportedCircuitError
+from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.differentiation import Executor, execute
-from qmetric_lightning.simulator.kernel.kernel_executor import (
-    KernelExecutor,
-    kernel_bytes,
-    kernel_is_faster,
-)
-from qmetric_lightning.simulator.readouts import Expectations, Observables, Probabilities, States
-from qmetric_lightning.simulator.stages.assembly import Assembly
-from qmetric_lightning.simulator.stages.schedule import schedule
-from qmetric_lightning.simulator.stages.stage import Precision
-from qmetric_lightning.simulator.stages.stage_executor import WORKING_STATES, StageExecutor
+from qmetric_lightning.simulator.kernel.kernel_executor import KernelMethod
+from qmetric_lightning.simulator.method import Method, Precision
+from qmetric_lightning.simulator.stages.stage_executor import StageMethod
 
-
-class RowTerms(Terms):
-    """The terms of expressions that are evaluated for each row, weights included if any has one."""
-
-    def __init__(
-        self, expressions: Sequence[Any], inputs: Sequence[Parameter], weights: Sequence[Parameter]
-    ) -> None:
-        used = {p for expression in expressions for p in getattr(expression, "parameters", ())}
-        self._has_weights = not used.isdisjoint(weights)
-        super().__init__([*inputs, *weights] if self._has_weights else inputs)
-
-    def of(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        """`(rows, terms)`."""
-        if self._has_weights:
-            inputs = torch.cat([inputs, weights.expand(len(inputs), -1)], 1)
-        return self.evaluate(inputs)
-
-
-class ExpressionValues:
-    """The values of expressions, `(expressions, rows)`, in float64."""
-
-    def __init__(
-        self,
-        expressions: Sequence[ParameterExpression | complex],
-        inputs: Sequence[Parameter],
-        weights: Sequence[Parameter],
-    ) -> None:
-        self._terms = RowTerms(expressions, inputs, weights)
-        self._forms = [self._terms.form(expression) for expression in expressions]
-        self._maps: dict[torch.device, LinearMap] = {}
-
-    def __call__(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        if inputs.device not in self._maps:
-            self._maps[inputs.device] = self._terms.linear_map(self._forms, inputs.device)
-        return self._maps[inputs.device](self._terms.of(inputs, weights).double().T)
+METHODS: dict[str, type[Method]] = {
+    "stages": StageMethod,
+    "kernel": KernelMethod,
+}
+"""By the name that `method=` takes. If all refuse a job, the first one's reason is given."""
 
 
 class Simulation:
-    """Runs `gates` and takes `reading`, with `read_qubits` as the state's lowest, in that order."""
+    """Runs `job` by the named method or, with None, by the cheapest for each call."""
 
-    def __init__(
-        self,
-        gates: Sequence[Gate | Amplitudes],
-        inputs: Sequence[Parameter],
-        weights: Sequence[Parameter],
-        read_qubits: Sequence[int],
-        reading: States | Probabilities | Observables,
-        memory_budget: int,
-    ) -> None:
-        others = {qubit for gate in gates for qubit in gate.qubits}.difference(read_qubits)
-        bit = {qubit: at for at, qubit in enumerate([*read_qubits, *sorted(others)])}
-        self.num_qubits = max(1, len(bit))
-        self._reading, self._memory_budget = reading, memory_budget
-        self._require_memory(torch.float32)
-
-        placed = [_place(gate, bit) for gate in gates]
-        encodings = [gate for gate in placed if isinstance(gate, Amplitudes)]
-        unitary = [gate for gate in placed if not isinstance(gate, Amplitudes)]
-        self._encodings = [ExpressionValues(gate.values, inputs, weights) for gate in encodings]
-        self._amplitude_rows = _amplitude_rows(encodings) if encodings else None
-
-        angles = [gate for gate in unitary if isinstance(gate, Phase) and gate.angle is not None]
-        per_row = [gate.angle for gate in angles if gate.per_row]
-        self._per_row, self._shared = RowTerms(per_row, inputs, weights), Terms(weights)
-        self._angles = {
-            gate: (self._per_row if gate.per_row else self._shared).form(gate.angle)
-            for gate in angles
-        }
-        self._rows_differ = bool(per_row or encodings)
-        self._plan, plan_cost = schedule(unitary, self.num_qubits)
-        self._rotations = None
-        if isinstance(reading, Observables) and not encodings:
-            rotations = as_rotations(unitary, self._angles, reading, self.num_qubits)
-            if rotations and kernel_is_faster(rotations, plan_cost):
-                self._rotations = rotations
-        self._executors: dict[tuple[Precision, bool], Executor] = {}
-
-    def _require_memory(self, real: torch.dtype, stage_bytes: int = 0) -> None:
-        table_bytes = self._reading.table_bytes if isinstance(self._reading, Observables) else 0
-        needed = 2**self.num_qubits * (
-            WORKING_STATES * 2 * real.itemsize + table_bytes + stage_bytes
-        )
-        require_memory(needed, self._memory_budget, f"Simulating {self.num_qubits} qubits")
+    def __init__(self, job: SimulationJob, method: str | None, memory_budget: int) -> None:
+        if method is not None and method not in METHODS:
+            raise ValueError(f"method must be None or one of {list(METHODS)}, but is {method!r}.")
+        self._job, self._memory_budget = job, memory_budget
+        self._names = list(METHODS) if method is None else [method]
+        self._methods: dict[str, Method] = {}
+        self._executors: dict[tuple[str, Precision], Executor] = {}
+        self._chosen: dict[tuple[torch.dtype, torch.device, int], Executor] = {}
+        self._names = list(self._costs(job.needs, torch.float32, rows=1))
 
     def __call__(self, inputs: Tensor, weights: Tensor, real: torch.dtype) -> Tensor:
-        rows = inputs.shape[0]
-        is_repeated = rows > 1 and not self._rows_differ
+        job, rows = self._job, inputs.shape[0]
+        is_repeated = rows > 1 and not job.rows_differ
         if is_repeated:
             inputs = inputs[:1]
         amplitudes = None
-        for encoding in self._encodings:
+        for encoding in job.encodings:
             values = encoding(inputs, weights)
             values = values / torch.linalg.vector_norm(values, dim=0)
             amplitudes = (
                 values if amplitudes is None else (values[:, None] * amplitudes).flatten(0, 1)
             )
-        terms = self._per_row.of(inputs, weights), self._shared.evaluate(weights)
-        outputs = execute(self._executor(Precision(real, inputs.device), rows), *terms, amplitudes)
+        call = real, inputs.device, inputs.shape[0]
+        executor = self._chosen.get(call) or self._chosen.setdefault(call, self._choose(*call))
+        terms = job.per_row.of(inputs, weights), job.shared.evaluate(weights)
+        outputs = execute(executor, *terms, amplitudes)
         return outputs.repeat(rows, 1) if is_repeated else outputs
 
-    def _executor(self, precision: Precision, rows: int) -> Executor:
-        rotations = self._rotations
-        if rotations and (
-            precision.device.type != "cpu"
-            or kernel_bytes(rotations, rows) > self._memory_budget // 2
-        ):
-            rotations = None
-        key = precision, rotations is None
+    def _costs(self, needs: set[str], real: torch.dtype, rows: int) -> dict[str, float]:
+        """The cost of each method that accepts the job. At least one does, or this raises."""
+        costs, refusals = {}, []
+        able = [name for name in self._names if needs <= METHODS[name].supports]
+        for name in able:
+            try:
+                if name not in self._methods:
+                    self._methods[name] = METHODS[name](self._job, self._memory_budget)
+                self._methods[name].require_memory(real, rows)
+                costs[name] = self._methods[name].cost(rows)
+            except NotMeasurableError as refusal:
+                refusals.append(refusal.with_traceback(None))
+        if costs:
+            return costs
+        name = self._names[0]
+        lacking = " or ".join(sorted(needs - METHODS[name].supports))
+        reason = f"The method {name!r} does not support {lacking}. Choose among {list(METHODS)}."
+        raise refusals[0] if refusals else UnsupportedCircuitError(reason)
+
+    def _choose(self, real: torch.dtype, device: torch.device, rows: int) -> Executor:
+        costs = self._costs({device.type}, real, rows)
+        key = name, precision = min(costs, key=costs.__getitem__), Precision(real, device)
         if key not in self._executors:
             with torch.inference_mode():
-                self._executors[key] = (
-                    KernelExecutor(rotations, self._per_row, self._shared, precision)
-                    if rotations
-                    else self._stage_executor(precision)
-                )
+                self._executors[key] = self._methods[name].executor(precision)
         return self._executors[key]
 
-    def _stage_executor(self, precision: Precision) -> StageExecutor:
-        size, reading = self.num_qubits, self._reading
-        require_room = partial(self._require_memory, precision.real)
-        require_room(0)
-        assembly = Assembly(
-            self._plan, size, self._angles, self._per_row, self._shared, precision, require_room
-        )
-        readout = (
-            Expectations(reading, size, precision) if isinstance(reading, Observables) else reading
-        )
-        return StageExecutor(
-            assembly, readout, size, self._amplitude_rows, precision, self._memory_budget
-        )
-
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_executors": {}}
-
-
-def _place(gate: Gate | Amplitudes, bit: dict[int, int]) -> Gate | Amplitudes:
-    if isinstance(gate, Phase) and not gate.qubits:
-        return replace(gate, qubits=(0,), generator=gate.generator.repeat(2))
-    return replace(gate, qubits=tuple(bit[qubit] for qubit in gate.qubits))
-
-
-def _amplitude_rows(encodings: Sequence[Amplitudes]) -> np.ndarray:
-    rows = np.zeros(1, dtype=np.int64)
-    for encoding in encodings:
-        for qubit in encoding.qubits:
-            rows = np.concatenate([rows, rows + (1 << qubit)])
-    return rows
+        return vars(self) | {"_executors": {}, "_chosen": {}}

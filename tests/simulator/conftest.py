@@ -1,11 +1,8 @@
 import pytest
 
-from qmetric_lightning.simulator import simulation
+from qmetric_lightning.simulator import METHODS
 
 
-@pytest.fixture(params=["kernel", "stages"], scope="module")
-def either_executor(request):
-    """Forces the choice that is otherwise made by estimated speed."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(simulation, "kernel_is_faster", lambda *_: request.param == "kernel")
-        yield
+@pytest.fixture(params=METHODS, scope="module")
+def method(request):
+    return request.param

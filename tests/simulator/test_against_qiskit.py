@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,12 @@ from qiskit.quantum_info import SparsePauliOp, random_clifford, random_unitary
 from qiskit.transpiler import CouplingMap
 from qiskit_machine_learning.circuit.library import raw_feature_vector
 
-from qmetric_lightning.simulator import compile_expectations, compile_probabilities, compile_states
+from qmetric_lightning.simulator import (
+    METHODS,
+    compile_expectations,
+    compile_probabilities,
+    compile_states,
+)
 from tests.simulator.circuits import (
     STANDARD_GATES,
     qiskit_states,
@@ -45,33 +52,34 @@ def test_every_standard_gate_with_inputs_and_with_weights(name):
     assert_states_match(circuit, [], angles)
 
 
-@pytest.mark.usefixtures("either_executor")
 @settings(max_examples=40)
 @given(seeds, st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
-def test_random_circuits(seed, num_qubits, length, rows):
-    circuit, inputs, weights = random_circuit(seed, num_qubits, length)
+def test_random_circuits(method, seed, num_qubits, length, rows):
+    circuit, inputs, weights = random_circuit(seed, num_qubits, length, method)
     x, w = random_values(seed, rows, inputs, weights)
     states = qiskit_states(circuit, inputs, weights, x, w)
     observables = random_observables(seed, num_qubits)
     qubits = np.random.default_rng(seed).permutation(num_qubits)[: 1 + seed % 3].tolist()
-    programs = {
-        compile_states(circuit, inputs, weights): [state.data for state in states],
-        compile_probabilities(circuit, inputs, weights, qubits=qubits): [
-            state.probabilities(qubits) for state in states
-        ],
-        compile_expectations(circuit, inputs, weights, observables=observables): [
-            [state.expectation_value(observable).real for observable in observables]
-            for state in states
-        ],
+    cases = {
+        "states": (compile_states, [state.data for state in states]),
+        "probabilities": (
+            partial(compile_probabilities, qubits=qubits),
+            [state.probabilities(qubits) for state in states],
+        ),
+        "expectations": (
+            partial(compile_expectations, observables=observables),
+            [[state.expectation_value(o).real for o in observables] for state in states],
+        ),
     }
-    for program, expected in programs.items():
+    for kind in sorted(METHODS[method].supports & cases.keys()):
+        compile_kind, expected = cases[kind]
+        program = compile_kind(circuit, inputs, weights, method=method)
         np.testing.assert_allclose(program(x, w), expected, atol=1e-10)
         np.testing.assert_allclose(program(x.float(), w.float()), expected, atol=2e-5)
 
 
-@pytest.mark.usefixtures("either_executor")
-def test_case_study_reference_value(case_study, device):
-    program = compile_expectations(*case_study, observables=[SparsePauliOp("ZZZ")])
+def test_case_study_reference_value(method, case_study, device):
+    program = compile_expectations(*case_study, method=method, observables=[SparsePauliOp("ZZZ")])
     values = torch.arange(1, 13, dtype=torch.float64, device=device) / 10
     assert program(values[None, :3], values).item() == pytest.approx(0.0820131597, abs=1e-10)
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,10 +11,10 @@ from qiskit_machine_learning.circuit.library import raw_feature_vector
 from torch.utils.checkpoint import checkpoint
 
 from qmetric_lightning.simulator import (
+    METHODS,
     compile_expectations,
     compile_probabilities,
     compile_states,
-    simulation,
 )
 from tests.simulator.circuits import random_circuit, random_observables, random_values
 
@@ -22,29 +24,31 @@ def assert_gradients_match_differences(program, x, w):
     assert torch.autograd.gradcheck(program, (x, w), fast_mode=True, atol=1e-7, rtol=1e-5)
 
 
-@pytest.mark.usefixtures("either_executor")
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
-def test_random_circuits(seed, num_qubits, length, rows):
-    circuit = random_circuit(seed, num_qubits, length)
+def test_random_circuits(method, seed, num_qubits, length, rows):
+    circuit = random_circuit(seed, num_qubits, length, method)
     x, w = random_values(seed, rows, *circuit[1:])
     x.requires_grad_(seed % 2 == 0), w.requires_grad_(seed % 4 != 0)
-    for program in (
-        compile_states(*circuit),
-        compile_probabilities(*circuit, qubits=range(num_qubits)[::-2]),
-        compile_expectations(*circuit, observables=random_observables(seed, num_qubits)),
-    ):
+    compilers = {
+        "states": compile_states,
+        "probabilities": partial(compile_probabilities, qubits=range(num_qubits)[::-2]),
+        "expectations": partial(
+            compile_expectations, observables=random_observables(seed, num_qubits)
+        ),
+    }
+    for kind in sorted(METHODS[method].supports & compilers.keys()):
+        program = compilers[kind](*circuit, method=method)
         assert_gradients_match_differences(program, x, w)
 
 
-@pytest.mark.usefixtures("either_executor")
-def test_closed_form(device):
+def test_closed_form(method, device):
     x, w = ParameterVector("x", 3), ParameterVector("w", 3)
     circuit = QuantumCircuit(3)
     for qubit in range(3):
         circuit.rx(x[qubit] * w[qubit], qubit)
     values = [v.to(device).requires_grad_() for v in random_values(0, 4, x, w)]
-    program = compile_expectations(circuit, x, w, observables=[SparsePauliOp("ZZZ")])
+    program = compile_expectations(circuit, x, w, method=method, observables=[SparsePauliOp("ZZZ")])
     torch.testing.assert_close(
         torch.autograd.grad(program(*values).sum(), values),
         torch.autograd.grad((values[0] * values[1]).cos().prod(1).sum(), values),
@@ -67,17 +71,16 @@ def test_chunking_undoing_and_recomputing_change_nothing(ansatz, rows_of_memory,
     values = [v.to(device).requires_grad_() for v in random_values(0, 13, *circuit[1:])]
 
     def run(**budget):
-        outputs = compile_expectations(*circuit, observables=[SparsePauliOp("Z" * 9)], **budget)(
-            *values
-        )
+        outputs = compile_expectations(
+            *circuit, observables=[SparsePauliOp("Z" * 9)], method="stages", **budget
+        )(*values)
         return outputs, torch.autograd.grad(outputs.square().sum(), values)
 
     torch.testing.assert_close(run(memory_budget=(rows_of_memory + 4) * 2**9 * 16), run())
 
 
-@pytest.mark.usefixtures("either_executor")
-def test_calls_in_flight_do_not_share_memory(case_study):
-    program = compile_expectations(*case_study, observables=[SparsePauliOp("XYZ")])
+def test_calls_in_flight_do_not_share_memory(method, case_study):
+    program = compile_expectations(*case_study, method=method, observables=[SparsePauliOp("XYZ")])
     x, w = random_values(0, 6, *case_study[1:])
     with torch.inference_mode():
         program(x[:3], w)
@@ -100,9 +103,8 @@ def test_activation_checkpointing_and_offloading(case_study):
         torch.testing.assert_close(torch.autograd.grad(outputs[:, 0].sum(), w), expected)
 
 
-@pytest.mark.usefixtures("either_executor")
-def test_autocast_does_not_lower_the_precision(case_study, device):
-    program = compile_expectations(*case_study, observables=[SparsePauliOp("ZZZ")])
+def test_autocast_does_not_lower_the_precision(method, case_study, device):
+    program = compile_expectations(*case_study, method=method, observables=[SparsePauliOp("ZZZ")])
     x, w = (v.float().to(device).requires_grad_() for v in random_values(0, 4, *case_study[1:]))
 
     def run():
@@ -115,10 +117,9 @@ def test_autocast_does_not_lower_the_precision(case_study, device):
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 37])
-def test_the_kernels_threads_change_no_bit(rows, monkeypatch):
-    monkeypatch.setattr(simulation, "kernel_is_faster", lambda *_: True)
-    circuit = random_circuit(1, 9, 80)
-    program = compile_expectations(*circuit, observables=random_observables(3, 9))
+def test_the_kernels_threads_change_no_bit(rows):
+    circuit = random_circuit(1, 9, 80, "kernel")
+    program = compile_expectations(*circuit, observables=random_observables(3, 9), method="kernel")
     values = [v.float().requires_grad_() for v in random_values(0, rows, *circuit[1:])]
 
     def run(threads):

@@ -77,9 +77,8 @@ def test_wrong_arguments_are_named(case_study):
         compile_expectations(*case_study, observables=[SparsePauliOp("ZZZ", 1j)])
 
 
-@pytest.mark.usefixtures("either_executor")
-def test_empty_batches_and_rows_that_are_not_finite(case_study):
-    program = compile_expectations(*case_study, observables=[SparsePauliOp("ZZZ")])
+def test_empty_batches_and_rows_that_are_not_finite(method, case_study):
+    program = compile_expectations(*case_study, method=method, observables=[SparsePauliOp("ZZZ")])
     x, w = random_values(0, 3, *case_study[1:])
     nothing = program(x[:0], w.requires_grad_())
     assert nothing.shape == (0, 1)
@@ -88,13 +87,12 @@ def test_empty_batches_and_rows_that_are_not_finite(case_study):
     assert program(x, w).isnan().flatten().tolist() == [True, False, True]
 
 
-@pytest.mark.usefixtures("either_executor")
-def test_angles_of_many_turns_keep_single_precision(case_study):
+def test_angles_of_many_turns_keep_single_precision(method, case_study):
     observable = SparsePauliOp("ZZZ")
     x, w = (v.float() for v in random_values(0, 3, *case_study[1:]))
     x = 255 * x
     expected = [s.expectation_value(observable).real for s in qiskit_states(*case_study, x, w)]
-    program = compile_expectations(*case_study, observables=[observable])
+    program = compile_expectations(*case_study, method=method, observables=[observable])
     np.testing.assert_allclose(program(x, w)[:, 0], expected, atol=5e-6)
     np.testing.assert_allclose(pickle.loads(pickle.dumps(program))(x, w)[:, 0], expected, atol=5e-6)
 

@@ -74,7 +74,7 @@ class LinearMap:
         return torch.addmm(self.constants, self.matrix, terms)
 
 
-class Terms:
+class TermTable:
     """The terms of the expressions seen so far, over the given parameters."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:

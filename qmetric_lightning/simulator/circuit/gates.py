@@ -23,6 +23,7 @@ class Fixed:
 
     qubits: tuple[int, ...]
     matrix: np.ndarray
+    feature = "gates"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Phase:
     angle: ParameterExpression | None = None
     per_row: bool = False
     """Whether the angle depends on an input, and so differs between the rows of a batch."""
+    feature = "gates"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,7 @@ class Amplitudes:
 
     qubits: tuple[int, ...]
     values: tuple[ParameterExpression | complex, ...]
+    feature = "amplitude encoding"
 
 
 Gate = Fixed | Phase

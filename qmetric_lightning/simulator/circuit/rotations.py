@@ -5,7 +5,7 @@ applied: it only renames the axes of the later rotations, and the observables.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from qiskit.synthesis import OneQubitEulerDecomposer
 
+from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.simulator.circuit.expressions import ONE, Form, combine
 from qmetric_lightning.simulator.circuit.gates import Gate, Phase
-from qmetric_lightning.simulator.readouts import Observables
-from qmetric_lightning.simulator.stages.phases import parity_terms
-from qmetric_lightning.simulator.stages.stage import parity
+from qmetric_lightning.simulator.circuit.job import SimulationJob
+from qmetric_lightning.simulator.circuit.parities import parity_terms, signs
 
 _WIDEST_CLIFFORD = 2
 
@@ -58,20 +58,22 @@ class RotationCircuit:
 
     rotations: list[Rotation]
     observed: list[Axis]
-    observables: Observables
     layout: list[tuple[int, int, int]]
 
     @property
     def height(self) -> int:
         """The amplitudes of the state once it has stopped growing."""
-        return self.layout[-1][2]
+        return self.layout[-1][2] if self.layout else 1
+
+    @property
+    def work(self) -> int:
+        """The amplitudes that one row's rotations and terms visit."""
+        return sum(height for _, _, height in self.layout)
 
 
-def as_rotations(
-    gates: Sequence[Gate], angles: Mapping[Phase, Form], observables: Observables, num_qubits: int
-) -> RotationCircuit | None:
-    """None if a fixed gate on several qubits is neither diagonal nor a Clifford gate."""
-    qubits = range(num_qubits)
+def as_rotations(job: SimulationJob) -> RotationCircuit:
+    """The job's gates and observed terms, but for a global phase."""
+    qubits = range(job.num_qubits)
     frame = [(Axis(1 << qubit, 0), Axis(0, 1 << qubit)) for qubit in qubits]
     wires = [(1 << qubit, 0) for qubit in qubits]
     rotations = []
@@ -87,7 +89,7 @@ def as_rotations(
     def rotate(axis: Axis, factor: float, angle: Form, per_row: bool = False) -> None:
         rotations.append(Rotation(axis, combine([(factor * axis.sign, angle)]), per_row))
 
-    for gate in _late_single_qubit_gates(gates):
+    for gate in _late_single_qubit_gates(job.gates):
         if images := _clifford_images(gate):
             new = [(renamed(x, gate.qubits), renamed(z, gate.qubits)) for x, z in images]
             for qubit, pair in zip(gate.qubits, new, strict=True):
@@ -95,20 +97,23 @@ def as_rotations(
         elif isinstance(gate, Phase):
             for mask, factor in parity_terms(gate, wires):
                 if mask:
-                    angle = angles.get(gate, {ONE: 1.0})
+                    angle = job.angles.get(gate, {ONE: 1.0})
                     rotate(renamed(Axis(0, mask), qubits), factor, angle, gate.per_row)
         elif len(gate.qubits) == 1:
             theta, phi, lam = OneQubitEulerDecomposer("ZYZ").angles(gate.matrix.astype(complex))
             for axis, value in ((Axis(0, 1), lam), (Axis(1, 1, 1), theta), (Axis(0, 1), phi)):
                 rotate(renamed(axis, gate.qubits), -0.5, {ONE: value})
         else:
-            return None
+            raise UnsupportedCircuitError(
+                f"A gate on {len(gate.qubits)} qubits is neither diagonal nor a Clifford gate, so "
+                "it has no Pauli rotations. Transpile it to cx and u, or use method='stages'."
+            )
     observed = [
         renamed(Axis(t.x_mask, t.z_mask, (t.x_mask & t.z_mask).bit_count() % 4), qubits)
-        for t in observables.terms
+        for t in job.measurand.terms
     ]
     layout = _growing_layout([*(rotation.axis for rotation in rotations), *observed])
-    return RotationCircuit(rotations, observed, observables, layout)
+    return RotationCircuit(rotations, observed, layout)
 
 
 def _late_single_qubit_gates(gates: Sequence[Gate]) -> Iterator[Gate]:
@@ -183,7 +188,6 @@ def _all_axes(num_qubits: int) -> tuple[list[Axis], np.ndarray]:
     index = np.arange(2**num_qubits)
     axes = [Axis(*map(int, parts)) for parts in np.ndindex(len(index), len(index), 4)]
     matrices = [
-        1j**turns * (index[:, None] == index ^ x) * (1 - 2 * parity(index & z))
-        for x, z, turns in axes
+        1j**turns * (index[:, None] == index ^ x) * signs(num_qubits, z).T for x, z, turns in axes
     ]
     return axes, np.array(matrices)

@@ -1,41 +1,53 @@
 """Runs a `RotationCircuit` on the compiled kernel."""
 
 from itertools import accumulate
-from typing import NamedTuple
+from math import inf
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator.buffers import Buffer
-from qmetric_lightning.simulator.circuit.expressions import ONE, Terms
-from qmetric_lightning.simulator.circuit.rotations import RotationCircuit
+from qmetric_lightning.simulator.circuit.expressions import ONE
+from qmetric_lightning.simulator.circuit.job import SimulationJob
+from qmetric_lightning.simulator.circuit.rotations import RotationCircuit, as_rotations
 from qmetric_lightning.simulator.kernel.kernel_writer import LANES, Arguments
 from qmetric_lightning.simulator.kernel.machine_code import compile_kernel
-from qmetric_lightning.simulator.stages.stage import Precision
+from qmetric_lightning.simulator.method import Precision
 
 # The kernel makes one pass for each rotation, which pays while a state fits the cache.
 _TALLEST_STATE = 2**16
 _AMPLITUDES_WORTH_THREADS = 2**12
+_MOST_QUBITS = 64
 
 
-def kernel_is_faster(circuit: RotationCircuit, plan_cost: float) -> bool:
-    """Whether a step on the kernel should beat a plan of that cost, as `schedule` counts it."""
-    fits_the_cache = circuit.height <= _TALLEST_STATE
-    return fits_the_cache and _amplitude_passes(circuit) * 0.007 < plan_cost
+class KernelMethod:
+    """Runs the circuit as Pauli rotations in one compiled loop."""
+
+    supports: ClassVar = {"expectations", "gates", "cpu"}
+
+    def __init__(self, job: SimulationJob, memory_budget: int) -> None:
+        if job.num_qubits > _MOST_QUBITS:
+            raise UnsupportedCircuitError(f"The kernel runs on up to {_MOST_QUBITS} qubits.")
+        self._job, self._memory_budget, self._circuit = job, memory_budget, as_rotations(job)
+
+    def require_memory(self, real: torch.dtype, rows: int) -> None:
+        """Every row's final state is kept, in at most half of the budget."""
+        states = rows + LANES * (1 + torch.get_num_threads())
+        needed = 32 * (states * self._circuit.height + rows * len(self._circuit.layout))
+        require_memory(needed, self._memory_budget, f"Running {rows} rows on the kernel")
+
+    def cost(self, rows: int) -> float:
+        return 0.007 * self._circuit.work if self._circuit.height <= _TALLEST_STATE else inf
+
+    def executor(self, precision: Precision) -> "KernelExecutor":
+        return KernelExecutor(self._circuit, self._job, precision)
 
 
-def _amplitude_passes(circuit: RotationCircuit) -> int:
-    return sum(height for _, _, height in circuit.layout)
-
-
-def kernel_bytes(circuit: RotationCircuit, rows: int) -> int:
-    """The most that a step holds: the kernel keeps every row's final state."""
-    states = rows + LANES * (1 + torch.get_num_threads())
-    return 16 * states * circuit.height + 16 * rows * len(circuit.layout)
-
-
-class _Tape(NamedTuple):
+class _KernelTape(NamedTuple):
     """Also keeps alive the memory that the arguments point to."""
 
     arguments: Arguments
@@ -48,22 +60,20 @@ class _Tape(NamedTuple):
 class KernelExecutor:
     """Expectation values in one precision on the CPU."""
 
-    def __init__(
-        self, circuit: RotationCircuit, per_row: Terms, shared: Terms, precision: Precision
-    ) -> None:
-        rotations, (terms, self._width) = circuit.rotations, circuit.observables
+    def __init__(self, circuit: RotationCircuit, job: SimulationJob, precision: Precision) -> None:
+        rotations, terms, self._width = circuit.rotations, job.measurand.terms, job.measurand.width
         self._kernel = compile_kernel(precision.real == torch.float64)
         self._like = torch.zeros(0, dtype=precision.real, device=precision.device)
         self._height = circuit.height
-        self._is_worth_threads = _amplitude_passes(circuit) >= _AMPLITUDES_WORTH_THREADS
+        self._is_worth_threads = circuit.work >= _AMPLITUDES_WORTH_THREADS
         kinds = ["per_row" if rotation.per_row else "shared" for rotation in rotations]
         self._first = {kind: [*kinds, kind].index(kind) for kind in ("per_row", "shared")}
 
         # Each row of values holds its own terms, and then the shared ones.
-        self._own_columns = len(per_row.columns())
+        self._own_columns = len(job.per_row.columns())
         columns = {
-            "per_row": {term: at for at, term in enumerate(per_row.columns())},
-            "shared": {term: at for at, term in enumerate(shared.columns(), self._own_columns)},
+            "per_row": {term: at for at, term in enumerate(job.per_row.columns())},
+            "shared": {term: at for at, term in enumerate(job.shared.columns(), self._own_columns)},
         }
         entries = [
             [
@@ -84,19 +94,15 @@ class KernelExecutor:
             np.array([column for own in entries for column, _ in own], np.int64),
             np.array([factor for own in entries for _, factor in own], np.float64),
         )
-        self._fixed = (
-            self._height,
-            len(rotations),
-            len(entries),
-            *(t.ctypes.data for t in self._tables),
-        )
+        addresses = [table.ctypes.data for table in self._tables]
+        self._fixed = self._height, len(rotations), len(entries), *addresses
 
     def _states(self, count: int) -> Buffer:
         return Buffer(count, self._height * 2 * LANES, self._like)
 
     def forward(
         self, per_row: Tensor, shared: Tensor, amplitudes: None, wanted: set[str]
-    ) -> tuple[Tensor, _Tape]:
+    ) -> tuple[Tensor, _KernelTape]:
         rows = per_row.shape[0]
         groups = -(-rows // LANES)
         threads = torch.get_num_threads() if self._is_worth_threads and groups > 1 else 1
@@ -105,9 +111,9 @@ class KernelExecutor:
         tables = values.data_ptr(), values.shape[1], outputs.data_ptr(), self._width
         arguments = Arguments(rows, *self._fixed, *tables, states.tensor.data_ptr())
         self._kernel.run("forward", arguments, threads)
-        return outputs.to(self._like.dtype), _Tape(arguments, threads, wanted, values, states)
+        return outputs.to(self._like.dtype), _KernelTape(arguments, threads, wanted, values, states)
 
-    def backward(self, tape: _Tape, by_output: Tensor) -> list[Tensor | None]:
+    def backward(self, tape: _KernelTape, by_output: Tensor) -> list[Tensor | None]:
         arguments, by_output = tape.arguments, by_output.double().contiguous()
         by_value, adjoints = torch.zeros_like(tape.values), self._states(tape.threads)
         arguments.first = min(self._first[kind] for kind in tape.wanted)

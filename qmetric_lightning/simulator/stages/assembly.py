@@ -1,18 +1,21 @@
 """Turns a schedule into stages, tracking which qubit each bit of the state's index stands for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
 
-from qmetric_lightning.simulator.circuit.expressions import ONE, Form, Terms, combine
+from qmetric_lightning.simulator.circuit.expressions import ONE, Form, combine
 from qmetric_lightning.simulator.circuit.gates import Flip, Gate, Phase
+from qmetric_lightning.simulator.circuit.job import SimulationJob
+from qmetric_lightning.simulator.circuit.parities import Wire, parity_terms
+from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.stages.blocks import Block, BlockFamily, Round
-from qmetric_lightning.simulator.stages.permutations import Permutation, Wire, trace_back
-from qmetric_lightning.simulator.stages.phases import Phases, parity_terms
-from qmetric_lightning.simulator.stages.schedule import Group, Step
-from qmetric_lightning.simulator.stages.stage import Precision, Stage
+from qmetric_lightning.simulator.stages.permutations import Permutation, trace_back
+from qmetric_lightning.simulator.stages.phases import Phases
+from qmetric_lightning.simulator.stages.schedule import Group, PlanStep
+from qmetric_lightning.simulator.stages.stage import Stage
 
 
 class Assembly:
@@ -24,39 +27,35 @@ class Assembly:
 
     def __init__(
         self,
-        plan: Sequence[Step],
-        num_qubits: int,
-        angles: Mapping[Phase, Form],
-        per_row: Terms,
-        shared: Terms,
+        plan: Sequence[PlanStep],
+        job: SimulationJob,
         precision: Precision,
         require_room: Callable[[int], None],
     ) -> None:
         self.stages: list[Stage] = []
         self._require_room, self._table_bytes = require_room, 0
-        self._num_qubits, self._precision = num_qubits, precision
-        self._angles = angles
+        self._num_qubits, self._angles, self._precision = job.num_qubits, job.angles, precision
         self._forms: dict[str, list[Form]] = {"per_row": [], "shared": []}
         self._permutations: dict[tuple[Wire, ...], Permutation] = {}
         self._constant_phases: dict[tuple[float, ...], Phases] = {}
-        self._order = list(range(num_qubits))
+        self._order = list(range(job.num_qubits))
 
         families: dict[tuple[int, bool], list[Block]] = defaultdict(list)
         for step in plan:
             self._add_run(step.run, self._order_for(step.round))
             blocks = [self._block(group) for group in step.round]
             if blocks:
-                self.stages.append(Round(blocks, num_qubits, precision))
+                self.stages.append(Round(blocks, job.num_qubits, precision))
             for block in blocks:
                 if block.depth:
                     families[block.size, block.is_real].append(block)
-        self._add_run([], list(range(num_qubits)))
+        self._add_run([], list(range(job.num_qubits)))
         self.families = [
-            BlockFamily(blocks, lambda forms: self._add("shared", forms), angles, precision)
+            BlockFamily(blocks, lambda forms: self._add("shared", forms), job.angles, precision)
             for blocks in families.values()
         ]
-        self.per_row_map = per_row.linear_map(self._forms["per_row"], precision.device)
-        self.shared_map = shared.linear_map(self._forms["shared"], precision.device)
+        self.per_row_map = job.per_row.linear_map(self._forms["per_row"], precision.device)
+        self.shared_map = job.shared.linear_map(self._forms["shared"], precision.device)
 
     def _add(self, kind: str, forms: list[Form]) -> slice:
         start = len(self._forms[kind])

@@ -14,8 +14,9 @@ from torch import Tensor
 from qmetric_lightning.simulator.buffers import Buffer
 from qmetric_lightning.simulator.circuit.expressions import Form, combine
 from qmetric_lightning.simulator.circuit.gates import Gate, Phase
+from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.stages.schedule import layer_times
-from qmetric_lightning.simulator.stages.stage import Coefficients, Precision
+from qmetric_lightning.simulator.stages.stage import Coefficients
 
 
 class Block:

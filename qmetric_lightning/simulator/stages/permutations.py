@@ -8,10 +8,8 @@ from torch import Tensor
 
 from qmetric_lightning.simulator.buffers import Buffer
 from qmetric_lightning.simulator.circuit.gates import Flip
+from qmetric_lightning.simulator.circuit.parities import Wire
 from qmetric_lightning.simulator.stages.stage import Coefficients
-
-Wire = tuple[int, int]
-"""A qubit's value in terms of a basis state's index: the parity of `index & mask`, xor `flip`."""
 
 
 def trace_back(wires: list[Wire], gate: Flip) -> None:

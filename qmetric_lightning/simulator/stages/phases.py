@@ -1,12 +1,10 @@
 """A run of diagonal gates as one multiplication.
 
-Any diagonal gate's phase is a sum of ±coefficient terms, each signed by the parity of some bits of
-the basis state's index. Flips between the gates only change which bits, so the whole run has one
-such sum, and a matrix product with a table of signs evaluates it.
+Flips between the gates only change which bits sign each gate's `parity_terms`, so the whole run has
+one such sum, and a matrix product with a table of signs evaluates it.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -14,33 +12,11 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.simulator.buffers import Buffer
-from qmetric_lightning.simulator.circuit.gates import Phase
-from qmetric_lightning.simulator.stages.permutations import Wire
-from qmetric_lightning.simulator.stages.stage import Coefficients, Precision, parity
+from qmetric_lightning.simulator.circuit.parities import signs
+from qmetric_lightning.simulator.method import Precision
+from qmetric_lightning.simulator.stages.stage import Coefficients
 
 _LARGEST_WHOLE_TABLE = 2**16
-
-
-def signs(num_bits: int, masks: np.ndarray) -> np.ndarray:
-    """`(2**num_bits, masks)`: -1 where an index has an odd number of a mask's bits, else 1."""
-    return 1.0 - 2.0 * parity(np.arange(2**num_bits)[:, None] & masks)
-
-
-@cache
-def _walsh_transform(num_bits: int) -> np.ndarray:
-    return signs(num_bits, np.arange(2**num_bits)) / 2**num_bits
-
-
-def parity_terms(gate: Phase, wires: Sequence[Wire]) -> Iterator[tuple[int, float]]:
-    """The gate's generator as (mask, coefficient) terms, given its qubits' wires."""
-    subsets = [(0, 0)]
-    for qubit in gate.qubits:
-        mask, flip = wires[qubit]
-        subsets += [(mask ^ other_mask, flip ^ other_flip) for other_mask, other_flip in subsets]
-    coefficients = _walsh_transform(len(gate.qubits)) @ gate.generator
-    for (mask, flip), coefficient in zip(subsets, coefficients.tolist(), strict=True):
-        if coefficient:
-            yield mask, -coefficient if flip else coefficient
 
 
 class _SignTable:

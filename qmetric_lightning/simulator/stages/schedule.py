@@ -23,7 +23,7 @@ class Group:
 
 
 @dataclass
-class Step:
+class PlanStep:
     """A run and then a round; either may be empty."""
 
     run: list[Gate]
@@ -39,7 +39,7 @@ class _Strategy:
     """The widest one that is left to a round even though a run could take it."""
 
 
-def schedule(gates: Sequence[Gate], num_qubits: int) -> tuple[list[Step], float]:
+def schedule(gates: Sequence[Gate], num_qubits: int) -> tuple[list[PlanStep], float]:
     """The cheapest plan found for gates on qubits `0..num_qubits - 1`, and its cost."""
     sizes = [4] if num_qubits <= 4 else [4, 5]
     strategies = [
@@ -73,14 +73,14 @@ def _suits_round(gate: Gate, widest: int) -> bool:
     return len(gate.qubits) <= widest or not isinstance(gate, Phase | Flip)
 
 
-def _plan(waiting: list[Gate], num_qubits: int, strategy: _Strategy) -> list[Step]:
+def _plan(waiting: list[Gate], num_qubits: int, strategy: _Strategy) -> list[PlanStep]:
     steps = []
     while waiting:
         run = _next_run(waiting, num_qubits, strategy)
         waiting = _without(waiting, run)
         groups = _next_round(waiting, num_qubits, strategy)
         waiting = _without(waiting, [gate for group in groups for gate in group.gates])
-        steps.append(Step(run, _pack(groups, strategy.block_qubits)))
+        steps.append(PlanStep(run, _pack(groups, strategy.block_qubits)))
     return steps
 
 
@@ -164,7 +164,7 @@ def _pack(groups: list[Group], block_qubits: int) -> list[Group]:
     return blocks
 
 
-def _cost(plan: list[Step], num_qubits: int) -> float:
+def _cost(plan: list[PlanStep], num_qubits: int) -> float:
     """Roughly the microseconds of a training step on 32 rows, from timings of each kind of pass."""
     one_pass = 2 ** min(num_qubits, 30) * 0.02
     cost = 300.0

@@ -1,25 +1,11 @@
 """What the executor asks of each stage. A state is a buffer of `(2**qubits, rows)` amplitudes."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from qmetric_lightning.simulator.buffers import Buffer
-
-
-class Precision(NamedTuple):
-    """Where a program runs, and in which floating-point type."""
-
-    real: torch.dtype
-    device: torch.device
-
-    def tensor(self, array: np.ndarray) -> Tensor:
-        """A real or complex constant."""
-        dtype = self.real.to_complex() if np.iscomplexobj(array) else self.real
-        return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=self.device)
 
 
 @dataclass
@@ -52,8 +38,3 @@ class Stage(Protocol):
 
     def collect(self, state: Buffer, adjoint: Buffer, gradients: Coefficients) -> None:
         """Add this stage's gradients, given the state after it and the loss's gradient by that."""
-
-
-def parity(masks: np.ndarray) -> np.ndarray:
-    """1 where an integer has an odd number of set bits, else 0."""
-    return (np.bitwise_count(masks) & 1).astype(np.int64)

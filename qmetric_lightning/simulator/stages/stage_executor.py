@@ -6,27 +6,36 @@ amount of states is kept to save that work, and memory does not grow with the ci
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator.buffers import Buffer
 from qmetric_lightning.simulator.circuit.expressions import LinearMap
-from qmetric_lightning.simulator.readouts import Readout
+from qmetric_lightning.simulator.circuit.job import SimulationJob
+from qmetric_lightning.simulator.method import Precision
+from qmetric_lightning.simulator.stages import readouts
 from qmetric_lightning.simulator.stages.assembly import Assembly
 from qmetric_lightning.simulator.stages.phases import Phases
-from qmetric_lightning.simulator.stages.stage import Coefficients, Precision
+from qmetric_lightning.simulator.stages.schedule import schedule
+from qmetric_lightning.simulator.stages.stage import Coefficients
 
-WORKING_STATES = 8
-"""How many copies of one chunk's state a backward pass may hold at once."""
-
+# How many copies of one chunk's state a backward pass may hold at once.
+_WORKING_STATES = 8
 # On a CPU, rows are simulated in chunks that stay in the cache, but enough for wide products.
 _CPU_CHUNK_BYTES = 4 * 2**20
 _FEWEST_CHUNK_ROWS = 8
 _KEPT_BYTES = 64 * 2**20
+_READOUTS = {
+    "states": readouts.States,
+    "probabilities": readouts.Probabilities,
+    "expectations": readouts.Expectations,
+}
 
 
 @dataclass
@@ -39,7 +48,7 @@ class _Trace:
 
 
 @dataclass
-class _Tape:
+class _StageTape:
     """What one call leaves for its backward pass."""
 
     coefficients: Coefficients
@@ -54,46 +63,63 @@ class _Tape:
     traces: list[_Trace] = field(default_factory=list)
 
 
-class StageExecutor:
-    """Runs any circuit with torch operations, in one precision on one device.
+class StageMethod:
+    """Runs any pure state with torch operations."""
 
-    Args:
-        amplitude_rows: Where in the state the encoded amplitudes go, if the circuit has any.
-    """
+    supports: ClassVar = {*_READOUTS, "gates", "amplitude encoding", "cpu", "cuda"}
+
+    def __init__(self, job: SimulationJob, memory_budget: int) -> None:
+        self._job, self._memory_budget = job, memory_budget
+        self._readout_bytes = readouts.table_bytes(job)
+        self.require_memory(torch.float32, 1)  # planning a wide circuit would take long
+        self._plan, self._cost = schedule(job.gates, job.num_qubits)
+
+    def require_memory(self, real: torch.dtype, rows: int, stage_bytes: int = 0) -> None:
+        """The rows do not count, since they are run in chunks."""
+        qubits, working = self._job.num_qubits, _WORKING_STATES * 2 * real.itemsize
+        needed = 2**qubits * (working + self._readout_bytes + stage_bytes)
+        require_memory(needed, self._memory_budget, f"Simulating {qubits} qubits")
+
+    def cost(self, rows: int) -> float:
+        return self._cost
+
+    def executor(self, precision: Precision) -> "StageExecutor":
+        require_room = partial(self.require_memory, precision.real, 1)
+        assembly = Assembly(self._plan, self._job, precision, require_room)
+        return StageExecutor(assembly, self._job, precision, self._memory_budget)
+
+
+class StageExecutor:
+    """Runs the assembled stages in one precision on one device."""
 
     def __init__(
-        self,
-        assembly: Assembly,
-        readout: Readout,
-        num_qubits: int,
-        amplitude_rows: np.ndarray | None,
-        precision: Precision,
-        memory_budget: int,
+        self, assembly: Assembly, job: SimulationJob, precision: Precision, memory_budget: int
     ) -> None:
-        self._assembly, self._readout, self._precision = assembly, readout, precision
+        self._assembly, self._precision, self._memory_budget = assembly, precision, memory_budget
         self._stages = list(assembly.stages)
-        self._memory_budget = memory_budget
-        self._start = Buffer(2**num_qubits, 1, precision.tensor(np.zeros(0, complex)))
+        self._readout = _READOUTS[job.measurand.kind](job, precision)
+        self._start = Buffer(2**job.num_qubits, 1, precision.tensor(np.zeros(0, complex)))
         self._start.tensor.zero_()[0] = 1
         self._row_bytes = self._start.tensor.nbytes
-        self._amplitude_rows = None
-        if amplitude_rows is not None:
-            self._amplitude_rows = torch.from_numpy(amplitude_rows).to(precision.device)
-        else:
+        # Where in the state the encoded amplitudes go.
+        self._amplitude_rows = rows = torch.zeros(1, dtype=torch.int64, device=precision.device)
+        for qubit in job.encoded_qubits:
+            self._amplitude_rows = rows = torch.cat([rows, rows + (1 << qubit)])
+        if not job.encodings:
             unused = Coefficients(self._start.tensor, self._start.tensor, {})
             while self._stages and self._stages[0].reads is None:
                 stage = self._stages.pop(0)
                 self._start = stage.apply(stage.prepare(unused), self._start)
-        self._chunk_rows = max(1, memory_budget // (2 * WORKING_STATES * self._row_bytes))
+        self._chunk_rows = max(1, memory_budget // (2 * _WORKING_STATES * self._row_bytes))
         if precision.device.type == "cpu":
             in_cache = max(_FEWEST_CHUNK_ROWS, _CPU_CHUNK_BYTES // self._row_bytes)
             self._chunk_rows = min(self._chunk_rows, in_cache)
 
     def forward(
         self, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, wanted: set[str]
-    ) -> tuple[Tensor, _Tape]:
+    ) -> tuple[Tensor, _StageTape]:
         rows, real = per_row.shape[0], self._precision.real
-        dtype = real.to_complex() if self._readout.is_complex else real
+        dtype = real.to_complex() if isinstance(self._readout, readouts.States) else real
         outputs = per_row.new_empty(rows, self._readout.width, dtype=dtype)
         with torch.inference_mode():
             coefficients = Coefficients(
@@ -110,7 +136,7 @@ class StageExecutor:
             batch_bytes = rows * self._row_bytes
             room = min(_KEPT_BYTES, self._memory_budget // 8) // batch_bytes
             kept = varying[-room:] if room else []
-            tape = _Tape(coefficients, amplitudes, wanted, chunks, tails, varying, kept)
+            tape = _StageTape(coefficients, amplitudes, wanted, chunks, tails, varying, kept)
             # If even the final states do not fit, the backward pass simulates each chunk again.
             keeps_traces = wanted and batch_bytes <= self._memory_budget // 4
             for chunk in chunks:
@@ -124,7 +150,7 @@ class StageExecutor:
         # Wrapped while still in float64, so that angles of many turns keep their precision.
         return linear(terms.double()).remainder_(2 * math.pi).to(self._precision.real)
 
-    def _run(self, tape: _Tape, chunk: slice) -> _Trace:
+    def _run(self, tape: _StageTape, chunk: slice) -> _Trace:
         coefficients = _columns(tape.coefficients, chunk)
         state = self._initial_state(tape.amplitudes, chunk)
         states, operators = {}, {}
@@ -146,7 +172,7 @@ class StageExecutor:
             state.tensor.zero_()[self._amplitude_rows] = amplitudes[:, chunk].to(state.tensor.dtype)
         return state
 
-    def backward(self, tape: _Tape, by_output: Tensor) -> list[Tensor | None]:
+    def backward(self, tape: _StageTape, by_output: Tensor) -> list[Tensor | None]:
         assembly, wanted = self._assembly, tape.wanted
         with torch.inference_mode():
             values = tape.coefficients
@@ -172,7 +198,12 @@ class StageExecutor:
         ]
 
     def _run_back(
-        self, tape: _Tape, trace: _Trace, chunk: slice, adjoint: Buffer, gradients: Coefficients
+        self,
+        tape: _StageTape,
+        trace: _Trace,
+        chunk: slice,
+        adjoint: Buffer,
+        gradients: Coefficients,
     ) -> Buffer:
         coefficients = _columns(tape.coefficients, chunk)
         first_varying = tape.varying[0] if tape.varying else len(self._stages)

@@ -1,38 +1,36 @@
 """What is read from the final state, and the loss's gradient by that state."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qmetric_lightning.simulator.buffers import Buffer
+from qmetric_lightning.simulator.circuit.job import PauliTerm, SimulationJob
+from qmetric_lightning.simulator.circuit.parities import signs
+from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.stages.permutations import gather
-from qmetric_lightning.simulator.stages.stage import Precision, parity
 
 
-class Readout(Protocol):
-    """Reads `width` values from each row's state."""
+class Readout(ABC):
+    """Reads a job's measurand from each row's state."""
 
-    width: int
-    is_complex: bool
+    def __init__(self, job: SimulationJob, precision: Precision) -> None:
+        self.width = job.measurand.width
 
+    @abstractmethod
     def read(self, state: Buffer) -> Tensor:
         """`(width, rows)`, valid while `state` is held."""
 
+    @abstractmethod
     def adjoint(self, state: Buffer, gradient: Tensor) -> Buffer:
         """The loss's gradient by the state, from its gradient `(width, rows)` by the values."""
 
 
-class States:
+class States(Readout):
     """The amplitudes of the lowest qubits, with any others in |0⟩."""
-
-    is_complex = True
-
-    def __init__(self, num_qubits: int) -> None:
-        self.width = 2**num_qubits
 
     def read(self, state: Buffer) -> Tensor:
         return state.tensor[: self.width]
@@ -44,13 +42,8 @@ class States:
         return result
 
 
-class Probabilities:
+class Probabilities(Readout):
     """The distribution of the lowest qubits."""
-
-    is_complex = False
-
-    def __init__(self, num_qubits: int) -> None:
-        self.width = 2**num_qubits
 
     def read(self, state: Buffer) -> Tensor:
         squares = _products(state, state)
@@ -65,51 +58,32 @@ class Probabilities:
         return result
 
 
-class PauliTerm(NamedTuple):
-    """One term of an observable: X on the qubits of `x_mask`, Z on those of `z_mask`, Y on both."""
-
-    observable: int
-    x_mask: int
-    z_mask: int
-    coefficient: float
-
-    @property
-    def group(self) -> tuple[int, bool]:
-        """Terms that flip the same qubits, with Y on an odd or an even number, share one pass."""
-        return self.x_mask, (self.x_mask & self.z_mask).bit_count() % 2 == 1
+def _group(term: PauliTerm) -> tuple[int, bool]:
+    """Terms that flip the same qubits, with Y on an odd or an even number, share one pass."""
+    return term.x_mask, (term.x_mask & term.z_mask).bit_count() % 2 == 1
 
 
-class Observables(NamedTuple):
-    """`width` Pauli sums."""
-
-    terms: Sequence[PauliTerm]
-    width: int
-
-    @property
-    def table_bytes(self) -> int:
-        """What building `Expectations` of them takes for each amplitude."""
-        tables = {(term.group, term.observable) for term in self.terms}
-        return 16 * len(tables) + 8 * len({term.group for term in self.terms})
+def table_bytes(job: SimulationJob) -> int:
+    """What building the job's readout takes for each amplitude."""
+    tables = {(_group(term), term.observable) for term in job.measurand.terms}
+    return 16 * len(tables) + 8 * len({group for group, _ in tables})
 
 
-class Expectations:
+class Expectations(Readout):
     """The expectation values of Pauli sums.
 
     A group of terms maps ψ[z] to table[z] · partner[z]. The partner is ψ with the group's qubits
     flipped, times -i if the terms have an odd number of Y, which leaves the table real.
     """
 
-    is_complex = False
-
-    def __init__(self, observables: Observables, num_qubits: int, precision: Precision) -> None:
-        terms, width = observables
-        self.width = width
-        index = np.arange(2**num_qubits)
+    def __init__(self, job: SimulationJob, precision: Precision) -> None:
+        width = self.width = job.measurand.width
+        index = np.arange(2**job.num_qubits)
         tables: dict[tuple[int, bool], dict[int, np.ndarray]] = defaultdict(dict)
-        for term in terms:
+        for term in job.measurand.terms:
             y_pairs = (term.x_mask & term.z_mask).bit_count() // 2
-            values = term.coefficient * (-1) ** y_pairs * (1.0 - 2 * parity(index & term.z_mask))
-            rows = tables[term.group]
+            values = term.coefficient * (-1) ** y_pairs * signs(job.num_qubits, term.z_mask)[:, 0]
+            rows = tables[_group(term)]
             rows[term.observable] = rows.get(term.observable, 0) + values
         self._groups = [
             (

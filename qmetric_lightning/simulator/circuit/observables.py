@@ -1,7 +1,7 @@
-"""Divides observables among simulations: one for all, or one for each small light cone."""
+"""Divides observables among jobs: one for all, or one for each small light cone."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from qiskit.circuit import Parameter
@@ -9,29 +9,26 @@ from qiskit.quantum_info import SparsePauliOp
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate
+from qmetric_lightning.simulator.circuit.job import Measurand, PauliTerm, SimulationJob
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
-from qmetric_lightning.simulator.readouts import Observables, PauliTerm
-from qmetric_lightning.simulator.simulation import Simulation
 
 # A simulation's fixed cost is about that of this many amplitudes in each row.
 _OVERHEAD_AMPLITUDES = 2**8
 
 
-class _Term(NamedTuple):
+class _SparseTerm(NamedTuple):
     observable: int
     paulis: dict[int, str]
     coefficient: float
 
 
-def expectation_simulations(
+def expectation_jobs(
     gates: Sequence[Gate | Amplitudes],
     inputs: Sequence[Parameter],
     weights: Sequence[Parameter],
     observables: Sequence[SparsePauliOp],
-    memory_budget: int,
-) -> list[Simulation]:
-    """Simulations whose results add up to the observables' expectation values."""
-    simulations = []
+) -> Iterator[SimulationJob]:
+    """Jobs whose results add up to the observables' expectation values."""
     for terms in _divide(gates, _terms(observables)):
         cone = _cone(gates, terms)
         qubits = sorted(_qubits(cone, terms))
@@ -44,12 +41,11 @@ def expectation_simulations(
             )
             for term in terms
         ]
-        reading = Observables(masked, len(observables))
-        simulations.append(Simulation(cone, inputs, weights, qubits, reading, memory_budget))
-    return simulations
+        measurand = Measurand("expectations", qubits, len(observables), masked)
+        yield SimulationJob(cone, inputs, weights, measurand)
 
 
-def _terms(observables: Sequence[SparsePauliOp]) -> list[_Term]:
+def _terms(observables: Sequence[SparsePauliOp]) -> list[_SparseTerm]:
     terms = []
     for number, observable in enumerate(observables):
         if observable.coeffs.dtype == object:
@@ -61,11 +57,15 @@ def _terms(observables: Sequence[SparsePauliOp]) -> list[_Term]:
                 raise UnsupportedCircuitError(
                     f"Observable {number} is not Hermitian: {labels} has coefficient {coefficient}."
                 )
-            terms.append(_Term(number, dict(zip(qubits, labels, strict=True)), coefficient.real))
+            terms.append(
+                _SparseTerm(number, dict(zip(qubits, labels, strict=True)), coefficient.real)
+            )
     return terms
 
 
-def _cone(gates: Sequence[Gate | Amplitudes], terms: Sequence[_Term]) -> list[Gate | Amplitudes]:
+def _cone(
+    gates: Sequence[Gate | Amplitudes], terms: Sequence[_SparseTerm]
+) -> list[Gate | Amplitudes]:
     paulis = [item for term in terms for item in term.paulis.items()]
     return light_cone(
         gates,
@@ -74,16 +74,18 @@ def _cone(gates: Sequence[Gate | Amplitudes], terms: Sequence[_Term]) -> list[Ga
     )
 
 
-def _qubits(cone: Sequence[Gate | Amplitudes], terms: Sequence[_Term]) -> frozenset[int]:
+def _qubits(cone: Sequence[Gate | Amplitudes], terms: Sequence[_SparseTerm]) -> frozenset[int]:
     return frozenset().union(*(gate.qubits for gate in cone), *(term.paulis for term in terms))
 
 
-def _divide(gates: Sequence[Gate | Amplitudes], terms: list[_Term]) -> list[list[_Term]]:
+def _divide(
+    gates: Sequence[Gate | Amplitudes], terms: list[_SparseTerm]
+) -> list[list[_SparseTerm]]:
     def cost(qubits: frozenset[int]) -> int:
         return 2 ** len(qubits) + _OVERHEAD_AMPLITUDES
 
     together = cost(_qubits(_cone(gates, terms), terms))
-    by_cone: dict[frozenset[int], list[_Term]] = defaultdict(list)
+    by_cone: dict[frozenset[int], list[_SparseTerm]] = defaultdict(list)
     for term in terms:
         by_cone[_qubits(_cone(gates, [term]), [term])].append(term)
         if sum(map(cost, by_cone)) >= together:
