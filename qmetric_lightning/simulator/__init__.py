@@ -5,6 +5,11 @@
 
 from qmetric_lightning.simulator.circuit.instructions import (
     flatten,
+    is_barrier,
+    is_delay,
+    is_gate,
+    is_measurement,
+    is_reset,
     logical_qubits,
     measured_qubits,
 )
@@ -25,6 +30,11 @@ __all__ = [
     "compile_probabilities",
     "compile_states",
     "flatten",
+    "is_barrier",
+    "is_delay",
+    "is_gate",
+    "is_measurement",
+    "is_reset",
     "logical_qubits",
     "measured_qubits",
 ]

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from qmetric_lightning.simulator.transforms import require_eager
+
 _KINDS = ("per_row", "shared", "amplitudes")
 
 
@@ -48,6 +50,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
+        require_eager(by_output)
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "The simulator gives first derivatives only, so create_graph=True would leave "

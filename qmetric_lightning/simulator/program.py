@@ -21,6 +21,7 @@ from qmetric_lightning.simulator.circuit.job import ExpressionValues, Measurand,
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
 from qmetric_lightning.simulator.circuit.observables import expectation_jobs
 from qmetric_lightning.simulator.simulation import Simulation
+from qmetric_lightning.simulator.transforms import require_eager
 
 
 class Program:
@@ -43,10 +44,13 @@ class Program:
         self._parts, self._memory_budget, self._is_complex = parts, memory_budget, is_complex
 
     def __call__(self, inputs: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # the circuit is compiled already
+            return torch.compiler.disable(self.__call__)(inputs, weights)
         if weights is None:
             weights = torch.zeros(0, dtype=torch.float64) if inputs is None else inputs.new_zeros(0)
         if inputs is None:
             inputs = weights.new_zeros(1, 0)
+        require_eager(inputs, weights)
         if inputs.shape[1:] != (self.num_inputs,) or weights.shape != (self.num_weights,):
             raise ValueError(
                 f"The circuit takes inputs of shape (rows, {self.num_inputs}) and weights of shape "

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from qiskit.circuit import Gate, ParameterVector, QuantumCircuit
 from qiskit.circuit.library import get_standard_gate_name_mapping
-from qiskit.quantum_info import SparsePauliOp, Statevector
+from qiskit.quantum_info import SparsePauliOp, Statevector, random_unitary
+
+from qmetric_lightning.simulator import compile_states
 
 STANDARD_GATES = {
     name: gate for name, gate in get_standard_gate_name_mapping().items() if isinstance(gate, Gate)
@@ -61,3 +63,15 @@ def qiskit_states(circuit, inputs, weights, x, w):
         )
         for row in x.tolist()
     ]
+
+
+def assert_states_match(circuit, inputs, weights, rows=3, atol=1e-10):
+    x, w = random_values(0, rows, inputs, weights)
+    expected = [state.data for state in qiskit_states(circuit, inputs, weights, x, w)]
+    np.testing.assert_allclose(compile_states(circuit, inputs, weights)(x, w), expected, atol=atol)
+
+
+def entangled(num_qubits):
+    circuit = QuantumCircuit(num_qubits)
+    circuit.unitary(random_unitary(2**num_qubits, seed=1), range(num_qubits))
+    return circuit

@@ -21,6 +21,8 @@ from qmetric_lightning.simulator import (
 )
 from tests.simulator.circuits import (
     STANDARD_GATES,
+    assert_states_match,
+    entangled,
     qiskit_states,
     random_circuit,
     random_observables,
@@ -28,18 +30,6 @@ from tests.simulator.circuits import (
 )
 
 seeds = st.integers(0, 10**6)
-
-
-def assert_states_match(circuit, inputs, weights, rows=3, atol=1e-10):
-    x, w = random_values(0, rows, inputs, weights)
-    expected = [state.data for state in qiskit_states(circuit, inputs, weights, x, w)]
-    np.testing.assert_allclose(compile_states(circuit, inputs, weights)(x, w), expected, atol=atol)
-
-
-def entangled(num_qubits):
-    circuit = QuantumCircuit(num_qubits)
-    circuit.unitary(random_unitary(2**num_qubits, seed=1), range(num_qubits))
-    return circuit
 
 
 @pytest.mark.parametrize("name", STANDARD_GATES)

@@ -35,6 +35,7 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     sympy.tan: torch.tan,
     sympy.Pow: torch.pow,
 }
+_WITH_EDGES = torch.acos, torch.asin, torch.log, torch.pow
 # A sparse product costs more per call, and wins beyond this many entries.
 _LARGEST_DENSE_MAP = 2**16
 
@@ -48,12 +49,22 @@ def combine(parts: Iterable[tuple[float, Form]]) -> Form:
     return dict(total)
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A product whose gradient by a factor is zero where the other is, even under √ at 0."""
+    return left.where(right != 0, left.detach()) * right.where(left != 0, right.detach())
+
+
 class LinearMap:
-    """The values of `forms`, `(forms, rows)`, from the terms' values `(terms, rows)` in float64."""
+    """The values of `forms`, `(forms, rows)`, from the terms' values `(terms, rows)` in float64.
+
+    If `sparse`, a value or a gradient that is not finite reaches only the forms that contain it.
+    """
 
     # Autograd saves the matrix, which it may not if that was made in inference mode.
     @torch.inference_mode(False)
-    def __init__(self, forms: Sequence[Form], columns: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, forms: Sequence[Form], columns: Sequence[int], device: torch.device, sparse: bool
+    ) -> None:
         column = {term: at for at, term in enumerate(columns)}
         entries = [
             (row, column[term], coefficient)
@@ -64,9 +75,9 @@ class LinearMap:
         table = torch.tensor(entries, dtype=torch.float64, device=device).reshape(-1, 3).T
         shape = (len(forms), len(columns))
         matrix = torch.sparse_coo_tensor(table[:2].long(), table[2], shape, check_invariants=False)
-        is_small = len(forms) * len(columns) <= _LARGEST_DENSE_MAP
+        is_dense = not sparse and len(forms) * len(columns) <= _LARGEST_DENSE_MAP
         self.matrix, self.transposed = (
-            side.to_dense() if is_small else side.coalesce() for side in (matrix, matrix.t())
+            side.to_dense() if is_dense else side.coalesce() for side in (matrix, matrix.t())
         )
         self.constants = table.new_tensor([form.get(ONE, 0.0) for form in forms])[:, None]
 
@@ -81,6 +92,8 @@ class TermTable:
         self._parameters = {parameter.name: at for at, parameter in enumerate(parameters)}
         self._depths = [0] * len(parameters)
         self._known: dict[Any, Form] = {}
+        # Whether a function has an infinite slope somewhere, as arccos has at 1 and a root at 0.
+        self._has_edges = False
         # (depth, function, its constant arguments) -> each term's index and arguments.
         self._operations: dict[tuple[int, Any, tuple[float, ...]], dict[int, list[Form]]] = {}
         self._maps: dict[torch.device, list[tuple[Any, tuple[float, ...], list[LinearMap]]]] = {}
@@ -140,6 +153,8 @@ class TermTable:
 
     def _apply(self, function: Any, operands: list[Form], fixed: tuple[float, ...] = ()) -> Form:
         depth = 1 + max(self._depths[term] for form in operands for term in form if term != ONE)
+        is_polynomial = fixed and fixed[0] >= 0 and fixed[0].is_integer()
+        self._has_edges |= function in _WITH_EDGES and not is_polynomial
         term = len(self._depths)
         self._depths.append(depth)
         self._operations.setdefault((depth, function, fixed), {})[term] = operands
@@ -150,7 +165,7 @@ class TermTable:
 
     def linear_map(self, forms: Sequence[Form], device: torch.device) -> LinearMap:
         """The map from `evaluate`'s result, transposed, to the values of `forms`."""
-        return LinearMap(forms, self.columns(), device)
+        return LinearMap(forms, self.columns(), device, self._has_edges)
 
     def columns(self) -> list[int]:
         """The terms in the order of `evaluate`'s result."""
@@ -171,8 +186,11 @@ class TermTable:
             columns, known, maps = self.columns(), len(self._parameters), []
             for (_, function, fixed), terms in self._batches():
                 operands = zip(*terms.values(), strict=True)
-                linear = [LinearMap(forms, columns[:known], device) for forms in operands]
-                maps.append((function, fixed, linear))
+                linear = [
+                    LinearMap(forms, columns[:known], device, self._has_edges) for forms in operands
+                ]
+                is_guarded = function is torch.mul and self._has_edges
+                maps.append((_product if is_guarded else function, fixed, linear))
                 known += len(terms)
             self._maps[device] = maps
         return self._maps[device]

@@ -10,11 +10,18 @@ from functools import cache
 
 import numpy as np
 from qiskit.circuit import Operation, Parameter, ParameterExpression, QuantumCircuit
-from qiskit.circuit.library import PauliEvolutionGate, get_standard_gate_name_mapping
+from qiskit.circuit.library import (
+    CXGate,
+    PauliEvolutionGate,
+    SwapGate,
+    XGate,
+    get_standard_gate_name_mapping,
+)
 from qiskit.quantum_info import SparsePauliOp
+from qiskit.synthesis import SuzukiTrotter
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.simulator.circuit.instructions import walk
+from qmetric_lightning.simulator.circuit.instructions import is_measurement, is_reset, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +78,7 @@ _EIGENVECTORS = {
     "X": np.array([[1, 1], [1, -1]]) / np.sqrt(2),
     "Y": np.array([[1, 1], [1j, -1j]]) / np.sqrt(2),
 }
-_AMPLITUDE_ENCODING = "ParameterizedInitialize"
+_FLIPS = {XGate: "x", CXGate: "cx", SwapGate: "swap"}
 _WIDEST_EXACT_EVOLUTION = 10
 
 
@@ -81,8 +88,8 @@ def lower(circuit: QuantumCircuit, inputs: Set[Parameter]) -> list[Gate | Amplit
     touched: set[int] = set()
     measured: set[int] = set()
     for instruction, qubits in walk(circuit, keep=_needs_own_lowering):
-        name = instruction.name
-        if name == "measure":
+        name, operation = instruction.name, instruction.operation
+        if is_measurement(operation):
             measured.update(qubits)
             continue
         if measured.intersection(qubits):
@@ -90,27 +97,37 @@ def lower(circuit: QuantumCircuit, inputs: Set[Parameter]) -> list[Gate | Amplit
                 f"The circuit measures a qubit and then applies {name!r} to it, so it has no "
                 "single final state. Move the measurement to the end."
             )
-        if name in ("reset", _AMPLITUDE_ENCODING) and touched.intersection(qubits):
+        is_encoding = _is_amplitude_encoding(operation)
+        if (is_encoding or is_reset(operation)) and touched.intersection(qubits):
             raise UnsupportedCircuitError(
                 f"The circuit resets a qubit that is in use ({name!r}), so it has no single "
                 "final state. Use a fresh qubit instead."
             )
-        if name == "reset":
+        if is_reset(operation):
             continue
         touched.update(qubits)
-        if name == _AMPLITUDE_ENCODING:
+        if is_encoding:
             gates.append(Amplitudes(qubits, tuple(instruction.params)))
         else:
-            gates.extend(_lower_gate(instruction.operation, qubits, inputs))
+            gates.extend(_lower_gate(operation, qubits, inputs))
     return gates
 
 
 def _needs_own_lowering(operation: Operation) -> bool:
     if isinstance(operation, PauliEvolutionGate):
-        # Its definition is a product formula, which is exact for commuting terms only.
+        # Its definition is exact only as a Trotter formula, and only for commuting terms.
         paulis = _hamiltonian(operation).paulis
-        return len(paulis.commutes_with_all(paulis)) < len(paulis)
-    return operation.name == _AMPLITUDE_ENCODING
+        commute = len(paulis.commutes_with_all(paulis)) == len(paulis)
+        return not (commute and isinstance(operation.synthesis, SuzukiTrotter))
+    return _is_amplitude_encoding(operation)
+
+
+def _is_amplitude_encoding(operation: Operation) -> bool:
+    if "Initialize" not in type(operation).__name__:  # spares most circuits a slow import
+        return False
+    from qiskit_machine_learning.circuit.library.raw_feature_vector import ParameterizedInitialize
+
+    return isinstance(operation, ParameterizedInitialize)
 
 
 def _lower_gate(gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]) -> Iterator[Gate]:
@@ -138,7 +155,7 @@ def _lower_gate(gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]
         yield phase(qubits, -energies, gate.time)
         yield Fixed(qubits, vectors)
     elif not any(getattr(value, "parameters", None) for value in gate.params):
-        yield _constant_gate(gate.name, qubits, gate.to_matrix())
+        yield _constant_gate(gate, qubits)
     elif gate.name in _ROTATIONS:
         yield from rotation(gate.name, gate.params[0])
     elif gate.name == "u":
@@ -150,9 +167,10 @@ def _lower_gate(gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]
             yield from _lower_gate(instruction.operation, inner_qubits, inputs)
 
 
-def _constant_gate(name: str, qubits: tuple[int, ...], matrix: np.ndarray) -> Gate:
-    if name in ("x", "cx", "swap"):
-        return Flip(qubits, matrix, name)
+def _constant_gate(gate: Operation, qubits: tuple[int, ...]) -> Gate:
+    matrix = gate.to_matrix()
+    if gate.base_class in _FLIPS:
+        return Flip(qubits, matrix, _FLIPS[gate.base_class])
     diagonal = matrix.diagonal()
     if np.count_nonzero(matrix) == np.count_nonzero(diagonal):
         return Phase(qubits, np.angle(diagonal))
@@ -178,7 +196,7 @@ def _hamiltonian(gate: PauliEvolutionGate) -> SparsePauliOp:
 def _spectrum(gate: PauliEvolutionGate) -> tuple[np.ndarray, np.ndarray]:
     if gate.num_qubits > _WIDEST_EXACT_EVOLUTION:
         raise UnsupportedCircuitError(
-            f"An evolution under terms that do not commute runs exactly on up to "
+            f"An evolution whose product formula is not exact runs on up to "
             f"{_WIDEST_EXACT_EVOLUTION} qubits, and this one has {gate.num_qubits}. "
             "Call circuit.decompose() to use its product formula."
         )

@@ -111,10 +111,16 @@ class KernelExecutor:
         tables = values.data_ptr(), values.shape[1], outputs.data_ptr(), self._width
         arguments = Arguments(rows, *self._fixed, *tables, states.tensor.data_ptr())
         self._kernel.run("forward", arguments, threads)
-        return outputs.to(self._like.dtype), _KernelTape(arguments, threads, wanted, values, states)
+        return outputs.to(dtype=self._like.dtype), _KernelTape(
+            arguments, threads, wanted, values, states
+        )
 
     def backward(self, tape: _KernelTape, by_output: Tensor) -> list[Tensor | None]:
-        arguments, by_output = tape.arguments, by_output.double().contiguous()
+        # A copy, since a gradient may have no memory of its own, as that of sgn() has none.
+        by_output = by_output.to(
+            dtype=torch.float64, copy=True, memory_format=torch.contiguous_format
+        )
+        arguments = tape.arguments
         by_value, adjoints = torch.zeros_like(tape.values), self._states(tape.threads)
         arguments.first = min(self._first[kind] for kind in tape.wanted)
         arguments.outputs, arguments.gradients = by_output.data_ptr(), by_value.data_ptr()

@@ -9,7 +9,6 @@ import ctypes
 from functools import cache
 
 import llvmlite.binding as llvm
-import torch
 from llvmlite import ir
 
 from qmetric_lightning.simulator.kernel.kernel_writer import (
@@ -19,6 +18,7 @@ from qmetric_lightning.simulator.kernel.kernel_writer import (
     Arguments,
     PassWriter,
 )
+from qmetric_lightning.simulator.openmp import run_in_parallel
 
 
 def _write_forward(w: PassWriter) -> None:
@@ -87,15 +87,12 @@ class Kernel:
             name: signature(self._engine.get_function_address(name))
             for name in ("forward", "backward")
         }
-        # Torch's OpenMP threads spin between its operations, so they start at once, and threads of
-        # our own would fight them for the cores. Where torch has none, one thread does the work.
-        self._in_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
     def run(self, name: str, arguments: Arguments, threads: int) -> None:
         """Run the pass "forward" or "backward" on at most `threads` threads."""
         arguments.next_row = 0
-        if threads > 1 and self._in_parallel:
-            self._in_parallel(self._passes[name], ctypes.byref(arguments), threads, 0)
+        if threads > 1 and run_in_parallel:
+            run_in_parallel(self._passes[name], ctypes.byref(arguments), threads, 0)
         else:
             self._passes[name](arguments)
 

@@ -31,7 +31,7 @@ _WORKING_STATES = 8
 _CPU_CHUNK_BYTES = 4 * 2**20
 _FEWEST_CHUNK_ROWS = 8
 _KEPT_BYTES = 64 * 2**20
-_READOUTS = {
+_READOUTS: dict[str, type[readouts.Readout]] = {
     "states": readouts.States,
     "probabilities": readouts.Probabilities,
     "expectations": readouts.Expectations,

@@ -1,0 +1,45 @@
+"""Refuses the torch transforms that would take the simulator's outputs for constants.
+
+The methods work in reused buffers and in machine code, which a trace or a wrapped tensor cannot
+follow. Their gradients reach torch through an ordinary backward pass alone.
+"""
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.func import debug_unwrap
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+_TRACED = "be traced (torch.jit.trace, make_fx, torch.export). Run it eagerly, or in torch.compile"
+_WRAPPED = (
+    "run under a torch.func transform (vmap, grad, jacrev, jvp, functionalize) or vectorize=True. "
+    "It takes a batch as it is, and torch.autograd.grad and torch.autograd.functional.jacobian work"
+)
+_DUAL = "give forward-mode derivatives. Use backward() or torch.autograd.grad"
+_WITHOUT_VALUES = "run on fake tensors or on wrapper subclasses. Pass ordinary tensors"
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def require_eager(*tensors: Tensor) -> None:
+    """Raise unless operations on `tensors` simply run, and only reverse mode watches them."""
+    if reason := _obstacle(tensors):
+        raise NotImplementedError(f"A simulated quantum layer cannot {reason}.")
+
+
+def _obstacle(tensors: tuple[Tensor, ...]) -> str | None:
+    if torch.jit.is_tracing() or get_proxy_mode() is not None:
+        return _TRACED
+    for tensor in tensors:
+        if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            return _WITHOUT_VALUES
+        if debug_unwrap(tensor) is not tensor:
+            return _WRAPPED
+        if unpack_dual(tensor).tangent is not None:
+            return _DUAL
+        try:
+            tensor.data_ptr()
+        except RuntimeError:  # batched by jacobian(vectorize=True) or is_grads_batched
+            return _WRAPPED
+    # A new tensor shows a transform that wraps none of the arguments.
+    new = torch.empty(0)
+    return None if debug_unwrap(new) is new else _WRAPPED
