@@ -1,5 +1,6 @@
 """The DataModule of the case study."""
 
+import hashlib
 import math
 import os
 from collections.abc import Sequence
@@ -69,7 +70,7 @@ class MNISTDataModule(LightningDataModule):
         self.download, self.mirror = download, mirror
         self._check_options()
         # Resolved and plain, so that a checkpoint gives the same split and loads safely.
-        folder = None if self.data_dir is None else str(self.data_dir.absolute())
+        folder = None if self.data_dir is None else _without_home(self.data_dir.absolute())
         self.save_hyperparameters(
             {**self._split_options(), "batch_size": batch_size, "data_dir": folder}
         )
@@ -79,6 +80,10 @@ class MNISTDataModule(LightningDataModule):
     def has_test_set(self) -> bool:
         """Whether `test_dataloader` has files to read."""
         return self.data_dir is not None and sources.has_test_set(self.data_dir)
+
+    def checksum(self) -> str:
+        """Tells one set of chosen images from another, wherever their files lie."""
+        return hashlib.sha256(self._chosen_images().images.tobytes()).hexdigest()[:16]
 
     def prepare_data(self) -> None:
         if self.download and self.data_dir is not None:
@@ -207,6 +212,11 @@ class _BatchedRows(TensorDataset):
 
     def __getitems__(self, indices: list[int]) -> tuple[Tensor, ...]:
         return self[torch.tensor(indices)]
+
+
+def _without_home(path: Path) -> str:
+    """Hyperparameters reach checkpoints and TensorBoard, which people share."""
+    return str("~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path)
 
 
 def _counts_per_digit(digits: list[int], counts: int | Sequence[int] | None) -> list[int]:

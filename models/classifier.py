@@ -20,6 +20,9 @@ class Classifier(LightningModule, ABC):
         learning_rate: Adam's learning rate.
     """
 
+    default_accelerator = "auto"
+    """Where `qmetric train` trains it unless told: "auto" takes a GPU if there is one."""
+
     def __init__(self, n_features: int, n_classes: int, learning_rate: float) -> None:
         super().__init__()
         self.require_at_least(1, n_features=n_features)

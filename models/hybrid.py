@@ -27,6 +27,8 @@ class HybridClassifier(Classifier):
         learning_rate: Adam's learning rate.
     """
 
+    default_accelerator = "cpu"  # the compiled simulator and Qiskit's primitives run there
+
     def __init__(
         self,
         n_features: int = 3,

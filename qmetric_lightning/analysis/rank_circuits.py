@@ -62,6 +62,7 @@ def _measure(
         parameters=circuit.num_parameters,
         metrics=report.metrics,
         intervals=report.intervals,
+        standard_errors=report.standard_errors,
         references=report.references,
         skipped=report.skipped,
     )

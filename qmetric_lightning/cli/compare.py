@@ -4,23 +4,21 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from qmetric_lightning.cli.main import CommandParser
+from qmetric_lightning.cli.main import CommandParser, outputs_of
 
 
 def run(argv: list[str]) -> None:
     """Print the comparison, and write the forms that were asked for."""
     options = _parser().parse_intermixed_args(argv)
-    outputs = [path for path in (options.html, options.csv, options.latex) if path]
-    for path in outputs:
-        # `--csv runs/*/qmetric.json`, with the file's name forgotten, must not cost a run.
-        if path.is_dir() or path.suffix == ".json" or path.name == "qmetric.html":
-            raise ValueError(f"{path} is a run or a folder. Name a file to write after the option.")
+    outputs = outputs_of(options)
 
     # Imported late, so that --help does not wait seconds for torch.
     from qmetric_lightning.report.comparison.groups import load_groups
     from qmetric_lightning.report.comparison.side_by_side import Comparison
+    from qmetric_lightning.report.outputs import check_outputs
     from qmetric_lightning.report.tables import Table, print_table, write_csv, write_latex
 
+    check_outputs("Comparison", outputs)
     groups = load_groups(options.runs, pool=not options.each)
     if options.labels:
         if not len(groups) == len(options.labels) == len(set(options.labels)):
@@ -43,7 +41,7 @@ def run(argv: list[str]) -> None:
         from qmetric_lightning.report.comparison.comparison_page import write_comparison_html
 
         write_comparison_html(comparison, options.html)
-    for path in outputs:
+    for path in outputs.values():
         print(f"Wrote {path}")
 
 
@@ -51,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = CommandParser(
         prog="qmetric compare",
         description="Put runs side by side. Runs that differ only in their seed share a column, "
-        "which shows their median and its 95% bootstrap interval.",
+        "which shows their median with its 95% bootstrap interval, or with the range of fewer "
+        "than five.",
     )
     parser.add_argument(
         "runs",

@@ -1,5 +1,6 @@
 """Reads the config files of `qmetric train`, with the short forms that its options have."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def flattened(config: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]
 def _load(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8") as file:
-            config = yaml.safe_load(file)
+            config = yaml.load(file, _UniqueKeyLoader)
     except FileNotFoundError as error:
         raise ValueError(f"The config file {path} does not exist.") from error
     except UnicodeDecodeError as error:
@@ -76,4 +77,25 @@ def _load(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(config, dict):
         raise ValueError(f"{path} holds no options. `qmetric train --print_config` shows the form.")
+    # Once nested and once with dots is twice too.
+    for name, count in Counter(name for name, _ in flattened(config)).items():
+        if count > 1:
+            raise ValueError(f"{path} sets {name} twice. Keep one.")
     return config
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Refuses a key that is given twice, of which PyYAML would keep only the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise ValueError(
+                    f"{key.start_mark.name} has {name} twice, on lines {lines[name]} and {line}. "
+                    "Merge them into one."
+                )
+            lines[name] = line
+        return node

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qmetric_lightning.cli.main import CommandParser
+from qmetric_lightning.cli.main import CommandParser, outputs_of
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 if TYPE_CHECKING:
@@ -21,25 +21,22 @@ LIBRARY = {
     "zz_feature_map": True,
 }
 _PATTERNS = ("full", "linear", "reverse_linear", "pairwise", "circular", "sca")
-_CIRCUIT_SUFFIXES = (".qasm", ".qasm2", ".qasm3", ".qpy")
 
 
 def run(argv: list[str]) -> None:
     """Print the ranking, and write the forms that were asked for."""
     options = _parser().parse_intermixed_args(argv)
-    outputs = [path for path in (options.json, options.csv, options.latex, options.html) if path]
-    _check_options(options, outputs)
-    circuits = _load(options)
-    for path in outputs:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    _check_sources(options)
 
     from qmetric_lightning.analysis.rank_circuits import rank_circuits
-    from qmetric_lightning.report.storage import write_atomically
+    from qmetric_lightning.report.outputs import check_outputs, write_output
+    from qmetric_lightning.report.ranking import KIND
     from qmetric_lightning.report.tables import print_table, write_csv, write_latex
     from qmetric_lightning.report.views.ranking_page import write_ranking_html
 
+    check_outputs(KIND, outputs := outputs_of(options))
     ranking = rank_circuits(
-        circuits,
+        _load(options),
         pairs=options.pairs,
         bins=options.bins,
         seed=options.seed,
@@ -49,18 +46,18 @@ def run(argv: list[str]) -> None:
         print()
         print_table(table)
     if options.json:
-        write_atomically(options.json, ranking.model_dump_json(indent=1) + "\n")
+        write_output(KIND, "json", options.json, ranking.model_dump_json(indent=1) + "\n")
     if options.csv:
-        write_csv(ranking.full_table(), options.csv)
+        write_csv(ranking.full_table(), options.csv, KIND)
     if options.latex:
-        write_latex(ranking.summary_tables(with_intervals=False), options.latex)
+        write_latex(ranking.summary_tables(with_intervals=False), options.latex, KIND)
     if options.html:
         write_ranking_html(ranking, options.html)
-    for path in outputs:
+    for path in outputs.values():
         print(f"Wrote {path}")
 
 
-def _check_options(options: argparse.Namespace, outputs: list[Path]) -> None:
+def _check_sources(options: argparse.Namespace) -> None:
     files = [Path(source) for source in options.sources if source not in LIBRARY]
     for file in files:
         if not file.exists():
@@ -74,15 +71,6 @@ def _check_options(options: argparse.Namespace, outputs: list[Path]) -> None:
     has_names = len(files) < len(options.sources)
     if not has_names and (options.qubits or options.reps or options.entanglement):
         raise ValueError("--qubits, --reps and --entanglement apply to named circuits, not files.")
-    taken = {file.resolve() for file in files}
-    for path in outputs:
-        # `--csv *.qasm`, with the file's name forgotten, must not cost a circuit.
-        if path.is_dir() or path.suffix.lower() in _CIRCUIT_SUFFIXES or path.resolve() in taken:
-            raise ValueError(
-                f"{path} is a circuit, a folder or another output. Name a file to write after "
-                "each of --json, --csv, --latex and --html."
-            )
-        taken.add(path.resolve())
 
 
 def _load(options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:

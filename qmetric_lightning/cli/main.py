@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 # Each name is a module of this package with a `run(argv)`. It is imported only when called,
 # because torch, Lightning and Qiskit take seconds to load.
@@ -21,6 +22,7 @@ COMMANDS = {
 }
 EXIT_MISTAKE = 2
 EXIT_INTERRUPTED = 130
+EXIT_TERMINATED = 143
 
 
 def main(argv: Sequence[str] | None = None, *, leading: Sequence[str] = ()) -> None:
@@ -43,6 +45,12 @@ def main(argv: Sequence[str] | None = None, *, leading: Sequence[str] = ()) -> N
     except KeyboardInterrupt:
         print(f"qmetric {command}: interrupted", file=sys.stderr)
         raise SystemExit(EXIT_INTERRUPTED) from None
+
+
+def outputs_of(options: argparse.Namespace) -> dict[Any, Path]:
+    """The files that a command was asked to write, by their form."""
+    forms = ("json", "csv", "latex", "html")
+    return {form: path for form in forms if (path := getattr(options, form, None))}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -18,7 +18,8 @@ def run(argv: list[str]) -> None:
     options = parser.parse_args(argv)
 
     # After parsing, so that --help answers at once.
-    from qmetric_lightning.report.html import write_html
+    from qmetric_lightning.report.html import render_html
+    from qmetric_lightning.report.outputs import check_outputs, write_output
     from qmetric_lightning.report.report import load_report
     from qmetric_lightning.report.storage import find_report
     from qmetric_lightning.report.views.terminal import print_report
@@ -26,8 +27,7 @@ def run(argv: list[str]) -> None:
     given = options.run
     source = find_report(given.with_suffix(".json") if given.suffix == ".html" else given)
     page = options.html or source.with_suffix(".html")
-    if page.is_dir() or (page.exists() and page.samefile(source)) or page.suffix == ".json":
-        raise ValueError(f"The page cannot replace {page}. Give --html a name such as report.html.")
     report = load_report(source)
+    check_outputs("Report", {"html": page})
     print_report(report)
-    print(f"Wrote {write_html(report, page)}")
+    print(f"Wrote {write_output('Report', 'html', page, render_html(report))}")

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qmetric_lightning.cli.config_files import MODELS
 from qmetric_lightning.cli.main import CommandParser
@@ -15,6 +15,7 @@ from qmetric_lightning.cli.train_arguments import expand_arguments
 if TYPE_CHECKING:
     from qmetric_lightning.cli.study_runs import Job
 
+_OUTPUTS: dict[Any, str] = {"html": "study.html", "csv": "study.csv", "latex": "study.tex"}
 _PER_RUN = ("--model", "--seed_everything", "--trainer.default_root_dir")
 
 
@@ -31,21 +32,22 @@ def run(argv: list[str]) -> None:
 
     from qmetric_lightning.cli.study_folder import StudyFolder
     from qmetric_lightning.cli.study_runs import Job, resolve_settings
+    from qmetric_lightning.report.outputs import check_outputs
 
-    settings: dict[str, object] = {}
-    for model in MODELS:
-        settings |= resolve_settings(model, arguments[model])
-    folder = StudyFolder(options.out, settings)
+    outputs = {form: options.out / name for form, name in _OUTPUTS.items()}
+    check_outputs("Comparison", outputs)
+    folder = StudyFolder(options.out)
+    arguments = {model: [*folder.former_defaults(), *own] for model, own in arguments.items()}
     seeds = range(options.seeds)
     wanted = [Job(model, seed, arguments[model]) for seed in seeds for model in MODELS]
-    jobs = [job for job in wanted if not folder.is_finished(job.model, job.seed)]
-    if jobs:
-        progress = Progress(console=Console(stderr=True))
-        bar = progress.add_task("Training", total=len(wanted), completed=len(wanted) - len(jobs))
-        with _termination_as_interrupt(), _cluster(options.dask), progress:
-            for job, files in _finished_runs(jobs, options.jobs):
-                folder.store(job.model, job.seed, files)
-                progress.advance(bar)
+    with _termination_as_interrupt(), folder.claimed(resolve_settings(arguments)):
+        if jobs := [job for job in wanted if not folder.is_finished(job.model, job.seed)]:
+            with _cluster(options.dask), Progress(console=Console(stderr=True)) as progress:
+                done = len(wanted) - len(jobs)
+                bar = progress.add_task("Training", total=len(wanted), completed=done)
+                for job, files in _finished_runs(jobs, options.jobs):
+                    folder.store(job.model, job.seed, files)
+                    progress.advance(bar)
     _tabulate(options.out, {m: [folder.run_path(m, seed) for seed in seeds] for m in MODELS})
 
 

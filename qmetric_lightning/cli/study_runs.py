@@ -3,13 +3,14 @@
 import json
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qmetric_lightning.cli.config_files import flattened
+from qmetric_lightning.cli.study_folder import StudySettings
 from qmetric_lightning.cli.training import TrainingCLI
 
 # Defaults for a run that nobody watches.
@@ -32,18 +33,25 @@ class Job(NamedTuple):
     arguments: list[str]
 
 
-def resolve_settings(model: str, arguments: list[str]) -> dict[str, Any]:
-    """Check the arguments and fetch the data; return every option's value as `model/option`."""
-    with _without_announcements():
-        cli = TrainingCLI([*_QUIET, *arguments])
-    for name in ("ckpt_path", "trainer.logger", "trainer.fast_dev_run"):
-        if cli.config[name] != cli.parser.get_default(name):
-            raise ValueError(f"A study starts and logs its own runs. Leave {name} out.")
-    if cli.trainer.world_size > 1:
-        raise ValueError("A study gives each run one device. Use --jobs to train several at once.")
-    config = json.loads(cli.parser.dump(cli.config, format="json", skip_none=False))
-    del config["seed_everything"]
-    return {f"{model}/{name}": value for name, value in flattened(config)}
+def resolve_settings(arguments: Mapping[str, list[str]]) -> StudySettings:
+    """Check each model's arguments and fetch the data; return all that decides the runs."""
+    settings = StudySettings({}, {})
+    for model, own in arguments.items():
+        with _without_announcements():
+            cli = TrainingCLI([*_QUIET, *own])
+        for name in ("ckpt_path", "trainer.logger", "trainer.fast_dev_run"):
+            if cli.config[name] != cli.parser.get_default(name):
+                raise ValueError(f"A study starts and logs its own runs. Leave {name} out.")
+        if cli.trainer.world_size > 1:
+            raise ValueError("A study gives each run one device. Use --jobs for several at once.")
+        values = cli.parser.dump(cli.config, format="json", skip_none=False)
+        defaults = json.dumps(cli.parser.get_defaults().as_dict(), default=str)
+        # A folder's name does not say what is in it. Studies saved with no checksum pass.
+        images = {"data.checksum": cli.datamodule.checksum()}
+        for options, text in zip(settings, (values, defaults), strict=True):
+            options |= {f"{model}/{k}": v for k, v in flattened(json.loads(text) | images)}
+            del options[f"{model}/seed_everything"]
+    return settings
 
 
 def train(job: Job) -> tuple[Job, dict[str, bytes]]:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from qmetric_lightning.cli.checkpoints import find_checkpoint
 from qmetric_lightning.cli.config_files import SET_BY_DATA, model_class_path, read_config
 from qmetric_lightning.cli.main import CommandParser
 
@@ -30,7 +31,7 @@ def expand_arguments(argv: list[str]) -> list[str]:
             raise ValueError(f"{linked[1]} follows the data. Set --{SET_BY_DATA[linked[1]]}.")
     configs, resuming = short.config, []
     if short.ckpt_path is not None:
-        checkpoint = _checkpoint_file(short.ckpt_path.expanduser().absolute())
+        checkpoint = find_checkpoint(short.ckpt_path.expanduser().absolute())
         resuming = [f"--ckpt_path={checkpoint}"]
         # Lightning's layout is RUN/config.yaml and RUN/checkpoints/NAME.ckpt.
         saved = checkpoint.parent.parent / "config.yaml"
@@ -43,16 +44,3 @@ def expand_arguments(argv: list[str]) -> list[str]:
         *resuming,
         *others,
     ]
-
-
-def _checkpoint_file(path: Path) -> Path:
-    """`path` itself, or the only checkpoint in that run's folder."""
-    if not path.is_dir():
-        return path
-    found = sorted([*path.glob("*.ckpt"), *path.glob("checkpoints/*.ckpt")])
-    if len(found) != 1:
-        raise ValueError(
-            f"{path} holds {len(found) or 'no'} checkpoints. Give a .ckpt file, or the folder of "
-            "a run that has one."
-        )
-    return found[0]

@@ -2,17 +2,19 @@
 
 import argparse
 import inspect
-import pickle
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from qmetric_lightning.callbacks import QMetric
+from qmetric_lightning.cli.checkpoints import read_checkpoint
 from qmetric_lightning.cli.config_files import MODELS, SET_BY_DATA, stated_sizes
 from qmetric_lightning.cli.lightning_messages import plain_messages, unknown_option
+from qmetric_lightning.cli.main import EXIT_TERMINATED
 
 _DESCRIPTION = (
     "Train a model on MNIST digits and measure every metric. --model is hybrid (the default) or "
@@ -91,28 +93,27 @@ class TrainingCLI(LightningCLI):
         self.datamodule.setup()
         if self.datamodule.has_test_set:
             self.datamodule.test_dataloader()
+        if (self.config["trainer.accelerator"], self.config["trainer.devices"]) == ("auto", 1):
+            kwargs["accelerator"] = self.model.default_accelerator
         return super().instantiate_trainer(**kwargs)
 
     def fit(self) -> None:
         """Train, and then test if the data has a test set."""
         checkpoint = self.config["ckpt_path"]
-        with plain_messages():
+        # Lightning's way out of a SIGTERM has the exit status 0, which a scheduler takes for done.
+        with plain_messages(), suppress(SIGTERMException):
             self.trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint, weights_only=True)
-            if self.datamodule.has_test_set:
+            if self.datamodule.has_test_set and not self.trainer.received_sigterm:
                 self.trainer.test(
                     self.model, self.datamodule, verbose=self.config["qmetric.verbose"]
                 )
+        if self.trainer.received_sigterm:
+            raise SystemExit(EXIT_TERMINATED)
 
     def _check_checkpoint(self, checkpoint: str) -> None:
-        try:
-            content = torch.load(checkpoint, "cpu", weights_only=True)
-            saved, data = content["hyper_parameters"], content[type(self.datamodule).__qualname__]
-        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
-            raise ValueError(
-                f"{checkpoint} is missing, damaged, or no checkpoint of `qmetric train`. Give a "
-                ".ckpt file from a run's checkpoints folder."
-            ) from error
-        self.datamodule.load_state_dict(data)
+        content = read_checkpoint(checkpoint)
+        saved = content["hyper_parameters"]
+        self.datamodule.load_state_dict(content[type(self.datamodule).__qualname__])
         if saved.keys() != self.model.hparams.keys():
             raise ValueError(f"{checkpoint} holds another kind of model. Set --model to match it.")
         for name, value in self.model.hparams.items():

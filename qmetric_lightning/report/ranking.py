@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue
 
 from qmetric_lightning.catalog import CATALOG
+from qmetric_lightning.report.privacy import shareable_text
 from qmetric_lightning.report.record import Number
-from qmetric_lightning.report.tables import Cell, Estimate, Table
+from qmetric_lightning.report.tables import Cell, Estimate, Table, with_error
 from qmetric_lightning.report.views.formatting import (
     BLIND_BINS,
     bins_are_blind,
@@ -15,6 +17,7 @@ from qmetric_lightning.report.views.formatting import (
     list_names,
 )
 
+KIND = "Circuits by expressibility"
 RANK_KEY = "expressibility_kl_haar_bins"
 OTHER_KEYS = ("qce", "qcf", "qlr", "qvc", "eee", "qmi")
 _SAMPLED_KEYS = (RANK_KEY, "expressibility_kl", "entangling_capability")
@@ -26,7 +29,7 @@ class RankedCircuit(BaseModel):
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
-    name: str
+    name: Annotated[str, AfterValidator(shareable_text)]
     rank: int | None = None
     """From 1, the most expressive. None if its expressibility could not be measured."""
     qubits: int
@@ -35,6 +38,7 @@ class RankedCircuit(BaseModel):
     """In standard gates."""
     metrics: dict[str, Number] = {}
     intervals: dict[str, tuple[Number, Number]] = {}
+    standard_errors: dict[str, Number] = {}
     references: dict[str, Number] = {}
     skipped: dict[str, str] = {}
     fisher_eigenvalues: list[Number] = []
@@ -52,10 +56,12 @@ class RankedCircuit(BaseModel):
 
     def cell(self, key: str, with_interval: bool) -> Cell:
         """A metric for a table."""
-        is_blind = key == "expressibility_kl" and self.is_too_wide_for_kl
-        if with_interval and key in self.intervals and not is_blind:
-            return Estimate(self.metrics[key], *self.intervals[key])
-        return self.metrics.get(key)
+        if key not in self.metrics or (key == "expressibility_kl" and self.is_too_wide_for_kl):
+            return self.metrics.get(key)
+        cell = with_error(self.metrics[key], self.intervals.get(key), self.standard_errors.get(key))
+        if isinstance(cell, Estimate) and not with_interval:
+            return float(cell.round(cell.value))
+        return cell
 
     def sizes(self) -> list[Cell]:
         """The cells under `_SIZES`."""

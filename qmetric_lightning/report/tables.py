@@ -9,8 +9,8 @@ import io
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import astuple, dataclass
+from typing import Literal
 
 import rich.box
 import rich.table
@@ -18,14 +18,39 @@ from pylatexenc.latexencode import unicode_to_latex
 from rich.console import Console
 from rich.text import Text
 
+from qmetric_lightning.report.outputs import write_output
+from qmetric_lightning.report.views.formatting import format_bound, round_to_error
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with the ends of its interval."""
+    """A value with the ends of its 95% interval, or of the range of the runs.
+
+    A bound has only the ends, and NaN for a value.
+    """
 
     value: float
     low: float
     high: float
+    kind: Literal["95%", "range", "bound"] = "95%"
+
+    def round(self, number: float) -> str:
+        """The value or an end, with no more digits than the interval allows."""
+        error = (self.high - self.low) / 2
+        if error == math.inf:
+            error = abs(number)
+        elif self.low > 0:
+            # One digit stays: a wide interval must not round a positive ratio to 0.
+            error = min(error, 10 * number)
+        return round_to_error(number, error)
+
+    def __str__(self) -> str:
+        if self.kind == "bound":
+            return format_bound(self.low, self.high)
+        value, low, high = map(self.round, (self.value, self.low, self.high))
+        if value == low == high:
+            return value
+        return f"{value} ({low} to {high})" if self.kind == "range" else f"{value} [{low}, {high}]"
 
 
 Cell = str | int | float | Estimate | None
@@ -55,18 +80,28 @@ class Table:
         return text.getvalue().rstrip()
 
 
+def with_error(
+    value: float, ends: tuple[float, float] | None, standard_error: float | None
+) -> float | Estimate:
+    """A measured value with its 95% sampling interval, if it has one or a standard error."""
+    if ends:
+        return Estimate(value, *ends)
+    # Equal samples leave an error that is only rounding.
+    if standard_error and standard_error > 1e-12:
+        return Estimate(value, value - 1.96 * standard_error, value + 1.96 * standard_error)
+    return value
+
+
 def format_cell(cell: Cell) -> str:
     """A cell as people read it.
 
     >>> [format_cell(cell) for cell in (0.190476, Estimate(2.0, 0.5, math.inf), None)]
-    ['0.1905', '2 [0.5, ∞]', '—']
+    ['0.1905', '2.0 [0.50, ∞]', '—']
     """
     if isinstance(cell, str):
         return _printable(cell)
     if isinstance(cell, Estimate):
-        if cell.low == cell.high == cell.value:
-            return format_cell(cell.value)
-        return f"{format_cell(cell.value)} [{format_cell(cell.low)}, {format_cell(cell.high)}]"
+        return str(cell)
     if cell is None or math.isnan(cell):
         return "—"
     return str(cell) if isinstance(cell, int) else f"{cell:.4g}".replace("inf", "∞")
@@ -96,44 +131,52 @@ def print_table(table: Table, console: Console | None = None) -> None:
         console.print(Text(f"• {_printable(note)}"))
 
 
-def write_csv(table: Table, path: str | os.PathLike[str]) -> None:
-    """Write the rows at full precision. A column with intervals gains a `low` and a `high` one."""
-    has_intervals = [
-        any(isinstance(row[index], Estimate) for row in table.rows)
-        for index in range(len(table.columns))
-    ]
+def csv_text(table: Table) -> str:
+    """The rows at full precision.
+
+    A column with intervals gains a `low` and a `high` one. If any of them is no 95% interval, an
+    `interval` column says what each is.
+    """
+    extras = []
+    for index in range(len(table.columns)):
+        kinds = {cell.kind for row in table.rows if isinstance(cell := row[index], Estimate)}
+        extras.append(3 if kinds - {"95%"} else 2 if kinds else 0)
     headings = [
         heading + suffix
-        for heading, split in zip(table.columns, has_intervals, strict=True)
-        for suffix in (("", " low", " high") if split else ("",))
+        for heading, count in zip(table.columns, extras, strict=True)
+        for suffix in ("", " low", " high", " interval")[: 1 + count]
     ]
     text = io.StringIO()
-    writer = csv.writer(text)
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_csv_field, headings))
     for row in table.rows:
         fields: list[Cell] = []
-        for cell, split in zip(row, has_intervals, strict=True):
-            if isinstance(cell, Estimate):
-                fields += [cell.value, cell.low, cell.high]
-            else:
-                fields += [cell, None, None] if split else [cell]
+        for cell, count in zip(row, extras, strict=True):
+            parts = astuple(cell) if isinstance(cell, Estimate) else (cell, None, None, None)
+            fields += parts[: 1 + count]
         writer.writerow(map(_csv_field, fields))
     # Without the byte-order mark, Excel reads UTF-8 as a legacy code page.
-    _with_folder(path).write_text(text.getvalue(), encoding="utf-8-sig", newline="")
+    return "\ufeff" + text.getvalue()
 
 
-def write_latex(tables: Table | Sequence[Table], path: str | os.PathLike[str]) -> None:
-    """Write one `table` environment for each table. They need booktabs, graphicx and T1."""
+def write_csv(table: Table, path: str | os.PathLike[str], kind: str = "Comparison") -> None:
+    """Write `csv_text` to a new file, or over an earlier one of the same `kind`."""
+    write_output(kind, "csv", path, csv_text(table))
+
+
+def write_latex(
+    tables: Table | Sequence[Table], path: str | os.PathLike[str], kind: str = "Comparison"
+) -> None:
+    """Write one `table` environment for each table. They need booktabs, graphicx and T1.
+
+    An existing file is replaced only if it is an earlier one of the same `kind`.
+    """
     parts = [
-        "% Needs \\usepackage{booktabs,graphicx} and \\usepackage[T1]{fontenc}\n",
+        "% Needs \\usepackage{booktabs,graphicx} and \\usepackage[T1]{fontenc}",
+        f"% QMetric: {kind}\n",
         *map(_latex_table, [tables] if isinstance(tables, Table) else tables),
     ]
-    _with_folder(path).write_text("\n".join(parts), encoding="utf-8")
-
-
-def _with_folder(path: str | os.PathLike[str]) -> Path:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    return Path(path)
+    write_output(kind, "latex", path, "\n".join(parts))
 
 
 def _printable(text: str) -> str:

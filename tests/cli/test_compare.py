@@ -28,7 +28,8 @@ def test_pools_seeds_and_rates_the_hybrid_against_the_classical(capsys):
     assert (table["Runs"]["Hybrid"], table["Runs"]["Classical"]) == ("3", "3")
     assert [table["TSI"][f"Hybrid{end}"] for end in ("", " low", " high")] == ["6.0", "4.0", "8.0"]
     assert (table["RQLSI"]["Hybrid"], table["RQLSI"]["Classical"]) == ("3.0", "")
-    assert "6 [4, 8]" in capsys.readouterr().out
+    assert table["TSI"]["Hybrid interval"] == "range"
+    assert "6.0 (4.0 to 8.0)" in capsys.readouterr().out
 
 
 def test_other_settings_get_their_own_labelled_column():
@@ -104,7 +105,7 @@ def test_names_stay_text_in_every_form(capsys):
     [
         (["absent"], "absent does not exist"),
         (["circuit"], "inspected circuit"),
-        (["--csv", "logs/version_0/qmetric.json", "logs"], "is a run"),
+        (["--csv", "logs/version_0/qmetric.json", "logs"], "so it is kept"),
         (["logs", "--labels", "a", "b"], "in this order: Hybrid."),
         ([], "RUN"),
     ],
@@ -116,3 +117,12 @@ def test_a_mistake_gets_one_line(arguments, message, capsys):
         main(["compare", *arguments])
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_runs_on_other_data_are_not_pooled():
+    data = [{"data_hyperparameters": {"data_dir": name}} for name in ("mnist", "fashion")]
+    save("logs", [report_of(seed=seed, **each) for seed, each in enumerate(data)])
+    assert compared("logs")["Runs"] == {
+        "Hybrid (data.data_dir=mnist)": "1",
+        "Hybrid (data.data_dir=fashion)": "1",
+    }

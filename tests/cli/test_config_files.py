@@ -24,6 +24,7 @@ def built(config, *arguments):
         ("model: Classical", ["--model.hidden_width=4"], {"hidden_width": 4}),
         ("model: classical", ["--model=hybrid"], {"ansatz_reps": 3}),
         ("model: {class_path: classical, init_args: {hidden_width: 4}}", [], {"hidden_width": 4}),
+        ("model: {<<: {ansatz_reps: 1}, ansatz_reps: 2}", [], {"ansatz_reps": 2}),
         ("model: narrow.yaml", [], {"hidden_width": 2}),
         ("model: {learning_rate: 1e-3}", [], {"learning_rate": 0.001}),
         ('{"model": {"n_features": 4}, "data": {"n_components": 4}}', [], {"n_features": 4}),
@@ -43,6 +44,9 @@ def test_a_file_names_a_model_as_the_command_line_does(config, arguments, expect
         ("trainer: {max_epoch: 2}", "Did you mean --trainer.max_epochs?"),
         ("max_epochs: 2", "Did you mean --trainer.max_epochs?"),
         ("trainer:\n\tmax_epochs: 2", '"run.yaml", line 2'),
+        ("data: {seed: 1}\ntrainer: {}\ndata: {batch_size: 4}", "data twice, on lines 1 and 3"),
+        ('{"data": {"seed": 1, "seed": 2}}', "has seed twice"),
+        ("data.seed: 1\ndata: {seed: 2}", "sets data.seed twice"),
         ("", "run.yaml holds no options"),
     ],
 )

@@ -9,6 +9,7 @@ from qiskit.circuit.library import efficient_su2, real_amplitudes
 from qmetric_lightning import expressibility_kl, inspect_circuit
 from qmetric_lightning.cli.circuit_files import MOST_BYTES, read_circuits
 from qmetric_lightning.cli.main import main
+from qmetric_lightning.report.tables import Estimate
 
 QASM2 = 'OPENQASM 2.0;\ninclude "qelib1.inc";\nqreg q[3];\n'
 QASM3 = 'OPENQASM 3.0;\ninclude "stdgates.inc";\ninput float a;\nqubit[3] q;\n'
@@ -62,7 +63,9 @@ def test_named_circuits_are_ranked_and_each_form_has_the_librarys_values(tmp_pat
     assert [float(line["expressibility_kl_haar_bins"]) for line in lines] == divergences
     page, printed = (tmp_path / "r.html").read_text("utf-8"), capsys.readouterr().out
     assert page.count("Chart: Pair fidelities") == 4
-    assert all(f"{value:.4g}" in text for value in divergences for text in (page, printed))
+    key = "expressibility_kl_haar_bins"
+    cells = [Estimate(row["metrics"][key], *row["intervals"][key]) for row in rows.values()]
+    assert all(str(cell) in text for cell in cells for text in (page, printed))
 
 
 def test_only_close_circuits_are_called_tied(capsys):
@@ -164,7 +167,7 @@ def test_a_broken_or_oversized_file_is_named_with_the_cause(cause, tmp_path, cap
     [
         ("efficient_su3", "efficient_su2, real_amplitudes"),
         ("a.qasm --qubits 4", "named circuits, not files"),
-        ("efficient_su2 --csv a.qasm", "is a circuit"),
+        ("efficient_su2 --csv a.qasm", "so it is kept"),
         ("efficient_su2 --qubits 0", "from 1 to 64"),
         ("zz_feature_map --qubits 1", "zz_feature_map n=1"),
     ],

@@ -18,7 +18,7 @@ def test_never_writes_over_the_json(tmp_path, capsys):
     file = save_report(REPORT, tmp_path)
     with pytest.raises(SystemExit):
         main(["report", str(file), "--html", str(file)])
-    assert "cannot replace" in capsys.readouterr().err
+    assert "so it is kept" in capsys.readouterr().err
     assert load_report(file) == REPORT
 
 
@@ -34,6 +34,5 @@ def test_a_damaged_file_gets_one_line_and_keeps_its_page(tmp_path, capsys):
 
 def test_a_page_stands_for_its_json(tmp_path):
     save_report(REPORT, tmp_path)
-    (tmp_path / "qmetric.html").write_text("old")
     main(["report", str(tmp_path / "qmetric.html")])
     assert "0.6364" in (tmp_path / "qmetric.html").read_text("utf-8")

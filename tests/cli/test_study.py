@@ -1,4 +1,5 @@
 import csv
+import gzip
 import shutil
 from pathlib import Path
 from statistics import median
@@ -9,6 +10,8 @@ from joblib.parallel import ThreadingBackend
 
 from qmetric_lightning import load_report
 from qmetric_lightning.cli.main import main
+from qmetric_lightning.cli.study_folder import StudyFolder, StudySettings
+from tests.datamodules.idx_files import write_mnist
 
 SMALL = ["--data.counts", "20", "--trainer.max_epochs", "3", "--trainer.accelerator", "cpu"]
 
@@ -97,3 +100,46 @@ def test_a_mistake_gets_one_line_before_any_training(arguments, message, capsys)
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.name for path in Path().iterdir()] == ["thesis.tex"]
+
+
+def test_a_second_study_cannot_join_one_that_has_no_run_yet():
+    first, second = (StudySettings({"hybrid/data.digits": each}, {}) for each in ([0, 1], [3, 8]))
+    with StudyFolder(Path("study")).claimed(first):
+        refusal = pytest.raises(ValueError, match=r"digits was \[0, 1\] and is now \[3, 8\]")
+        with refusal, StudyFolder(Path("study")).claimed(second):
+            pass
+    with StudyFolder(Path("study")).claimed(second):  # the first ended with no run
+        assert "8" in Path("study/study.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("saved", "now"),
+    [({"m/a": None}, {"m/a.b": 1}), ({"m/a.b": 1}, {"m/a": None}), ({}, {"m/a": 2})],
+)
+def test_an_option_that_only_one_side_names_still_counts(saved, now):
+    with StudyFolder(Path("study")).claimed(StudySettings(saved, {})):
+        refusal = pytest.raises(ValueError, match="other settings")
+        with refusal, StudyFolder(Path("study")).claimed(StudySettings(now, {"m/a": None})):
+            pass
+
+
+def test_a_users_own_study_json_is_kept():
+    Path("study.json").write_text("{}")
+    refusal = pytest.raises(ValueError, match="no study's")
+    with refusal, StudyFolder(Path()).claimed(StudySettings({}, {})):
+        pass
+    assert Path("study.json").read_text() == "{}"
+
+
+@pytest.mark.slow
+def test_other_images_under_the_same_name_are_refused(capsys):
+    write_mnist(Path("mnist"))
+    study("--seeds=1", "--data.data_dir=mnist")
+    (file,) = Path("mnist").glob("train-images*")
+    content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+    inverted = content[:16] + bytes(255 - pixel for pixel in content[16:])
+    file.unlink()
+    Path("mnist/train-images-idx3-ubyte").write_bytes(inverted)
+    with pytest.raises(SystemExit, match="2"):
+        study("--seeds=2", "--data.data_dir=mnist")
+    assert "data.checksum was" in capsys.readouterr().err

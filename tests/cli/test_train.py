@@ -1,12 +1,16 @@
 import math
 import re
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
+from functools import wraps
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from qmetric_lightning.datamodules import MNISTDataModule
 from qmetric_lightning.models import ClassicalClassifier, HybridClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -229,3 +233,43 @@ def test_a_mistake_gets_one_line_and_leaves_no_run(arguments, message, capsys):
     assert message in line
     assert len(line) < 250
     assert not Path("lightning_logs").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_end"])
+def test_a_terminated_run_does_not_exit_as_a_success(hook):
+    cli = built("--model=classical", "--trainer.max_epochs=2", *SMALL, *QUIET)
+    terminate = LambdaCallback(**{hook: lambda *_: signal.raise_signal(signal.SIGTERM)})
+    cli.trainer.callbacks.append(terminate)
+    with pytest.raises(SystemExit, match="143"):
+        cli.fit()
+
+
+@pytest.mark.slow
+def test_a_folder_resumes_from_its_furthest_intact_checkpoint():
+    keep_all = "--trainer.callbacks=[{class_path: ModelCheckpoint, init_args: {save_top_k: -1}}]"
+    options = ["--model=classical", *SMALL, keep_all]
+    unbroken, folder = train(*options, "--trainer.max_epochs=3")
+    _, second, last = sorted(folder.absolute().glob("checkpoints/*.ckpt"))
+    last.write_bytes(last.read_bytes()[:5000])  # as a kill leaves it
+    assert f"--ckpt_path={second}" in expand_arguments(["--ckpt_path", str(folder)])
+    resumed, _ = train("--ckpt_path", str(folder))
+    assert resumed.history == unbroken.history
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "accelerator"),
+    [([], "cpu"), (["--model=classical"], "auto"), (["--trainer.accelerator=gpu"], "gpu")],
+)
+def test_only_the_classical_model_takes_a_gpu_unasked(arguments, accelerator, monkeypatch):
+    asked, original = [], Trainer.__init__
+
+    @wraps(original)
+    def on_the_cpu(self, **options):
+        asked.append(options["accelerator"])
+        original(self, **options | {"accelerator": "cpu"})
+
+    monkeypatch.setattr(Trainer, "__init__", on_the_cpu)
+    built(*SMALL, *arguments)
+    assert asked == [accelerator]

@@ -1,4 +1,5 @@
 import html
+import re
 from math import inf
 
 import numpy as np
@@ -140,7 +141,7 @@ def test_the_epochs_behind_tei_have_their_own_row():
     ]
     classical = report_of("Classical", tei=inf, trainable_parameters=719)
     rows = compare(hybrid, classical).table().text_rows()
-    assert ["Epochs to the threshold", "3 [2, 4]", "∞"] in rows
+    assert ["Epochs to the threshold", "3.0 (2.0 to 4.0)", "∞"] in rows
 
 
 def test_blind_bins_get_a_note():
@@ -161,3 +162,44 @@ def test_a_comparison_prints_displays_and_saves_itself(tmp_path):
     assert expected["html"] in html.unescape(comparison._repr_html_())
     with pytest.raises(ValueError, match=r"\.csv, \.tex or \.html"):
         comparison.save(tmp_path / "table.xlsx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["csv", "tex", "html"])
+def test_fewer_than_five_runs_have_a_range_and_no_95_percent_interval(suffix, tmp_path):
+    few = compare(seeds_of("Hybrid", tsi=[2, 3, 4, 8]), seeds_of("Classical", tsi=[1, 2, 2, 4]))
+    assert few.intervals["rqlsi"] == (2 / 4, 8 / 1)
+    few.save(file := tmp_path / f"few.{suffix}")
+    body = file.read_text("utf-8").rpartition("</style>")[2].partition("glossary")[0]
+    for text in (str(few), body):
+        assert "range" in text
+        assert "95%" not in text.replace("\\", "")
+    assert "the range" in few.paper_tables()[1].notes[0]
+
+
+def test_five_runs_have_a_bootstrap_interval():
+    text = str(compare(*(seeds_of(model, tsi=[1, 2, 3, 4, 5]) for model in ("H", "Classical"))))
+    assert "95% bootstrap" in text
+    assert "range" not in text
+
+
+def test_a_single_runs_sampling_error_limits_its_digits():
+    hybrid = report_of()
+    hybrid.metrics["qcf"], hybrid.standard_errors["qcf"] = 0.0001425, 0.015
+    rows = compare(hybrid, report_of("Classical")).table().text_rows()
+    assert ["QCF", "0.000 [-0.029, 0.030]", "—"] in rows
+
+
+@pytest.mark.parametrize(
+    ("bounds", "text"),
+    [([(97, inf)], "≥ 97"), ([(97, inf), (99, inf), None], "≥ 97"), ([(0, 9), None], "48 to 53")],
+)
+def test_a_bounded_value_is_never_a_plain_number(bounds, text, tmp_path):
+    hybrid = [report_of(seed=seed) for seed in range(len(bounds))]
+    for report, bound in zip(hybrid, bounds, strict=True):
+        report.metrics["edqfs"], report.bounds = 97, {"edqfs": bound} if bound else {}
+    comparison = compare(hybrid, report_of("Classical"))
+    assert ["EDQFS", text, "—"] in comparison.table().text_rows()
+    assert "Hybrid: the measured rows give only a bound on EDQFS." in comparison.notes
+    comparison.save(tmp_path / "table.csv")
+    assert re.search(r"^EDQFS,,.+,bound,$", (tmp_path / "table.csv").read_text("utf-8"), re.M)

@@ -16,7 +16,7 @@ from qmetric_lightning.report.comparison.groups import Group, settings_of
 from qmetric_lightning.report.comparison.side_by_side import Comparison
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.html import render_page
-from qmetric_lightning.report.storage import write_atomically
+from qmetric_lightning.report.outputs import write_output
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import count_of
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
@@ -30,13 +30,17 @@ _TSI_CAPTION = "One dot for each run. Where the dots overlap, one run's RQLSI is
 
 def write_comparison_html(comparison: Comparison, path: str | os.PathLike[str]) -> Path:
     """Write the notes, tables, curves and settings to the file `path`, and return that."""
-    return write_atomically(path, render_comparison(comparison))
+    return write_output("Comparison", "html", path, render_comparison(comparison))
 
 
 def render_comparison(comparison: Comparison) -> str:
     """The comparison's page."""
     groups = comparison.groups
-    tables = [replace(table, notes=()) for table in comparison.paper_tables() if table.rows]
+    tables = [
+        replace(table, notes=[note for note in table.notes if note not in comparison.notes])
+        for table in comparison.paper_tables()
+        if table.rows
+    ]
     shown = {row[0] for table in tables for row in table.rows}
     return render_page(
         "comparison.html",

@@ -6,14 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
+from qmetric_lightning.report.privacy import shareable, shareable_text
 from qmetric_lightning.report.record import Run
 from qmetric_lightning.report.report import Report, load_report
 from qmetric_lightning.report.storage import REPORT_NAME, find_report
 from qmetric_lightning.report.views.formatting import target_of
 
-# They say where files are, what is shown, or which seed this is; the experiment is the same.
-_INCIDENTAL = {"data_dir", "html", "memory_budget", "num_workers", "output_dir", "verbose"}
+# They say where results go, what is shown, or which seed this is; the experiment is the same.
+_INCIDENTAL = {"html", "memory_budget", "num_workers", "output_dir", "verbose"}
 _LONGEST_LABEL = 60
 
 
@@ -38,6 +40,14 @@ class Group:
         finals = (_final_value(report, key) for report in self.reports)
         return [value for value in finals if not math.isnan(value)]
 
+    def bound(self, key: str) -> tuple[float, float] | None:
+        """The ends between which the median lies, if any run's value is only a bound."""
+        if not any(key in report.bounds for report in self.reports):
+            return None
+        measured = [report for report in self.reports if key in report.metrics]
+        ends = [report.bounds.get(key, (report.metrics[key],) * 2) for report in measured]
+        return median(low for low, _ in ends), median(high for _, high in ends)
+
 
 def run_of(report: Report) -> Run:
     """The training run that `report` describes."""
@@ -58,7 +68,7 @@ def settings_of(report: Report) -> dict[str, str]:
     return {
         prefix + name: value if isinstance(value, str) else json.dumps(value, sort_keys=True)
         for prefix, section in sections.items()
-        for name, value in section.items()
+        for name, value in shareable(section).items()
         if name not in _INCIDENTAL and "seed" not in name.split("_") and not name.startswith("_")
     }
 
@@ -130,7 +140,7 @@ def _told_apart(groups: list[Group]) -> list[Group]:
                 other for other in groups if other.label == group.label and other is not group
             ]
             detail = detail_of(group, others) if others else ""
-            labels.append(f"{group.label} ({detail})" if detail else group.label)
+            labels.append(f"{group.label} ({shareable_text(detail)})" if detail else group.label)
         groups = [replace(group, label=label) for group, label in zip(groups, labels, strict=True)]
     return groups
 
@@ -153,7 +163,9 @@ def _own_place(group: Group, namesakes: Sequence[Group]) -> str:
     first, *rest = group.paths
     theirs = [path for other in namesakes for path in other.paths]
     for folder in (*reversed(first.parents), first):
-        is_own = folder.name and all(path.is_relative_to(folder) for path in rest)
+        # Above the home folder's content, a name could only be the user's.
+        is_own = folder.name and not Path.home().is_relative_to(folder)
+        is_own = is_own and all(path.is_relative_to(folder) for path in rest)
         if is_own and not any(path.is_relative_to(folder) for path in theirs):
             return str(folder)
     return f"{first} and {len(rest)} more" if rest else str(first)

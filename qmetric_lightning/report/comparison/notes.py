@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qmetric_lightning.report.comparison.groups import Group, differing_settings, settings_of
 from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, Sample, differ
+from qmetric_lightning.report.tables import Cell, Estimate
 from qmetric_lightning.report.views.formatting import BLIND_BINS, is_blind, target_of
 
 
@@ -22,6 +23,9 @@ def fairness_notes(groups: Sequence[Group]) -> Iterator[str]:
         yield f"The settings do not match: {'; '.join(mismatches)}."
     if len({frozenset(run.seed for run in group.runs) for group in groups}) > 1:
         yield "The columns have different seeds, so their data splits may differ too."
+    releases = [[r.versions.get("qmetric-lightning") for r in g.reports] for g in groups]
+    if len({release for own in releases for release in own} - {None}) > 1:
+        yield f"The way of measuring may differ: {_by_group('the release', groups, releases)}."
     for group in groups:
         seeds = Counter(run.seed for run in group.runs if run.seed is not None)
         if repeated := sorted(seed for seed, count in seeds.items() if count > 1):
@@ -45,6 +49,8 @@ def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator
             if 0 < (present := len(group.values(key))) < len(group.reports):
                 missing = len(group.reports) - present
                 yield f"{_share(missing, group)} gave no {name}; the median is over the others."
+        if bounded := [name for key, name in names.items() if group.bound(key)]:
+            yield f"{group.label}: the measured rows give only a bound on {_listed(bounded)}."
         if any(is_blind(report, key) for report in group.reports for key in report.metrics):
             yield f"{group.label} is too wide for KL: {BLIND_BINS}."
         warned = Counter(
@@ -54,6 +60,22 @@ def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator
         )
         for code, count in warned.items():
             yield f"{_share(count, group)} got the warning {code}."
+
+
+def interval_notes(groups: Sequence[Group], rows: Sequence[Sequence[Cell]]) -> Iterator[str]:
+    """How to read the cells of a table with one column for each of `groups`."""
+    kinds = {
+        (cell.kind, len(group.reports) > 1)
+        for _, *cells in rows
+        for group, cell in zip(groups, cells, strict=True)
+        if isinstance(cell, Estimate)
+    }
+    if ("95%", True) in kinds:
+        yield "Values are medians over the runs, with 95% bootstrap intervals in brackets."
+    if ("range", True) in kinds:
+        yield f"With fewer than {MIN_RUNS} runs, the median is followed by the range (a to b)."
+    if ("95%", False) in kinds:
+        yield "For a single run, brackets hold the measurement's own 95% sampling interval."
 
 
 def noise_notes(

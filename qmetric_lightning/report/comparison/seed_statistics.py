@@ -1,6 +1,8 @@
 """Medians over seeds, with bootstrap intervals that stay valid when values are infinite."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,21 +32,34 @@ class Sample:
         )
 
     def summary(self) -> float | Estimate:
-        """The median with its 95% interval; a single run has no interval."""
+        """The median with its 95% interval, or with the range of a few runs; one has neither."""
         if len(self.values) == 1:
             return self.median
-        return Estimate(self.median, *interval(self.resampled))
+        if len(self.values) < MIN_RUNS:
+            return Estimate(self.median, *_ends(self.values, 0), "range")
+        return Estimate(self.median, *_ends(self.resampled, TAIL))
+
+    def ratio_to(self, baseline: "Sample", formula: Callable[..., Any]) -> float | Estimate:
+        """`formula` of the two medians. With few runs, its range is over all pairs of runs."""
+        value = formula(self.median, baseline.median).item()
+        runs = min(len(self.values), len(baseline.values))
+        if runs == 1 or math.isnan(value):
+            return value
+        if runs < MIN_RUNS:
+            pairs = formula(*np.meshgrid(self.values, baseline.values)).numpy()
+            return Estimate(value, *_ends(pairs, 0), "range")
+        return Estimate(value, *_ends(formula(self.resampled, baseline.as_baseline).numpy(), TAIL))
 
 
-def interval(resampled: np.ndarray) -> tuple[float, float]:
-    """The central 95% of the resampled values.
+def _ends(values: np.ndarray, tail: float) -> tuple[float, float]:
+    """The least and the greatest of the values, after a share `tail` is cut from each end.
 
     The ends are order statistics, since interpolating next to an infinity gives NaN. A NaN is a
     ratio such as ∞/∞, which could be anything from 0 up, so it widens both ends.
     """
-    undefined = np.isnan(resampled)
-    low = np.quantile(np.where(undefined, 0.0, resampled), TAIL, method="lower")
-    high = np.quantile(np.where(undefined, np.inf, resampled), 1 - TAIL, method="higher")
+    undefined = np.isnan(values)
+    low = np.quantile(np.where(undefined, 0.0, values), tail, method="lower")
+    high = np.quantile(np.where(undefined, np.inf, values), 1 - tail, method="higher")
     return float(low), float(high)
 
 

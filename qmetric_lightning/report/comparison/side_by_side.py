@@ -11,10 +11,23 @@ from typing import cast
 from qmetric_lightning import functional
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.comparison.groups import Group, differing_settings
-from qmetric_lightning.report.comparison.notes import fairness_notes, noise_notes, outcome_notes
-from qmetric_lightning.report.comparison.seed_statistics import Sample, interval
+from qmetric_lightning.report.comparison.notes import (
+    fairness_notes,
+    interval_notes,
+    noise_notes,
+    outcome_notes,
+)
+from qmetric_lightning.report.comparison.seed_statistics import Sample
 from qmetric_lightning.report.report import Report
-from qmetric_lightning.report.tables import Cell, Estimate, Table, write_csv, write_latex
+from qmetric_lightning.report.tables import (
+    Cell,
+    Estimate,
+    Table,
+    with_error,
+    write_csv,
+    write_latex,
+)
+from qmetric_lightning.report.views.formatting import is_blind
 
 _RATIOS = {"rqlsi": ("tsi", functional.rqlsi), "rqtei": ("tei", functional.rqtei)}
 _LOSSES = {"val_loss": "validation loss", "train_loss": "training loss"}
@@ -46,7 +59,7 @@ class Comparison:
 
     Attributes:
         metrics: `rqlsi` and `rqtei` of the first column that has them.
-        intervals: Their 95% bootstrap intervals, if both sides have several runs.
+        intervals: Their 95% bootstrap intervals; with fewer than five runs on a side, their ranges.
         skipped: Why either is undefined, if it is.
         notes: What to know before trusting the numbers.
     """
@@ -81,22 +94,26 @@ class Comparison:
     def table(self) -> Table:
         """Every quantity in one table, with the notes."""
         rows = self._outcome_rows() + self._metric_rows(range(len(self.groups)))
-        return Table("Comparison", self._headings(range(len(self.groups))), rows, self.notes)
+        return self._table("Comparison", range(len(self.groups)), rows, self.notes)
 
     def paper_tables(self) -> list[Table]:
         """The same in the layout of the paper's Tables 3 to 5; the last carries the notes."""
         everyone = range(len(self.groups))
         hybrids = [index for index in everyone if self.groups[index].is_hybrid]
-        headings = self._headings(hybrids)
         training = self._metric_rows(everyone, "Training", "Comparison") + self._outcome_rows()
         return [
-            Table("Circuit metrics", headings, self._metric_rows(hybrids, "Circuit")),
-            Table("Feature space metrics", headings, self._metric_rows(hybrids, "Feature space")),
-            Table("Training dynamics", self._headings(everyone), training, self.notes),
+            self._table("Circuit metrics", hybrids, self._metric_rows(hybrids, "Circuit")),
+            self._table(
+                "Feature space metrics", hybrids, self._metric_rows(hybrids, "Feature space")
+            ),
+            self._table("Training dynamics", everyone, training, self.notes),
         ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the table as `.csv` or `.tex`, or the whole page as `.html`, by the suffix."""
+        """Write the table as `.csv` or `.tex`, or the whole page as `.html`, by the suffix.
+
+        An existing file is replaced only if it is an earlier comparison in the same form.
+        """
         from qmetric_lightning.report.comparison.comparison_page import write_comparison_html
 
         match Path(path).suffix.lower():
@@ -133,12 +150,10 @@ class Comparison:
                 reason = group.reports[0].skipped.get(source, "It was not measured.")
                 return f"{group.label} has no {name}. {reason}"
         above, below = self._samples[index][source], self._samples[baseline][source]
-        value = formula(above.median, below.median).item()
-        if math.isnan(value):
+        ratio = above.ratio_to(below, formula)
+        if isinstance(ratio, float) and math.isnan(ratio):
             return f"Both models' {name} is {'infinite' if math.isinf(above.median) else 0}."
-        if min(len(above.values), len(below.values)) == 1:
-            return value
-        return Estimate(value, *interval(formula(above.resampled, below.as_baseline).numpy()))
+        return ratio
 
     def _notes(self) -> list[str]:
         notes = [*fairness_notes(self.groups)]
@@ -155,18 +170,27 @@ class Comparison:
                 if isinstance(ratio, str):
                     notes.append(f"{CATALOG[key].acronym} of {group.label} is undefined. {ratio}")
         notes += outcome_notes(self.groups, self._names)
-        if any(len(group.reports) > 1 for group in self.groups):
-            notes.append("Values are medians over the runs, with 95% bootstrap intervals.")
         return notes
 
-    def _headings(self, columns: Sequence[int]) -> list[str]:
-        return ["Quantity", *(self.groups[index].label for index in columns)]
+    def _table(
+        self, title: str, columns: Sequence[int], rows: list[list[Cell]], notes: Sequence[str] = ()
+    ) -> Table:
+        groups = [self.groups[index] for index in columns]
+        headings = ["Quantity", *(group.label for group in groups)]
+        return Table(title, headings, rows, [*notes, *interval_notes(groups, rows)])
 
     def _cell(self, index: int, key: str) -> Cell:
         if key in _RATIOS:
             ratio = self._ratios.get(index, {}).get(key)
             return None if isinstance(ratio, str) else ratio
-        return self._samples[index][key].summary() if key in self._samples[index] else None
+        if (sample := self._samples[index].get(key)) is None:
+            return None
+        if bound := self.groups[index].bound(key):
+            return Estimate(math.nan, *bound, "bound")
+        report, *others = self.groups[index].reports
+        if others or is_blind(report, key):
+            return sample.summary()
+        return with_error(sample.median, report.intervals.get(key), report.standard_errors.get(key))
 
     def _rows(self, columns: Sequence[int], names: dict[str, str]) -> list[list[Cell]]:
         cells = {key: [self._cell(index, key) for index in columns] for key in names}

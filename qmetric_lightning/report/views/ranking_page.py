@@ -9,8 +9,8 @@ import numpy as np
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.functional.haar_divergence import FidelityBins
 from qmetric_lightning.report.html import render_page
-from qmetric_lightning.report.ranking import RankedCircuit, Ranking
-from qmetric_lightning.report.storage import write_atomically
+from qmetric_lightning.report.outputs import write_output
+from qmetric_lightning.report.ranking import KIND, RankedCircuit, Ranking
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def write_ranking_html(ranking: Ranking, path: Path) -> Path:
         undrawn=len(ranked[_MOST_CIRCUITS_DRAWN:]),
         metrics=[info for key, info in CATALOG.items() if key in shown],
     )
-    return write_atomically(path, page)
+    return write_output(KIND, "html", path, page)
 
 
 def _pictures(circuit: RankedCircuit) -> list[Picture]:

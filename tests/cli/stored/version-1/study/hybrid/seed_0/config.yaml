@@ -1,0 +1,87 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 3
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 10
+  enable_checkpointing: false
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: qmetric_lightning.models.HybridClassifier
+  init_args:
+    feature_map_reps: 1
+    ansatz_reps: 3
+    engine: accelerated
+    learning_rate: 0.01
+data:
+  digits:
+  - 0
+  - 1
+  counts: 20
+  n_components: 3
+  input_range:
+  - 0.0
+  - 0.5
+  val_fraction: 0.2
+  batch_size: 32
+  seed: null
+  data_dir: null
+  download: false
+  mirror: https://ossci-datasets.s3.amazonaws.com/mnist/
+qmetric:
+  layers: null
+  train_loss: null
+  val_loss: null
+  monitor: null
+  threshold: 0.9
+  mode: max
+  tail: 0.1
+  bpi_per_component: true
+  features: probabilities
+  variance_threshold: 0.95
+  epsilon: 0.01
+  subsystem: null
+  noise: null
+  max_samples: 128
+  seed: 0
+  memory_budget: 2147483648
+  stop_on_plateau: false
+  verbose: false
+  html: false
+ckpt_path: null
