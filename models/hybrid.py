@@ -9,7 +9,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN
 from torch import Tensor, nn
 
-from qmetric_lightning.layers.accelerated import accelerate
+from qmetric_lightning.layers.acceleration import accelerate
 
 from .classifier import Classifier
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from qmetric_lightning.callbacks import GradientMonitor as GradientMonitor
     from qmetric_lightning.callbacks import QMetric as QMetric
     from qmetric_lightning.callbacks import TrainingDynamicsMonitor as TrainingDynamicsMonitor
-    from qmetric_lightning.layers.accelerated import accelerate as accelerate
+    from qmetric_lightning.layers.acceleration import accelerate as accelerate
     from qmetric_lightning.layers.description import LayerCircuit as LayerCircuit
     from qmetric_lightning.layers.description import Outcomes as Outcomes
     from qmetric_lightning.report.comparison.side_by_side import compare as compare
@@ -41,7 +41,7 @@ _HOMES = {
     "QMetric": "callbacks",
     "Report": "report.report",
     "TrainingDynamicsMonitor": "callbacks",
-    "accelerate": "layers.accelerated",
+    "accelerate": "layers.acceleration",
     "compare": "report.comparison.side_by_side",
     "effective_dimension": "analysis.effective_dimension",
     "entangling_capability": "analysis.expressibility",

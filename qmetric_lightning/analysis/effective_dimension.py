@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.analysis.classifier import Classifier, Outputs, tell_outputs
-from qmetric_lightning.analysis.linearized import borrowed
+from qmetric_lightning.analysis.linearized import linearized_copy
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional import fisher
 from qmetric_lightning.functional.arguments import Values, as_real, require_count
+from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.progress_bar import progress_bar
 
@@ -73,6 +74,8 @@ class EffectiveDimension:
         return f"{self.value:.2f} [{low:.2f}, {high:.2f}] of {self.parameters} parameters"
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def effective_dimension(
     model: nn.Module,
     inputs: Values,
@@ -107,7 +110,8 @@ def effective_dimension(
     require_count(draws, "draws", 1)
     if outputs not in (None, *get_args(Outputs)):
         raise ValueError(f"outputs must be one of {get_args(Outputs)}; got {outputs!r}.")
-    classifier = Classifier(model, inputs)
+    replica = linearized_copy(model, memory_budget)
+    classifier = Classifier(replica.model, inputs)
     size = classifier.size
     if weights is None:
         require_memory(32 * draws * size, memory_budget, f"{draws} draws of {size} weights")
@@ -116,9 +120,10 @@ def effective_dimension(
     if points.shape[1:] != (size,) or not len(points):
         raise ValueError(f"weights must have shape (draws, {size}); got {tuple(points.shape)}.")
 
-    with borrowed(model, memory_budget), progress_bar("Fisher", len(points), progress) as advance:
+    with isolated_rng(), progress_bar("Fisher", len(points), progress) as advance:
         spectra = torch.zeros(points.shape, dtype=torch.float64)
-        trial = classifier.trial_outputs(islice(points, _TRIAL_DRAWS))
+        with replica.kept_apart():
+            trial = classifier.trial_outputs(islice(points, _TRIAL_DRAWS))
         outputs = outputs or tell_outputs(trial)
         classes = max(2, trial.shape[1])
         for spectrum, point in zip(spectra, points, strict=True):

@@ -1,7 +1,5 @@
-"""Lends a model for differentiation: in evaluation mode, with its connectors on the simulator."""
+"""A copy of a model whose derivatives are exact, and can be taken for many rows at once."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from math import prod
 
 import torch
@@ -12,29 +10,18 @@ from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.discovery import find_quantum_layers
 from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.layers.qiskit.connector_layer import ConnectorLayer
+from qmetric_lightning.layers.replica import Replica
 
 
-@contextmanager
-def borrowed(model: nn.Module, memory_budget: int) -> Iterator[None]:
-    """Within this, each parameter's ``data`` may be replaced. Afterwards all is as it was.
-
-    The model is not copied, because some quantum devices cannot be.
-    """
-    with ExitStack() as undo:
-        for parameter in model.parameters():
-            undo.callback(setattr, parameter, "data", parameter.data)
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
-        for layer in find_quantum_layers(model):
-            if isinstance(layer, ConnectorLayer) and not layer.overrides_forward:
-                vars(layer.module)["forward"] = _LinearizedConnector(layer, memory_budget)
-                undo.callback(vars(layer.module).pop, "forward")
-            else:
-                _require_exact_derivatives(layer)
-        gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-            yield
+def linearized_copy(model: nn.Module, memory_budget: int) -> Replica[nn.Module]:
+    """A copy in evaluation mode, whose connectors run on the simulator."""
+    replica = Replica(model)
+    for layer in find_quantum_layers(replica.model.eval()):
+        if isinstance(layer, ConnectorLayer) and not layer.overrides_forward:
+            vars(layer.module)["forward"] = _LinearizedConnector(layer, memory_budget)
+        else:
+            _require_exact_derivatives(layer)
+    return replica
 
 
 def in_double(values: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Literal
 
 import torch
 from qiskit.circuit import Parameter, QuantumCircuit
@@ -33,6 +34,25 @@ class Outcomes:
 
 
 @dataclass(frozen=True)
+class CallConvention:
+    """How a module hands over its circuit's outputs.
+
+    Args:
+        shape: That of one sample's output. By default, or if the sizes differ, the readout's own.
+        stacked: Whether the first dimension of `shape` comes before those of the batch.
+        dtype: A fixed one, or that of the inputs or of the weights.
+        sparse: Whether the outputs are a sparse tensor.
+        input_gradients: Whether the layers before get a gradient.
+    """
+
+    shape: tuple[int, ...] | None = None
+    stacked: bool = False
+    dtype: torch.dtype | Literal["inputs", "weights"] = "weights"
+    sparse: bool = False
+    input_gradients: bool = True
+
+
+@dataclass(frozen=True)
 class LayerCircuit:
     """A layer's circuit, the meaning of its parameters, and what is read from its final state."""
 
@@ -41,17 +61,38 @@ class LayerCircuit:
     weight_params: Sequence[Parameter]
     readout: Sequence[SparsePauliOp] | Outcomes
 
-    def compile_outputs(self, memory_budget: int = DEFAULT_MEMORY_BUDGET) -> Outputs:
+    def compile_outputs(
+        self, memory_budget: int = DEFAULT_MEMORY_BUDGET, method: str | None = None
+    ) -> Outputs:
         """The exact outputs, `(rows, *shape)`, of inputs `(rows, inputs)` and flat weights."""
         circuit = self.circuit, self.input_params, self.weight_params
         if not isinstance(self.readout, Outcomes):
             return compile_expectations(
-                *circuit, observables=self.readout, memory_budget=memory_budget
+                *circuit, observables=self.readout, memory_budget=memory_budget, method=method
             )
         probabilities = compile_probabilities(
-            *circuit, qubits=self.readout.qubits, memory_budget=memory_budget
+            *circuit, qubits=self.readout.qubits, memory_budget=memory_budget, method=method
         )
         return _InterpretedOutcomes(probabilities, self.readout, memory_budget)
+
+
+def outputs_of_any_shape(outputs: Outputs, width: int, inputs: Tensor, weights: Tensor) -> Tensor:
+    """`(..., *shape)` for inputs `(..., width)`, in the weights' precision."""
+    if inputs.ndim == 0 or inputs.shape[-1] != width:
+        raise ValueError(
+            f"The quantum layer takes {width} inputs in the last dimension, "
+            f"but received shape {tuple(inputs.shape)}."
+        )
+    if inputs.dtype != weights.dtype:
+        inputs = inputs.to(torch.promote_types(weights.dtype, torch.float32))
+    if inputs.ndim == 2:
+        result = outputs(inputs, weights)
+    else:
+        leading = inputs.shape[:-1]
+        result = outputs(inputs.reshape(prod(leading), width), weights)
+        result = result.reshape(*leading, *result.shape[1:])
+    # Half precision is simulated in single.
+    return result if result.dtype == weights.dtype else result.to(weights.dtype)
 
 
 class _InterpretedOutcomes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from qiskit_machine_learning.connectors import TorchConnector
 from torch import nn
 
+from qmetric_lightning.layers.circuit_module import CircuitModule, CircuitModuleLayer
 from qmetric_lightning.layers.declared_layer import DeclaredLayer
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
 from qmetric_lightning.layers.pennylane.torch_layer import PennyLaneLayer, is_torch_layer
@@ -37,9 +38,26 @@ def find_quantum_layers(
     return list(layers.values())
 
 
+def find_nested_layers(module: nn.Module) -> list[QuantumLayer]:
+    """As `find_quantum_layers`, and also those inside another quantum layer."""
+    names = [name for name, found in module.named_modules() if _adapter(found)]
+    return find_quantum_layers(module, names)
+
+
+def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
+    """Put `new` under each name that `old` has. Returns `model`, or `new` if that is `old`."""
+    if model is old:
+        return new
+    for name in [name for name, m in model.named_modules(remove_duplicate=False) if m is old]:
+        model.set_submodule(name, new)
+    return model
+
+
 def _adapter(module: nn.Module) -> type[QuantumLayer] | None:
     if isinstance(module, TorchConnector):
         return ConnectorLayer
+    if isinstance(module, CircuitModule):
+        return CircuitModuleLayer
     if is_torch_layer(module):
         return PennyLaneLayer
     return QuantumLayer if offers_circuit(module) else None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.description import CallConvention, LayerCircuit
+from qmetric_lightning.layers.isolation import StayInTorch
 from qmetric_lightning.layers.output_noise import OutputNoise
 
 
@@ -109,6 +110,32 @@ class QuantumLayer:
     def noise(self) -> OutputNoise:
         """How the layer's outputs differ from its circuit's exact ones."""
         return OutputNoise()
+
+    def misreading(self) -> str | None:
+        """A known fault by which the framework returns other values than the circuit's."""
+        return None
+
+    def accelerated(self, memory_budget: int, method: str | None) -> nn.Module | None:
+        """The module's form on the simulator, with its class and parameters, if it has one."""
+        return None
+
+    def call_convention(self, inputs: Tensor | None) -> CallConvention:
+        """How the module returns its outputs for these inputs. It may be run, but not a device."""
+        args = [] if inputs is None else [inputs.clone()]
+        rows = self.rows(args, {}).cpu()
+        try:
+            with StayInTorch():
+                output = self.module.forward(*args)
+        except NotMeasurableError:
+            return CallConvention()
+        except Exception as error:  # the user's module may raise anything
+            raise NotMeasurableError(f"Layer {self.name!r} raised {error!r}.") from error
+        real = self.output_rows(output, len(rows)).cpu()
+        exact = self.as_function()(rows[:, : len(self.describe().input_params)]).to(real)
+        if real.shape != exact.shape or not torch.allclose(real, exact, atol=1e-3, rtol=1e-3):
+            raise NotMeasurableError(f"Layer {self.name!r} does not return its circuit's outputs.")
+        leading = 0 if inputs is None else max(inputs.ndim - 1, 0)
+        return CallConvention(tuple(output.shape[leading:]), dtype=output.dtype)
 
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
         kind = type(self.module).__name__

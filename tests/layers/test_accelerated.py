@@ -21,7 +21,7 @@ from torch import nn
 
 from qmetric_lightning import accelerate
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.layers.accelerated import AcceleratedConnector
+from qmetric_lightning.layers.qiskit.accelerated_connector import AcceleratedConnector
 
 
 def network(kind=EstimatorQNN, encoding=None, change=lambda circuit: circuit, **options):
@@ -329,3 +329,45 @@ def test_parameters_with_the_names_that_the_network_gives_its_own():
     qnn = EstimatorQNN(circuit=circuit, input_params=inputs, weight_params=weights[::-1])
     stock, rows = TorchConnector(qnn), torch.rand(2, 1)
     torch.testing.assert_close(accelerate(stock)(rows), stock(rows))
+
+
+def test_a_method_is_used_or_refused_and_survives_a_copy():
+    stock, inputs = TorchConnector(network()), torch.rand(2, 2)
+    for method in ("kernel", "stages"):
+        layer = copy.deepcopy(accelerate(accelerate(stock), method=method))
+        assert accelerate(layer).method == method
+        torch.testing.assert_close(layer(inputs), stock(inputs))
+    amplitudes = TorchConnector(network(encoding=raw_feature_vector(4)))
+    with pytest.raises(UnsupportedCircuitError, match="kernel"):
+        accelerate(amplitudes, method="kernel")
+    with pytest.raises(ValueError, match="stages"):
+        accelerate(stock, method="fast")
+
+
+def test_a_connector_inside_another_quantum_layer():
+    class Described(nn.Sequential):
+        def quantum_circuit(self):
+            raise NotImplementedError
+
+    assert type(accelerate(Described(TorchConnector(network())))[0]) is AcceleratedConnector
+
+
+def test_a_layer_pickled_by_the_first_release_opens():
+    layer, inputs = accelerate(TorchConnector(network())), torch.rand(2, 2)
+    del layer.method
+    stored = pickle.dumps(layer, protocol=2)
+    old = stored.replace(b"layers.qiskit.accelerated_connector\n", b"layers.accelerated\n")
+    assert old != stored
+    torch.testing.assert_close(pickle.loads(old)(inputs), layer(inputs))
+
+
+def test_the_private_names_of_qiskit_that_we_rely_on():
+    estimator, sampler = network(), network(SamplerQNN)
+    assert vars(TorchConnector(estimator))["_neural_network"] is estimator
+    for qnn in (estimator, sampler):
+        # The primitive binds a row of inputs, then the weights, to these by position.
+        names = [parameter.name for parameter in qnn._circuit.parameters]
+        assert names == ["inputs[0]", "inputs[1]", *(f"weights[{i}]" for i in range(4))]
+    # A subclass that overrides one of these is refused.
+    assert {"_forward", "_preprocess_forward", "_forward_postprocess"} <= set(dir(EstimatorQNN))
+    assert {"_forward", "_postprocess"} <= set(dir(SamplerQNN))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.description import CallConvention, LayerCircuit
 from qmetric_lightning.layers.layer import QuantumLayer, call_input, component_names, offers_circuit
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.layers.pennylane.channels import (
@@ -75,6 +75,20 @@ class PennyLaneLayer(QuantumLayer):
 
     def noise(self) -> OutputNoise:
         return qnode_noise(self.module.qnode, self._has_channels)
+
+    def call_convention(self, inputs: Tensor | None) -> CallConvention:
+        if inputs is None:
+            raise NotMeasurableError(f"Layer {self.name!r} has not been called yet.")
+        qml, module = sys.modules["pennylane"], self.module
+        rows = inputs.flatten(0, -2) if inputs.ndim > 1 else inputs
+        arguments = {module.input_arg: rows, **module.qnode_weights}
+        with qml.queuing.AnnotatedQueue():
+            returned = module.qnode.func(**{k: v.to(rows, copy=True) for k, v in arguments.items()})
+        readout = self.describe().readout
+        if isinstance(returned, tuple) and len(returned) > 1 and isinstance(readout, Sequence):
+            return CallConvention((len(returned), len(readout) // len(returned)), True, "inputs")
+        is_number = isinstance(returned, qml.measurements.ExpectationMP)
+        return CallConvention(() if is_number else None, dtype="inputs")
 
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
         if inputs is None or offers_circuit(self.module):

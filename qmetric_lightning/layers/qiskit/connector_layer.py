@@ -2,14 +2,16 @@
 
 from typing import cast
 
+import torch
 from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
-from qmetric_lightning.layers.accelerated import AcceleratedConnector
-from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.layers.description import CallConvention, LayerCircuit
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
 from qmetric_lightning.layers.output_noise import OutputNoise
-from qmetric_lightning.layers.qiskit.networks import describe_network
+from qmetric_lightning.layers.qiskit.accelerated_connector import AcceleratedConnector
+from qmetric_lightning.layers.qiskit.networks import describe_network, misreading
 from qmetric_lightning.layers.qiskit.primitives import network_noise
 
 
@@ -42,6 +44,29 @@ class ConnectorLayer(QuantumLayer):
         if isinstance(self.module, AcceleratedConnector):
             return OutputNoise()
         return network_noise(self.module.neural_network)
+
+    def misreading(self) -> str | None:
+        is_stock = not isinstance(self.module, AcceleratedConnector)
+        fault = misreading(self.module.neural_network) if is_stock else None
+        return fault and f"SamplerQNN gives {fault}"
+
+    def accelerated(self, memory_budget: int, method: str | None) -> nn.Module:
+        module = self.module
+        if isinstance(module, AcceleratedConnector) and method in (None, module.method):
+            return module
+        if type(module) not in (TorchConnector, AcceleratedConnector):
+            raise UnsupportedCircuitError(
+                f"Replacing it would lose what {type(module).__name__} adds to TorchConnector. "
+                "Hold a plain TorchConnector in your module instead of subclassing it."
+            )
+        return AcceleratedConnector(module, memory_budget, method)
+
+    def call_convention(self, inputs: Tensor | None) -> CallConvention:
+        return CallConvention(
+            dtype="weights" if isinstance(self.module, AcceleratedConnector) else torch.float32,
+            sparse=bool(self.module.sparse),
+            input_gradients=self.passes_input_gradients,
+        )
 
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
         if offers_circuit(self.module):

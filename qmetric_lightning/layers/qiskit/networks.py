@@ -32,10 +32,11 @@ def describe_network(network: NeuralNetwork) -> LayerCircuit:
         readout = [_as_pauli_sum(observable) for observable in network.observables]
     else:
         readout = _outcomes(network, circuit)
-    return LayerCircuit(circuit, list(network.input_params), list(network.weight_params), readout)
+    inputs, weights = list(network.input_params or ()), list(network.weight_params or ())
+    return LayerCircuit(circuit, inputs, weights, readout)
 
 
-def readout_state(network: NeuralNetwork) -> list[Any]:
+def readout_state(network: Any) -> list[Any]:
     """Changes with the readout: a network follows edits of its observables, and `set_interpret`."""
     if isinstance(network, SamplerQNN):
         return [network.interpret, network.output_shape]
@@ -49,7 +50,8 @@ def readout_state(network: NeuralNetwork) -> list[Any]:
 
 def _built_circuit(network: EstimatorQNN | SamplerQNN) -> QuantumCircuit:
     """The circuit that the network runs. `network.circuit` shows later edits, which it ignores."""
-    circuit = network._circuit.assign_parameters([*network.input_params, *network.weight_params])
+    parameters = [*(network.input_params or ()), *(network.weight_params or ())]
+    circuit = network._circuit.assign_parameters(parameters)
     if circuit.clbits and not network.circuit.clbits:  # those that SamplerQNN added
         circuit.remove_final_measurements()
     return circuit

@@ -1,0 +1,121 @@
+"""A plain torch module that runs any `LayerCircuit` on the simulator."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmetric_lightning.layers.description import (
+    CallConvention,
+    LayerCircuit,
+    Outcomes,
+    outputs_of_any_shape,
+)
+from qmetric_lightning.layers.layer import QuantumLayer, call_input
+from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
+
+Weights = Tensor | Mapping[str, nn.Parameter]
+"""Starting values for one parameter named ``weight``, or existing parameters by name, in order."""
+
+
+class CircuitModule(nn.Module):
+    """The circuit's exact outputs, `(..., *shape)` for inputs `(..., inputs)`."""
+
+    def __init__(
+        self,
+        circuit: LayerCircuit,
+        weights: Weights,
+        convention: CallConvention | None = None,
+        *,
+        method: str | None = None,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    ) -> None:
+        super().__init__()
+        self.convention = convention or CallConvention()
+        self._settings = memory_budget, method
+        self.set_circuit(circuit, weights)
+
+    def quantum_circuit(self) -> LayerCircuit:
+        """A copy of the circuit, to edit and pass to `set_circuit`."""
+        return _own_copy(self._circuit)
+
+    def set_circuit(self, circuit: LayerCircuit, weights: Weights | None = None) -> None:
+        """Run `circuit` from now on. Without `weights` it takes the present parameters."""
+        present = dict(self.named_parameters(remove_duplicate=False))
+        if isinstance(weights, Tensor):
+            trains = not present or any(p.requires_grad for p in present.values())
+            weights = {"weight": nn.Parameter(weights.detach().clone(), trains)}
+        weights = present if weights is None else weights
+        count = sum(parameter.numel() for parameter in set(weights.values()))
+        if count != len(circuit.weight_params):
+            raise ValueError(
+                f"The circuit has {len(circuit.weight_params)} weight_params, and there are "
+                f"{count} weights. Pass weights with one value for each."
+            )
+        self._outputs = circuit.compile_outputs(*self._settings)
+        self._circuit = _own_copy(circuit)
+        for name in present:
+            delattr(self, name)
+        for name, parameter in weights.items():
+            self.register_parameter(name.replace(".", "_"), parameter)
+
+    @torch.compiler.disable  # the simulator has compiled the circuit already
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The first tensor among the arguments holds the inputs."""
+        convention, width = self.convention, len(self._circuit.input_params)
+        weights = torch.cat([p.flatten() for p in self.parameters()] or [torch.zeros(0)])
+        inputs = call_input(args, kwargs)
+        inputs = weights.new_zeros(0) if inputs is None else torch.atleast_1d(inputs)
+        if convention.dtype == "inputs":
+            weights = weights.to(inputs)
+        if not convention.input_gradients:
+            inputs = inputs.detach()
+        inputs, leading = inputs if width else inputs[..., :0], inputs.shape[:-1]
+        outputs = outputs_of_any_shape(self._outputs, width, inputs, weights)
+        shape = convention.shape
+        if shape is not None and prod(shape) == prod(outputs.shape[len(leading) :]):
+            outputs = outputs.reshape((*leading, *shape))
+            if convention.stacked:
+                outputs = outputs.movedim(len(leading), 0).contiguous()
+        if isinstance(convention.dtype, torch.dtype):
+            outputs = outputs.to(convention.dtype)
+        return outputs.to_sparse() if convention.sparse else outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_outputs": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._outputs = self._circuit.compile_outputs(*self._settings)
+
+
+class CircuitModuleLayer(QuantumLayer):
+    """A `CircuitModule` as a quantum layer."""
+
+    module: CircuitModule
+
+    @property
+    def passes_input_gradients(self) -> bool:
+        return self.module.convention.input_gradients
+
+    def output_rows(self, output: Any, rows: int) -> Tensor:
+        convention = self.module.convention
+        if convention.stacked and prod(convention.shape or ()) * rows == output.numel():
+            output = output.movedim(0, -2)
+        return super().output_rows(output, rows)
+
+    def call_convention(self, inputs: Tensor | None) -> CallConvention:
+        return self.module.convention
+
+
+def _own_copy(described: LayerCircuit) -> LayerCircuit:
+    readout = described.readout
+    if not isinstance(readout, Outcomes):
+        readout = [observable.copy() for observable in readout]
+    elif readout.columns is not None:  # as numbers, not through the user's function
+        readout = replace(readout, columns=list(readout.columns))
+    inputs, weights = list(described.input_params), list(described.weight_params)
+    return LayerCircuit(described.circuit.copy(), inputs, weights, readout)
