@@ -5,7 +5,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import reduce
 
 import numpy as np
 import torch
@@ -15,9 +15,9 @@ from torch import Tensor
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
-from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate, Phase, lower
+from qmetric_lightning.simulator.circuit.gates import Lowered, Phase, lower
 from qmetric_lightning.simulator.circuit.instructions import logical_qubits
-from qmetric_lightning.simulator.circuit.job import ExpressionValues, Measurand, SimulationJob
+from qmetric_lightning.simulator.circuit.job import Measurand, RowExpressions, SimulationJob
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
 from qmetric_lightning.simulator.circuit.observables import expectation_jobs
 from qmetric_lightning.simulator.simulation import Simulation
@@ -72,10 +72,7 @@ class Program:
             return (inputs.sum(1, keepdim=True) + weights.sum()).to(dtype).repeat(1, self.width)
         needed = rows * self.width * dtype.itemsize
         require_memory(needed, self._memory_budget, f"A result of {rows} × {self.width} values")
-        total = self._parts[0](inputs, weights, real)
-        for part in self._parts[1:]:
-            total = total + part(inputs, weights, real)
-        return total
+        return reduce(torch.add, (part(inputs, weights, real) for part in self._parts))
 
 
 def compile_states(
@@ -164,13 +161,13 @@ def compile_angles(
     """The angle of each gate that depends on an input, `(rows, gates)`, in radians."""
     inputs, weights, gates = _lower(circuit, input_params, weight_params)
     angles = [g.angle for g in gates if isinstance(g, Phase) and g.per_row and g.qubits]
-    part = partial(_as_rows, ExpressionValues(angles, inputs, weights))
+    part = RowExpressions(angles, inputs, weights).values
     return Program([part], len(inputs), len(weights), len(angles), DEFAULT_MEMORY_BUDGET)
 
 
 def _lower(
     circuit: QuantumCircuit, input_params: Sequence[Parameter], weight_params: Sequence[Parameter]
-) -> tuple[list[Parameter], list[Parameter], list[Gate | Amplitudes]]:
+) -> tuple[list[Parameter], list[Parameter], list[Lowered]]:
     inputs, weights = list(input_params), list(weight_params)
     listed = Counter(parameter.name for parameter in inputs + weights)
     wrong = [parameter.name for parameter in circuit.parameters if parameter.name not in listed]
@@ -182,9 +179,3 @@ def _lower(
         )
     by_name = {parameter.name: parameter for parameter in circuit.parameters}
     return inputs, weights, lower(circuit, {by_name.get(p.name, p) for p in inputs})
-
-
-def _as_rows(
-    values: ExpressionValues, inputs: Tensor, weights: Tensor, real: torch.dtype
-) -> Tensor:
-    return values(inputs, weights).T.to(real)

@@ -39,14 +39,12 @@ class Simulation:
             inputs = inputs[:1]
         amplitudes = None
         for encoding in job.encodings:
-            values = encoding(inputs, weights)
-            values = values / torch.linalg.vector_norm(values, dim=0)
-            amplitudes = (
-                values if amplitudes is None else (values[:, None] * amplitudes).flatten(0, 1)
-            )
+            own = encoding.values(inputs, weights, torch.float64).T
+            own = own / torch.linalg.vector_norm(own, dim=0)
+            amplitudes = own if amplitudes is None else (own[:, None] * amplitudes).flatten(0, 1)
         call = real, inputs.device, inputs.shape[0]
         executor = self._chosen.get(call) or self._chosen.setdefault(call, self._choose(*call))
-        terms = job.per_row.of(inputs, weights), job.shared.evaluate(weights)
+        terms = job.per_row.terms(inputs, weights), job.shared.evaluate(weights)
         outputs = execute(executor, *terms, amplitudes)
         return outputs.repeat(rows, 1) if is_repeated else outputs
 

@@ -21,7 +21,13 @@ from qiskit.quantum_info import SparsePauliOp
 from qiskit.synthesis import SuzukiTrotter
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.simulator.circuit.instructions import is_measurement, is_reset, walk
+from qmetric_lightning.simulator.circuit.instructions import (
+    is_delay,
+    is_gate,
+    is_measurement,
+    is_reset,
+    walk,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +67,18 @@ class Amplitudes:
     feature = "amplitude encoding"
 
 
+@dataclass(frozen=True, eq=False)
+class NoiseSite:
+    """Follows the gates of `operation`. A job renumbers `qubits`, but not `circuit_qubits`."""
+
+    qubits: tuple[int, ...]
+    circuit_qubits: tuple[int, ...]
+    operation: Operation
+    feature = "noise"
+
+
 Gate = Fixed | Phase
+Lowered = Gate | Amplitudes | NoiseSite
 
 # The diagonal gate that each rotation equals, once each of its qubits is in the named basis.
 _ROTATIONS = {
@@ -82,34 +99,35 @@ _FLIPS = {XGate: "x", CXGate: "cx", SwapGate: "swap"}
 _WIDEST_EXACT_EVOLUTION = 10
 
 
-def lower(circuit: QuantumCircuit, inputs: Set[Parameter]) -> list[Gate | Amplitudes]:
-    """The circuit's gates in order. Its global phases are `Phase` gates on no qubit."""
-    gates: list[Gate | Amplitudes] = []
+def lower(
+    circuit: QuantumCircuit, inputs: Set[Parameter], noisy: Set[str] = frozenset()
+) -> list[Lowered]:
+    """The gates in order, with a `NoiseSite` after those whose name or label is in `noisy`."""
+    gates: list[Lowered] = []
     touched: set[int] = set()
     measured: set[int] = set()
-    for instruction, qubits in walk(circuit, keep=_needs_own_lowering):
+    for instruction, qubits in walk(circuit, lambda op: is_delay(op) or _needs_own_lowering(op)):
         name, operation = instruction.name, instruction.operation
+        is_encoding, count = _is_amplitude_encoding(operation), len(gates)
         if is_measurement(operation):
             measured.update(qubits)
-            continue
-        if measured.intersection(qubits):
+        elif measured.intersection(qubits) and not is_delay(operation):
             raise UnsupportedCircuitError(
                 f"The circuit measures a qubit and then applies {name!r} to it, so it has no "
                 "single final state. Move the measurement to the end."
             )
-        is_encoding = _is_amplitude_encoding(operation)
-        if (is_encoding or is_reset(operation)) and touched.intersection(qubits):
+        elif (is_encoding or is_reset(operation)) and touched.intersection(qubits):
             raise UnsupportedCircuitError(
                 f"The circuit resets a qubit that is in use ({name!r}), so it has no single "
                 "final state. Use a fresh qubit instead."
             )
-        if is_reset(operation):
-            continue
-        touched.update(qubits)
-        if is_encoding:
+        elif is_encoding:
             gates.append(Amplitudes(qubits, tuple(instruction.params)))
-        else:
+        elif is_gate(operation):
             gates.extend(_lower_gate(operation, qubits, inputs))
+        if name in noisy or instruction.label in noisy:
+            gates.append(NoiseSite(qubits, qubits, operation))
+        touched.update(qubits if len(gates) > count else ())
     return gates
 
 
@@ -138,11 +156,8 @@ def _lower_gate(gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]
 
     def rotation(name: str, angle: ParameterExpression) -> Iterator[Gate]:
         diagonal, bases = _ROTATIONS[name]
-        changes = [
-            ((qubit,), _EIGENVECTORS[basis])
-            for qubit, basis in zip(qubits, bases, strict=False)
-            if basis != "Z"
-        ]
+        pairs = zip(qubits, bases, strict=False)
+        changes = [((qubit,), _EIGENVECTORS[basis]) for qubit, basis in pairs if basis != "Z"]
         yield from (Fixed(on, vectors.conj().T) for on, vectors in changes)
         yield phase(qubits, _generator(diagonal), angle)
         yield from (Fixed(on, vectors) for on, vectors in changes)
@@ -185,12 +200,8 @@ def _generator(diagonal_gate: str) -> np.ndarray:
 
 def _hamiltonian(gate: PauliEvolutionGate) -> SparsePauliOp:
     parts = gate.operator if isinstance(gate.operator, list) else [gate.operator]
-    return SparsePauliOp.sum(
-        [
-            part if isinstance(part, SparsePauliOp) else SparsePauliOp.from_sparse_observable(part)
-            for part in parts
-        ]
-    )
+    as_paulis = SparsePauliOp.from_sparse_observable
+    return SparsePauliOp.sum([p if isinstance(p, SparsePauliOp) else as_paulis(p) for p in parts])
 
 
 def _spectrum(gate: PauliEvolutionGate) -> tuple[np.ndarray, np.ndarray]:

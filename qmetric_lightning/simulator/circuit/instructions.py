@@ -29,7 +29,6 @@ from qmetric_lightning.errors import UnsupportedCircuitError
 # Beyond this width a circuit with idle qubits is taken for a device's that lost its layout.
 _WIDEST_WITH_IDLE_QUBITS = 20
 _WIDEST_MATRIX_POWER = 10
-_CONTROL_FLOW = ControlFlowOp, BreakLoopOp, ContinueLoopOp
 
 Placed = tuple[CircuitInstruction, tuple[int, ...]]
 """An instruction and the indices of its qubits in the outermost circuit."""
@@ -64,6 +63,10 @@ def is_gate(item: CircuitInstruction | Operation) -> bool:
     return not _is_a(item, Measure, Reset, Delay, Barrier)
 
 
+def _is_conditional(item: CircuitInstruction) -> bool:
+    return _is_a(item, ControlFlowOp, BreakLoopOp, ContinueLoopOp) and not _is_a(item, BoxOp)
+
+
 def walk(
     circuit: QuantumCircuit,
     keep: Callable[[Operation], bool] = lambda operation: False,
@@ -77,14 +80,12 @@ def walk(
         placed = tuple(index[qubit] for qubit in instruction.qubits)
         if instruction.is_standard_gate() or _is_a(instruction, Measure, Reset):
             yield instruction, placed
-        elif _is_a(instruction, BoxOp):
-            yield from walk(instruction.operation.body, keep, placed)
-        elif _is_a(instruction, *_CONTROL_FLOW):
+        elif _is_conditional(instruction):
             raise UnsupportedCircuitError(
                 f"The circuit has classical control flow ({instruction.name}), so it has no "
                 "single final state. Use controlled gates instead."
             )
-        elif is_gate(instruction):
+        elif is_gate(instruction) or keep(instruction.operation):
             operation = instruction.operation
             if isinstance(operation, UnitaryGate) or keep(operation):
                 yield instruction, placed
@@ -125,7 +126,8 @@ def _modified(operation: AnnotatedOperation) -> QuantumCircuit:
     inner.append(base, inner.qubits)
     if last is None:
         return inner
-    gates = [(item.operation, on) for item, on in walk(inner, _is_evolution)]
+    opened = walk(inner, keep=lambda part: isinstance(part, PauliEvolutionGate))
+    gates = [(item.operation, on) for item, on in opened]
     if not all(isinstance(gate, Gate) for gate, _ in gates):
         raise QiskitError("it modifies a block that measures or resets")
     if isinstance(last, ControlModifier):
@@ -147,10 +149,6 @@ def _modified(operation: AnnotatedOperation) -> QuantumCircuit:
     else:
         outer.unitary(operation.to_matrix(), outer.qubits)
     return outer
-
-
-def _is_evolution(operation: Operation) -> bool:
-    return isinstance(operation, PauliEvolutionGate)
 
 
 def flatten(circuit: QuantumCircuit) -> QuantumCircuit:
@@ -177,22 +175,15 @@ def logical_qubits(circuit: QuantumCircuit) -> list[int]:
         return list(circuit.layout.final_index_layout(filter_ancillas=True))
     if circuit.num_qubits <= _WIDEST_WITH_IDLE_QUBITS:
         return list(range(circuit.num_qubits))
-    return sorted(
-        {
-            circuit.find_bit(qubit).index
-            for instruction in circuit.data
-            if is_gate(instruction)
-            for qubit in instruction.qubits
-        }
-    )
+    used = {qubit for item in circuit.data if is_gate(item) for qubit in item.qubits}
+    return [index for index, qubit in enumerate(circuit.qubits) if qubit in used]
 
 
 def measured_qubits(circuit: QuantumCircuit) -> dict[int, int]:
     """For each classical bit that a measurement writes, the qubit that it ends up holding."""
     measured = {}
     for instruction in circuit.data:
-        is_conditional = _is_a(instruction, *_CONTROL_FLOW) and not _is_a(instruction, BoxOp)
-        if not instruction.clbits or is_conditional:
+        if not instruction.clbits or _is_conditional(instruction):
             continue
         operation = instruction.operation
         inner = {0: 0} if is_measurement(operation) else measured_qubits(_definition(operation))

@@ -5,24 +5,27 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
-from qiskit.circuit import Parameter, ParameterExpression
+from qiskit.circuit import Parameter
 from torch import Tensor
 
 from qmetric_lightning.simulator.circuit.expressions import LinearMap, TermTable
-from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate, Phase
+from qmetric_lightning.simulator.circuit.gates import Amplitudes, Lowered, Phase
 
 
 class PauliTerm(NamedTuple):
-    """One term of an observable: X on the qubits of `x_mask`, Z on those of `z_mask`, Y on both."""
+    """One term of an observable, with the letter X, Y or Z for each qubit that it acts on."""
 
     observable: int
-    x_mask: int
-    z_mask: int
+    paulis: dict[int, str]
     coefficient: float
+
+    def mask(self, letters: str) -> int:
+        """The qubits that have one of the letters, as bits."""
+        return sum(1 << qubit for qubit, letter in self.paulis.items() if letter in letters)
 
 
 class Measurand(NamedTuple):
-    """`width` values for each row, read from `qubits`. Bit `i` of a mask is `qubits[i]`."""
+    """`width` values for each row, read from `qubits`."""
 
     kind: Literal["states", "probabilities", "expectations"]
     qubits: Sequence[int]
@@ -30,8 +33,8 @@ class Measurand(NamedTuple):
     terms: Sequence[PauliTerm] = ()
 
 
-class RowTermTable(TermTable):
-    """The terms of expressions that are evaluated for each row, weights included if any has one."""
+class RowExpressions(TermTable):
+    """Expressions that are evaluated for each row, with the weights if any of them has one."""
 
     def __init__(
         self, expressions: Sequence[Any], inputs: Sequence[Parameter], weights: Sequence[Parameter]
@@ -39,31 +42,20 @@ class RowTermTable(TermTable):
         used = {p for expression in expressions for p in getattr(expression, "parameters", ())}
         self._has_weights = not used.isdisjoint(weights)
         super().__init__([*inputs, *weights] if self._has_weights else inputs)
+        self.forms = [self.form(expression) for expression in expressions]
+        self._to_values: dict[torch.device, LinearMap] = {}
 
-    def of(self, inputs: Tensor, weights: Tensor) -> Tensor:
+    def terms(self, inputs: Tensor, weights: Tensor) -> Tensor:
         """`(rows, terms)`."""
         if self._has_weights:
             inputs = torch.cat([inputs, weights.expand(len(inputs), -1)], 1)
         return self.evaluate(inputs)
 
-
-class ExpressionValues:
-    """The values of expressions, `(expressions, rows)`, in float64."""
-
-    def __init__(
-        self,
-        expressions: Sequence[ParameterExpression | complex],
-        inputs: Sequence[Parameter],
-        weights: Sequence[Parameter],
-    ) -> None:
-        self._terms = RowTermTable(expressions, inputs, weights)
-        self._forms = [self._terms.form(expression) for expression in expressions]
-        self._maps: dict[torch.device, LinearMap] = {}
-
-    def __call__(self, inputs: Tensor, weights: Tensor) -> Tensor:
-        if inputs.device not in self._maps:
-            self._maps[inputs.device] = self._terms.linear_map(self._forms, inputs.device)
-        return self._maps[inputs.device](self._terms.of(inputs, weights).double().T)
+    def values(self, inputs: Tensor, weights: Tensor, real: torch.dtype) -> Tensor:
+        """`(rows, expressions)`."""
+        if inputs.device not in self._to_values:
+            self._to_values[inputs.device] = self.linear_map(self.forms, inputs.device)
+        return self._to_values[inputs.device](self.terms(inputs, weights).double().T).T.to(real)
 
 
 class SimulationJob:
@@ -74,7 +66,7 @@ class SimulationJob:
 
     def __init__(
         self,
-        gates: Sequence[Gate | Amplitudes],
+        gates: Sequence[Lowered],
         inputs: Sequence[Parameter],
         weights: Sequence[Parameter],
         measurand: Measurand,
@@ -82,24 +74,27 @@ class SimulationJob:
         others = {qubit for gate in gates for qubit in gate.qubits}.difference(measurand.qubits)
         bit = {qubit: at for at, qubit in enumerate([*measurand.qubits, *sorted(others)])}
         self.num_qubits, self.measurand = max(1, len(bit)), measurand
+        self.terms = [
+            term._replace(paulis={bit[qubit]: letter for qubit, letter in term.paulis.items()})
+            for term in measurand.terms
+        ]
         placed = [_place(gate, bit) for gate in gates]
         self.needs = {measurand.kind, *(gate.feature for gate in placed)}
-        self.gates = [gate for gate in placed if not isinstance(gate, Amplitudes)]
+        self.gates: list[Any] = [gate for gate in placed if not isinstance(gate, Amplitudes)]
         encodings = [gate for gate in placed if isinstance(gate, Amplitudes)]
-        self.encodings = [ExpressionValues(gate.values, inputs, weights) for gate in encodings]
+        self.encodings = [RowExpressions(gate.values, inputs, weights) for gate in encodings]
         self.encoded_qubits = [qubit for gate in encodings for qubit in gate.qubits]
 
         varying = [gate for gate in placed if isinstance(gate, Phase) and gate.angle is not None]
-        per_row = [gate.angle for gate in varying if gate.per_row]
-        self.per_row, self.shared = RowTermTable(per_row, inputs, weights), TermTable(weights)
-        self.angles = {
-            gate: (self.per_row if gate.per_row else self.shared).form(gate.angle)
-            for gate in varying
-        }
+        per_row = [gate for gate in varying if gate.per_row]
+        self.per_row = RowExpressions([gate.angle for gate in per_row], inputs, weights)
+        self.shared = TermTable(weights)
+        self.angles = {gate: self.shared.form(gate.angle) for gate in varying if not gate.per_row}
+        self.angles.update(zip(per_row, self.per_row.forms, strict=True))
         self.rows_differ = bool(per_row or encodings)
 
 
-def _place(gate: Gate | Amplitudes, bit: dict[int, int]) -> Gate | Amplitudes:
+def _place(gate: Lowered, bit: dict[int, int]) -> Lowered:
     if isinstance(gate, Phase) and not gate.qubits:
         return replace(gate, qubits=(0,), generator=gate.generator.repeat(2))
     return replace(gate, qubits=tuple(bit[qubit] for qubit in gate.qubits))

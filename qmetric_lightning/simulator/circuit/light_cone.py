@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-from qmetric_lightning.simulator.circuit.gates import Amplitudes, Flip, Gate, Phase
+from qmetric_lightning.simulator.circuit.gates import Flip, Lowered, Phase
 
 # What the observable, carried back through the gates so far, does on a qubit.
 _NOTHING, _DIAGONAL, _ANYTHING = range(3)
 
 
 def light_cone(
-    gates: Sequence[Gate | Amplitudes], diagonal: Iterable[int], off_diagonal: Iterable[int] = ()
-) -> list[Gate | Amplitudes]:
+    gates: Sequence[Lowered], diagonal: Iterable[int], off_diagonal: Iterable[int] = ()
+) -> list[Lowered]:
     """The gates that matter to an observable with Z on `diagonal` and X or Y on `off_diagonal`."""
     reach = dict.fromkeys(diagonal, _DIAGONAL) | dict.fromkeys(off_diagonal, _ANYTHING)
     kept = []
@@ -22,7 +22,7 @@ def light_cone(
     return kept[::-1]
 
 
-def _carry_back(gate: Gate | Amplitudes, after: list[int]) -> list[int] | None:
+def _carry_back(gate: Lowered, after: list[int]) -> list[int] | None:
     """The observable's reach before `gate`, or None if the two commute."""
     if isinstance(gate, Phase):
         return [max(reach, _DIAGONAL) for reach in after] if _ANYTHING in after else None

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from qiskit.circuit import Parameter
 from qiskit.quantum_info import SparsePauliOp
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate
+from qmetric_lightning.simulator.circuit.gates import Lowered
 from qmetric_lightning.simulator.circuit.job import Measurand, PauliTerm, SimulationJob
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
 
@@ -16,14 +15,8 @@ from qmetric_lightning.simulator.circuit.light_cone import light_cone
 _OVERHEAD_AMPLITUDES = 2**8
 
 
-class _SparseTerm(NamedTuple):
-    observable: int
-    paulis: dict[int, str]
-    coefficient: float
-
-
 def expectation_jobs(
-    gates: Sequence[Gate | Amplitudes],
+    gates: Sequence[Lowered],
     inputs: Sequence[Parameter],
     weights: Sequence[Parameter],
     observables: Sequence[SparsePauliOp],
@@ -31,21 +24,11 @@ def expectation_jobs(
     """Jobs whose results add up to the observables' expectation values."""
     for terms in _divide(gates, _terms(observables)):
         cone = _cone(gates, terms)
-        qubits = sorted(_qubits(cone, terms))
-        masked = [
-            PauliTerm(
-                term.observable,
-                sum(1 << qubits.index(q) for q, pauli in term.paulis.items() if pauli in "XY"),
-                sum(1 << qubits.index(q) for q, pauli in term.paulis.items() if pauli in "YZ"),
-                term.coefficient,
-            )
-            for term in terms
-        ]
-        measurand = Measurand("expectations", qubits, len(observables), masked)
+        measurand = Measurand("expectations", sorted(_qubits(cone, terms)), len(observables), terms)
         yield SimulationJob(cone, inputs, weights, measurand)
 
 
-def _terms(observables: Sequence[SparsePauliOp]) -> list[_SparseTerm]:
+def _terms(observables: Sequence[SparsePauliOp]) -> list[PauliTerm]:
     terms = []
     for number, observable in enumerate(observables):
         if observable.coeffs.dtype == object:
@@ -58,14 +41,12 @@ def _terms(observables: Sequence[SparsePauliOp]) -> list[_SparseTerm]:
                     f"Observable {number} is not Hermitian: {labels} has coefficient {coefficient}."
                 )
             terms.append(
-                _SparseTerm(number, dict(zip(qubits, labels, strict=True)), coefficient.real)
+                PauliTerm(number, dict(zip(qubits, labels, strict=True)), coefficient.real)
             )
     return terms
 
 
-def _cone(
-    gates: Sequence[Gate | Amplitudes], terms: Sequence[_SparseTerm]
-) -> list[Gate | Amplitudes]:
+def _cone(gates: Sequence[Lowered], terms: Sequence[PauliTerm]) -> list[Lowered]:
     paulis = [item for term in terms for item in term.paulis.items()]
     return light_cone(
         gates,
@@ -74,18 +55,16 @@ def _cone(
     )
 
 
-def _qubits(cone: Sequence[Gate | Amplitudes], terms: Sequence[_SparseTerm]) -> frozenset[int]:
+def _qubits(cone: Sequence[Lowered], terms: Sequence[PauliTerm]) -> frozenset[int]:
     return frozenset().union(*(gate.qubits for gate in cone), *(term.paulis for term in terms))
 
 
-def _divide(
-    gates: Sequence[Gate | Amplitudes], terms: list[_SparseTerm]
-) -> list[list[_SparseTerm]]:
+def _divide(gates: Sequence[Lowered], terms: list[PauliTerm]) -> list[list[PauliTerm]]:
     def cost(qubits: frozenset[int]) -> int:
         return 2 ** len(qubits) + _OVERHEAD_AMPLITUDES
 
     together = cost(_qubits(_cone(gates, terms), terms))
-    by_cone: dict[frozenset[int], list[_SparseTerm]] = defaultdict(list)
+    by_cone: dict[frozenset[int], list[PauliTerm]] = defaultdict(list)
     for term in terms:
         by_cone[_qubits(_cone(gates, [term]), [term])].append(term)
         if sum(map(cost, by_cone)) >= together:

@@ -108,10 +108,8 @@ def as_rotations(job: SimulationJob) -> RotationCircuit:
                 f"A gate on {len(gate.qubits)} qubits is neither diagonal nor a Clifford gate, so "
                 "it has no Pauli rotations. Transpile it to cx and u, or use method='stages'."
             )
-    observed = [
-        renamed(Axis(t.x_mask, t.z_mask, (t.x_mask & t.z_mask).bit_count() % 4), qubits)
-        for t in job.measurand.terms
-    ]
+    masks = [(term.mask("XY"), term.mask("YZ")) for term in job.terms]
+    observed = [renamed(Axis(x, z, (x & z).bit_count() % 4), qubits) for x, z in masks]
     layout = _growing_layout([*(rotation.axis for rotation in rotations), *observed])
     return RotationCircuit(rotations, observed, layout)
 
@@ -150,14 +148,11 @@ def _growing_layout(axes: Sequence[Axis]) -> list[tuple[int, int, int]]:
             reduced.append((rest, x ^ bit))
             x = bit
         flips.append((x, 2 ** len(directions)))
-    return [
-        (
-            x,
-            sum(((axis.z & old).bit_count() % 2) << at for at, old in enumerate(directions)),
-            height,
-        )
-        for axis, (x, height) in zip(axes, flips, strict=True)
-    ]
+
+    def z_mask(axis: Axis) -> int:
+        return sum(((axis.z & old).bit_count() % 2) << at for at, old in enumerate(directions))
+
+    return [(x, z_mask(axis), height) for axis, (x, height) in zip(axes, flips, strict=True)]
 
 
 def _clifford_images(gate: Gate) -> list[tuple[Axis, Axis]] | None:

@@ -61,7 +61,7 @@ class KernelExecutor:
     """Expectation values in one precision on the CPU."""
 
     def __init__(self, circuit: RotationCircuit, job: SimulationJob, precision: Precision) -> None:
-        rotations, terms, self._width = circuit.rotations, job.measurand.terms, job.measurand.width
+        rotations, terms, self._width = circuit.rotations, job.terms, job.measurand.width
         self._kernel = compile_kernel(precision.real == torch.float64)
         self._like = torch.zeros(0, dtype=precision.real, device=precision.device)
         self._height = circuit.height
@@ -76,12 +76,8 @@ class KernelExecutor:
             "shared": {term: at for at, term in enumerate(job.shared.columns(), self._own_columns)},
         }
         entries = [
-            [
-                (columns[kind][term], factor)
-                for term, factor in rotation.angle.items()
-                if term != ONE
-            ]
-            for kind, rotation in zip(kinds, rotations, strict=True)
+            [(columns[kind][term], factor) for term, factor in each.angle.items() if term != ONE]
+            for kind, each in zip(kinds, rotations, strict=True)
         ] + [
             [(term.observable, term.coefficient * axis.sign)]
             for term, axis in zip(terms, circuit.observed, strict=True)

@@ -11,13 +11,7 @@ from functools import cache
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.kernel_writer import (
-    DOUBLE,
-    INT,
-    LANES,
-    Arguments,
-    PassWriter,
-)
+from qmetric_lightning.simulator.kernel.kernel_writer import INT, LANES, Arguments, PassWriter
 from qmetric_lightning.simulator.openmp import run_in_parallel
 
 
@@ -68,7 +62,7 @@ class Kernel:
     """The compiled passes."""
 
     def __init__(self, is_double: bool) -> None:
-        module, real = ir.Module(), DOUBLE if is_double else ir.FloatType()
+        module, real = ir.Module(), ir.DoubleType() if is_double else ir.FloatType()
         _write_forward(PassWriter(module, "forward", real))
         _write_backward(PassWriter(module, "backward", real))
 
@@ -97,6 +91,4 @@ class Kernel:
             self._passes[name](arguments)
 
 
-@cache
-def compile_kernel(is_double: bool) -> Kernel:
-    return Kernel(is_double)
+compile_kernel = cache(Kernel)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.stages.blocks import Block, BlockFamily, Round
 from qmetric_lightning.simulator.stages.permutations import Permutation, trace_back
 from qmetric_lightning.simulator.stages.phases import Phases
-from qmetric_lightning.simulator.stages.schedule import Group, PlanStep
-from qmetric_lightning.simulator.stages.stage import Stage
+from qmetric_lightning.simulator.stages.schedule import GateGroup, PlanStep
+from qmetric_lightning.simulator.stages.stage import Source, Stage
 
 
 class Assembly:
@@ -66,7 +65,7 @@ class Assembly:
         self._table_bytes += bytes_per_amplitude
         self._require_room(self._table_bytes)
 
-    def _order_for(self, groups: Sequence[Group]) -> list[int]:
+    def _order_for(self, groups: Sequence[GateGroup]) -> list[int]:
         """An order in which each group's qubits are neighbours: if possible, the present one."""
         for order in (self._order, sorted(self._order)):
             places = [[order.index(qubit) for qubit in group.qubits] for group in groups]
@@ -76,20 +75,20 @@ class Assembly:
         # Idle qubits go lowest, where a block's products would be smallest and slowest.
         return [qubit for qubit in self._order if qubit not in grouped] + grouped
 
-    def _block(self, group: Group) -> Block:
+    def _block(self, group: GateGroup) -> Block:
         qubits = sorted(group.qubits, key=self._order.index)
         return Block(group.gates, qubits, self._order.index(qubits[0]))
 
     def _add_run(self, run: Sequence[Gate], order: list[int]) -> None:
         """Add a reordering that ends in `order`, and then the run's phases in that order."""
         wires = [(1 << order.index(qubit), 0) for qubit in range(self._num_qubits)]
-        sums: dict[Literal["per_row", "shared"], dict[int, list[tuple[float, Form]]]] = {}
+        sums: dict[Source, dict[int, list[tuple[float, Form]]]] = {}
         for gate in reversed(run):
             if isinstance(gate, Flip):
                 trace_back(wires, gate)
                 continue
             assert isinstance(gate, Phase)
-            kind: Literal["per_row", "shared"] = "per_row" if gate.per_row else "shared"
+            kind: Source = "per_row" if gate.per_row else "shared"
             angle = self._angles.get(gate, {ONE: 1.0})
             for mask, coefficient in parity_terms(gate, wires):
                 sums.setdefault(kind, {}).setdefault(mask, []).append((coefficient, angle))
@@ -106,9 +105,7 @@ class Assembly:
             masks, forms = list(sums[kind]), [combine(parts) for parts in sums[kind].values()]
             self.stages.append(self._phases(kind, masks, forms))
 
-    def _phases(
-        self, kind: Literal["per_row", "shared"], masks: list[int], forms: list[Form]
-    ) -> Phases:
+    def _phases(self, kind: Source, masks: list[int], forms: list[Form]) -> Phases:
         if any(form.keys() != {ONE} for form in forms):
             return Phases(self._num_qubits, masks, (kind, self._add(kind, forms)), self._precision)
         constants = [form[ONE] for form in forms]

@@ -5,7 +5,6 @@ that hold all its angles. So the blocks of one size are built, and differentiate
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from qmetric_lightning.simulator.circuit.expressions import Form, combine
 from qmetric_lightning.simulator.circuit.gates import Gate, Phase
 from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.stages.schedule import layer_times
-from qmetric_lightning.simulator.stages.stage import Coefficients
+from qmetric_lightning.simulator.stages.stage import Coefficients, Source
 
 
 class Block:
@@ -112,7 +111,7 @@ class Round:
         self._fixed = {
             block: precision.tensor(block.constants[0]) for block in blocks if not block.depth
         }
-        self.reads: Literal["per_row", "shared"] | None = "shared" if self._varying else None
+        self.reads: Source | None = "shared" if self._varying else None
 
     def prepare(self, coefficients: Coefficients) -> list[tuple[Block, Tensor]]:
         varying = [(block, coefficients.blocks[block]) for block in self._varying]
@@ -124,9 +123,7 @@ class Round:
         return state
 
     def undo(self, operator: list[tuple[Block, Tensor]], state: Buffer) -> Buffer:
-        for block, matrix in operator:
-            state = self._multiply(block, matrix.mH.resolve_conj(), state)
-        return state
+        return self.apply([(block, matrix.mH.resolve_conj()) for block, matrix in operator], state)
 
     def _multiply(self, block: Block, matrix: Tensor, state: Buffer) -> Buffer:
         result = state.blank()

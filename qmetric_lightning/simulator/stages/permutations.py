@@ -34,9 +34,8 @@ class Permutation:
             sources = np.concatenate([sources, sources ^ toggled])
         targets = np.empty_like(sources)
         targets[sources] = np.arange(len(sources))
-        self._sources, self._targets = (
-            torch.from_numpy(index).to(device) for index in (sources, targets)
-        )
+        self._sources = torch.from_numpy(sources).to(device)
+        self._targets = torch.from_numpy(targets).to(device)
 
     def prepare(self, coefficients: Coefficients) -> None:
         return None

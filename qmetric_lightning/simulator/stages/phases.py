@@ -5,7 +5,6 @@ one such sum, and a matrix product with a table of signs evaluates it.
 """
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from qmetric_lightning.simulator.buffers import Buffer
 from qmetric_lightning.simulator.circuit.parities import signs
 from qmetric_lightning.simulator.method import Precision
-from qmetric_lightning.simulator.stages.stage import Coefficients
+from qmetric_lightning.simulator.stages.stage import Coefficients, Source
 
 _LARGEST_WHOLE_TABLE = 2**16
 
@@ -64,12 +63,12 @@ class Phases:
         self,
         num_qubits: int,
         masks: Sequence[int],
-        source: np.ndarray | tuple[Literal["per_row", "shared"], slice],
+        source: np.ndarray | tuple[Source, slice],
         precision: Precision,
     ) -> None:
         self._table = _SignTable(num_qubits, np.array(masks), precision)
         self._complex = precision.tensor(np.zeros(0, complex))
-        self.reads: Literal["per_row", "shared"] | None = None
+        self.reads: Source | None = None
         if isinstance(source, np.ndarray):
             self._constant = self._factors(precision.tensor(source[:, None] % (2 * np.pi)))
         else:

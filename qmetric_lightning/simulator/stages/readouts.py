@@ -1,6 +1,5 @@
 """What is read from the final state, and the loss's gradient by that state."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 
 import numpy as np
@@ -14,35 +13,25 @@ from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.stages.permutations import gather
 
 
-class Readout(ABC):
-    """Reads a job's measurand from each row's state."""
+class Readout:
+    """Reads the amplitudes of the lowest qubits, with any others in |0⟩."""
 
     def __init__(self, job: SimulationJob, precision: Precision) -> None:
         self.width = job.measurand.width
 
-    @abstractmethod
     def read(self, state: Buffer) -> Tensor:
         """`(width, rows)`, valid while `state` is held."""
-
-    @abstractmethod
-    def adjoint(self, state: Buffer, gradient: Tensor) -> Buffer:
-        """The loss's gradient by the state, from its gradient `(width, rows)` by the values."""
-
-
-class States(Readout):
-    """The amplitudes of the lowest qubits, with any others in |0⟩."""
-
-    def read(self, state: Buffer) -> Tensor:
         return state.tensor[: self.width]
 
     def adjoint(self, state: Buffer, gradient: Tensor) -> Buffer:
+        """The loss's gradient by the state, from its gradient `(width, rows)` by the values."""
         result = state.blank()
         result.tensor[: self.width] = gradient
         result.tensor[self.width :] = 0
         return result
 
 
-class Probabilities(Readout):
+class ProbabilityReadout(Readout):
     """The distribution of the lowest qubits."""
 
     def read(self, state: Buffer) -> Tensor:
@@ -60,16 +49,16 @@ class Probabilities(Readout):
 
 def _group(term: PauliTerm) -> tuple[int, bool]:
     """Terms that flip the same qubits, with Y on an odd or an even number, share one pass."""
-    return term.x_mask, (term.x_mask & term.z_mask).bit_count() % 2 == 1
+    return term.mask("XY"), term.mask("Y").bit_count() % 2 == 1
 
 
 def table_bytes(job: SimulationJob) -> int:
     """What building the job's readout takes for each amplitude."""
-    tables = {(_group(term), term.observable) for term in job.measurand.terms}
+    tables = {(_group(term), term.observable) for term in job.terms}
     return 16 * len(tables) + 8 * len({group for group, _ in tables})
 
 
-class Expectations(Readout):
+class ExpectationReadout(Readout):
     """The expectation values of Pauli sums.
 
     A group of terms maps ψ[z] to table[z] · partner[z]. The partner is ψ with the group's qubits
@@ -80,11 +69,11 @@ class Expectations(Readout):
         width = self.width = job.measurand.width
         index = np.arange(2**job.num_qubits)
         tables: dict[tuple[int, bool], dict[int, np.ndarray]] = defaultdict(dict)
-        for term in job.measurand.terms:
-            y_pairs = (term.x_mask & term.z_mask).bit_count() // 2
-            values = term.coefficient * (-1) ** y_pairs * signs(job.num_qubits, term.z_mask)[:, 0]
+        for term in job.terms:
+            y_pairs = term.mask("Y").bit_count() // 2
+            values = term.coefficient * (-1) ** y_pairs * signs(job.num_qubits, term.mask("YZ"))
             rows = tables[_group(term)]
-            rows[term.observable] = rows.get(term.observable, 0) + values
+            rows[term.observable] = rows.get(term.observable, 0) + values[:, 0]
         self._groups = [
             (
                 torch.from_numpy(index ^ x_mask).to(precision.device) if x_mask else None,

@@ -15,7 +15,7 @@ from qmetric_lightning.simulator.circuit.gates import Flip, Gate, Phase
 
 
 @dataclass
-class Group:
+class GateGroup:
     """Gates that together act on a few qubits."""
 
     qubits: set[int]
@@ -27,7 +27,7 @@ class PlanStep:
     """A run and then a round; either may be empty."""
 
     run: list[Gate]
-    round: list[Group]
+    round: list[GateGroup]
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,8 @@ def _next_run(waiting: list[Gate], num_qubits: int, strategy: _Strategy) -> list
     return run[::-1]
 
 
-def _next_round(waiting: list[Gate], num_qubits: int, strategy: _Strategy) -> list[Group]:
-    group_of: dict[int, Group] = {}
+def _next_round(waiting: list[Gate], num_qubits: int, strategy: _Strategy) -> list[GateGroup]:
+    group_of: dict[int, GateGroup] = {}
     blocker: dict[int, Gate] = {}
     for gate in waiting:
         groups = {id(group_of[q]): group_of[q] for q in gate.qubits if q in group_of}.values()
@@ -130,7 +130,7 @@ def _next_round(waiting: list[Gate], num_qubits: int, strategy: _Strategy) -> li
                 (merged,) = groups
                 merged.qubits = qubits
             else:
-                merged = Group(qubits, [held for group in groups for held in group.gates])
+                merged = GateGroup(qubits, [held for group in groups for held in group.gates])
             merged.gates.append(gate)
             group_of.update(dict.fromkeys(qubits, merged))
         else:
@@ -148,14 +148,14 @@ def _next_round(waiting: list[Gate], num_qubits: int, strategy: _Strategy) -> li
     return urgent or found
 
 
-def _pack(groups: list[Group], block_qubits: int) -> list[Group]:
+def _pack(groups: list[GateGroup], block_qubits: int) -> list[GateGroup]:
     """Merge small groups into as few blocks as will hold them, of about equal size."""
     total = sum(len(group.qubits) for group in groups)
-    blocks: list[Group] = []
+    blocks: list[GateGroup] = []
     room = 0
     for group in sorted(groups, key=lambda group: min(group.qubits)):
         if len(group.qubits) > room:
-            blocks.append(Group(set()))
+            blocks.append(GateGroup(set()))
             room = ceil(total / ceil(total / block_qubits))
         blocks[-1].qubits |= group.qubits
         blocks[-1].gates += group.gates

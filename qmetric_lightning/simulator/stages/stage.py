@@ -7,6 +7,8 @@ from torch import Tensor
 
 from qmetric_lightning.simulator.buffers import Buffer
 
+Source = Literal["per_row", "shared"]
+
 
 @dataclass
 class Coefficients:
@@ -24,7 +26,7 @@ class Stage(Protocol):
     """A unitary that is applied to the whole state at once."""
 
     @property
-    def reads(self) -> Literal["per_row", "shared"] | None:
+    def reads(self) -> Source | None:
         """The kind of coefficient that the stage depends on, if any."""
 
     def prepare(self, coefficients: Coefficients) -> Any:

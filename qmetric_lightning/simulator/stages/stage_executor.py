@@ -7,7 +7,7 @@ amount of states is kept to save that work, and memory does not grow with the ci
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,9 +32,9 @@ _CPU_CHUNK_BYTES = 4 * 2**20
 _FEWEST_CHUNK_ROWS = 8
 _KEPT_BYTES = 64 * 2**20
 _READOUTS: dict[str, type[readouts.Readout]] = {
-    "states": readouts.States,
-    "probabilities": readouts.Probabilities,
-    "expectations": readouts.Expectations,
+    "states": readouts.Readout,
+    "probabilities": readouts.ProbabilityReadout,
+    "expectations": readouts.ExpectationReadout,
 }
 
 
@@ -102,9 +102,9 @@ class StageExecutor:
         self._start.tensor.zero_()[0] = 1
         self._row_bytes = self._start.tensor.nbytes
         # Where in the state the encoded amplitudes go.
-        self._amplitude_rows = rows = torch.zeros(1, dtype=torch.int64, device=precision.device)
-        for qubit in job.encoded_qubits:
-            self._amplitude_rows = rows = torch.cat([rows, rows + (1 << qubit)])
+        bits = list(enumerate(job.encoded_qubits))
+        index = torch.arange(2 ** len(bits), device=precision.device)
+        self._amplitude_rows = sum((index >> at & 1) << qubit for at, qubit in bits)
         if not job.encodings:
             unused = Coefficients(self._start.tensor, self._start.tensor, {})
             while self._stages and self._stages[0].reads is None:
@@ -119,7 +119,7 @@ class StageExecutor:
         self, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, wanted: set[str]
     ) -> tuple[Tensor, _StageTape]:
         rows, real = per_row.shape[0], self._precision.real
-        dtype = real.to_complex() if isinstance(self._readout, readouts.States) else real
+        dtype = real.to_complex() if type(self._readout) is readouts.Readout else real
         outputs = per_row.new_empty(rows, self._readout.width, dtype=dtype)
         with torch.inference_mode():
             coefficients = Coefficients(
@@ -129,9 +129,7 @@ class StageExecutor:
             )
             tails = [family.build(coefficients, rows) for family in self._assembly.families]
             count = math.ceil(rows / self._chunk_rows)
-            chunks = [
-                slice(*ends) for ends in pairwise(rows * n // count for n in range(count + 1))
-            ]
+            chunks = list(starmap(slice, pairwise(rows * n // count for n in range(count + 1))))
             varying = [at for at, stage in enumerate(self._stages) if stage.reads in wanted]
             batch_bytes = rows * self._row_bytes
             room = min(_KEPT_BYTES, self._memory_budget // 8) // batch_bytes
