@@ -12,7 +12,8 @@ from qmetric_lightning.analysis.fisher import fisher_spectrum
 from qmetric_lightning.analysis.inspection import inspect_circuit
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.progress_bar import progress_bar
-from qmetric_lightning.report.ranking import RANK_KEY, RankedCircuit, Ranking
+from qmetric_lightning.report.ranked_circuit import RankedCircuit
+from qmetric_lightning.report.ranking import RANK_KEY, Ranking
 from qmetric_lightning.report.storage import library_versions
 from qmetric_lightning.simulator import flatten, logical_qubits
 from qmetric_lightning.simulator.circuit.instructions import walk

@@ -4,21 +4,20 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from qmetric_lightning.cli.main import CommandParser, outputs_of
+from qmetric_lightning.cli.main import CommandParser, outputs_of, save_outputs
 
 
 def run(argv: list[str]) -> None:
     """Print the comparison, and write the forms that were asked for."""
     options = _parser().parse_intermixed_args(argv)
-    outputs = outputs_of(options)
 
     # Imported late, so that --help does not wait seconds for torch.
     from qmetric_lightning.report.comparison.groups import load_groups
     from qmetric_lightning.report.comparison.side_by_side import Comparison
     from qmetric_lightning.report.outputs import check_outputs
-    from qmetric_lightning.report.tables import Table, print_table, write_csv, write_latex
+    from qmetric_lightning.report.tables import Table, print_table
 
-    check_outputs("Comparison", outputs)
+    check_outputs(Comparison.title, outputs := outputs_of(options))
     groups = load_groups(options.runs, pool=not options.each)
     if options.labels:
         if not len(groups) == len(options.labels) == len(set(options.labels)):
@@ -31,18 +30,8 @@ def run(argv: list[str]) -> None:
         # The order within a folder is easily mistaken.
         print_table(Table("Labels", ["Label", "Stands for"], [[n, g.label] for g, n in named]))
     comparison = Comparison(groups)
-    table = comparison.table()
-    print_table(table)
-    if options.csv:
-        write_csv(table, options.csv)
-    if options.latex:
-        write_latex(table, options.latex)
-    if options.html:
-        from qmetric_lightning.report.comparison.comparison_page import write_comparison_html
-
-        write_comparison_html(comparison, options.html)
-    for path in outputs.values():
-        print(f"Wrote {path}")
+    comparison.show()
+    save_outputs(comparison, outputs)
 
 
 def _parser() -> argparse.ArgumentParser:

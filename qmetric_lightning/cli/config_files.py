@@ -1,6 +1,7 @@
 """Reads the config files of `qmetric train`, with the short forms that its options have."""
 
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,19 @@ def read_config(path: Path) -> str:
     return yaml.safe_dump(config, sort_keys=False)
 
 
-def stated_sizes(config: str) -> dict[str, Any]:
-    """Those of `SET_BY_DATA` to which the text from `read_config` gives a value."""
-    options = dict(flattened(yaml.safe_load(config)))
-    return {name: options[f"model.{name}"] for name in SET_BY_DATA if f"model.{name}" in options}
+def given_options(arguments: list[str]) -> dict[str, Any]:
+    """The options in arguments that `expand_arguments` made, those of config files included.
+
+    >>> given_options(["--config=data: {seed: 1}", "--model.init_args.ansatz_reps", "2"])
+    {'data.seed': 1, 'model.ansatz_reps': '2'}
+    """
+    options: dict[str, Any] = {}
+    for argument, following in pairwise([*arguments, ""]):
+        name, _, value = argument.removeprefix("--").partition("=")
+        if argument.startswith("--"):
+            is_file = name == "config"
+            options |= flattened(yaml.safe_load(value) if is_file else {name: value or following})
+    return options
 
 
 def flattened(config: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qmetric_lightning.cli.main import CommandParser, outputs_of
+from qmetric_lightning.cli.main import CommandParser, outputs_of, save_outputs
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 if TYPE_CHECKING:
@@ -29,12 +29,10 @@ def run(argv: list[str]) -> None:
     _check_sources(options)
 
     from qmetric_lightning.analysis.rank_circuits import rank_circuits
-    from qmetric_lightning.report.outputs import check_outputs, write_output
-    from qmetric_lightning.report.ranking import KIND
-    from qmetric_lightning.report.tables import print_table, write_csv, write_latex
-    from qmetric_lightning.report.views.ranking_page import write_ranking_html
+    from qmetric_lightning.report.outputs import check_outputs
+    from qmetric_lightning.report.ranking import Ranking
 
-    check_outputs(KIND, outputs := outputs_of(options))
+    check_outputs(Ranking.title, outputs := outputs_of(options))
     ranking = rank_circuits(
         _load(options),
         pairs=options.pairs,
@@ -42,19 +40,8 @@ def run(argv: list[str]) -> None:
         seed=options.seed,
         memory_budget=options.memory_budget,
     )
-    for table in ranking.summary_tables(with_intervals=False):
-        print()
-        print_table(table)
-    if options.json:
-        write_output(KIND, "json", options.json, ranking.model_dump_json(indent=1) + "\n")
-    if options.csv:
-        write_csv(ranking.full_table(), options.csv, KIND)
-    if options.latex:
-        write_latex(ranking.summary_tables(with_intervals=False), options.latex, KIND)
-    if options.html:
-        write_ranking_html(ranking, options.html)
-    for path in outputs.values():
-        print(f"Wrote {path}")
+    ranking.show()
+    save_outputs(ranking, outputs)
 
 
 def _check_sources(options: argparse.Namespace) -> None:

@@ -5,11 +5,14 @@ import atexit
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from qmetric_lightning.report.views.result import Result
 
 # Each name is a module of this package with a `run(argv)`. It is imported only when called,
 # because torch, Lightning and Qiskit take seconds to load.
@@ -51,6 +54,12 @@ def outputs_of(options: argparse.Namespace) -> dict[Any, Path]:
     """The files that a command was asked to write, by their form."""
     forms = ("json", "csv", "latex", "html")
     return {form: path for form in forms if (path := getattr(options, form, None))}
+
+
+def save_outputs(result: "Result", outputs: Mapping[Any, Path]) -> None:
+    """Write the result in each of those forms."""
+    for form, path in outputs.items():
+        print(f"Wrote {result.save(path, form)}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -133,16 +133,15 @@ def _finished_runs(jobs: list["Job"], n_jobs: int) -> Iterator[tuple["Job", dict
 
 
 def _tabulate(out: Path, runs: dict[str, list[Path]]) -> None:
-    from qmetric_lightning.report.comparison.comparison_page import write_comparison_html
     from qmetric_lightning.report.comparison.side_by_side import compare
     from qmetric_lightning.report.report import load_report
-    from qmetric_lightning.report.tables import print_table, write_csv, write_latex
+    from qmetric_lightning.report.tables import print_table, write_latex
 
     comparison = compare(**{model: list(map(load_report, paths)) for model, paths in runs.items()})
     tables = comparison.paper_tables()
     for table in tables:
         print_table(table)
-    write_comparison_html(comparison, out / "study.html")
-    write_csv(comparison.table(), out / "study.csv")
+    comparison.save(out / "study.html")
+    comparison.save(out / "study.csv")
     write_latex(tables, out / "study.tex")
     print(f"\nWrote study.html, study.csv and study.tex to {out}")

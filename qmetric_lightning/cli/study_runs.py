@@ -70,9 +70,10 @@ def train(job: Job) -> tuple[Job, dict[str, bytes]]:
 @contextmanager
 def _without_announcements() -> Iterator[None]:
     """Keep each run's lines on its devices and its end from breaking up the progress bar."""
-    before = logging.root.manager.disable
-    logging.disable(logging.INFO)
+    logger = logging.getLogger("lightning.pytorch")
+    before = logger.level
+    logger.setLevel(logging.WARNING)
     try:
         yield
     finally:
-        logging.disable(before)
+        logger.setLevel(before)

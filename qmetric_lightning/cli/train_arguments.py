@@ -1,10 +1,9 @@
 """Turns the short forms of `qmetric train` into LightningCLI's own arguments."""
 
-import re
 from pathlib import Path
 
 from qmetric_lightning.cli.checkpoints import find_checkpoint
-from qmetric_lightning.cli.config_files import SET_BY_DATA, model_class_path, read_config
+from qmetric_lightning.cli.config_files import model_class_path, read_config
 from qmetric_lightning.cli.main import CommandParser
 
 PAPER_PROTOCOL = ("--data.input_range=null", "--qmetric.features=outputs")
@@ -25,10 +24,6 @@ def expand_arguments(argv: list[str]) -> list[str]:
     parser.add_argument("--paper", action="store_true")
     short, others = parser.parse_known_args(argv)
 
-    for argument in others:
-        # The link from the data would overwrite these without a word.
-        if linked := re.match(r"--model\.(?:init_args\.)?(n_features|n_classes)\b", argument):
-            raise ValueError(f"{linked[1]} follows the data. Set --{SET_BY_DATA[linked[1]]}.")
     configs, resuming = short.config, []
     if short.ckpt_path is not None:
         checkpoint = find_checkpoint(short.ckpt_path.expanduser().absolute())

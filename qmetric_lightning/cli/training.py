@@ -2,19 +2,22 @@
 
 import argparse
 import inspect
-from contextlib import suppress
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pkgutil import resolve_name
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from qmetric_lightning.callbacks import QMetric
 from qmetric_lightning.cli.checkpoints import read_checkpoint
-from qmetric_lightning.cli.config_files import MODELS, SET_BY_DATA, stated_sizes
-from qmetric_lightning.cli.lightning_messages import plain_messages, unknown_option
+from qmetric_lightning.cli.config_files import MODELS, SET_BY_DATA, given_options
 from qmetric_lightning.cli.main import EXIT_TERMINATED
+from qmetric_lightning.cli.option_hints import explain
 
 _DESCRIPTION = (
     "Train a model on MNIST digits and measure every metric. --model is hybrid (the default) or "
@@ -28,13 +31,22 @@ _TRAINER_DEFAULTS = {
     # An epoch of the case study has 13 steps, fewer than Lightning's 50.
     "log_every_n_steps": 10,
 }
+_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.seed")
+_IRRELEVANT_LINES = ("Tip:", "Seed set to", "TPU available: False")
+_IRRELEVANT_WARNINGS = (
+    ".*does not have many workers",  # the data is a tensor in memory
+    ".*LeafSpec.* is deprecated",  # between Lightning and torch
+    ".*smaller than the logging interval",  # every epoch's values are logged regardless
+    ".*dirpath has changed from",  # a resumed run gets a new folder
+    "GPU available but not used",  # the hybrid takes one only when asked
+)
 
 
 class TrainingCLI(LightningCLI):
     """Builds the model, the data and the Trainer from arguments; `fit` then trains."""
 
     def __init__(self, arguments: list[str]) -> None:
-        with plain_messages():
+        with _plain_messages():
             super().__init__(
                 resolve_name("qmetric_lightning.models.Classifier"),
                 resolve_name("qmetric_lightning.datamodules.MNISTDataModule"),
@@ -66,24 +78,27 @@ class TrainingCLI(LightningCLI):
         parser.link_arguments("data.digits", "model.init_args.n_classes", compute_fn=_count)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        given = given_options(args)
         # LightningCLI's own warns whenever it gets arguments in a process that has some too.
         try:
             self.config = parser.parse_args(args)
         except argparse.ArgumentError as error:
-            if message := unknown_option(str(error), _option_names(parser)):
-                raise ValueError(message) from error
-            raise
-        stated: dict[str, Any] = {}
-        for argument in args:
-            if argument.startswith("--config="):
-                stated |= stated_sizes(argument.removeprefix("--config="))
-        for name, value in stated.items():
-            # The link from the data has overwritten it.
-            if str(value) != str(linked := self.config[f"model.init_args.{name}"]):
+            raise ValueError(explain(error, given, _option_names(parser))) from error
+        for name, source in SET_BY_DATA.items():
+            # The link from the data overwrites these without a word.
+            linked = self.config[f"model.init_args.{name}"]
+            if str(value := given.get(f"model.{name}", linked)) != str(linked):
                 raise ValueError(
-                    f"The config file sets the model's {name} to {value}, but {SET_BY_DATA[name]} "
-                    f"makes it {linked}. Set {SET_BY_DATA[name]} and leave {name} out."
+                    f"You set the model's {name} to {value}, but {source} makes it {linked}. "
+                    f"Set --{source} and leave {name} out."
                 )
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            # jsonargparse wraps a model's own error in a list of the types that it tried.
+            raise (error.__cause__ if type(error.__cause__) is ValueError else error) from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         # What can fail on the user's files does so here, before a run's folder is made.
@@ -101,7 +116,7 @@ class TrainingCLI(LightningCLI):
         """Train, and then test if the data has a test set."""
         checkpoint = self.config["ckpt_path"]
         # Lightning's way out of a SIGTERM has the exit status 0, which a scheduler takes for done.
-        with plain_messages(), suppress(SIGTERMException):
+        with _plain_messages(), suppress(SIGTERMException):
             self.trainer.fit(self.model, self.datamodule, ckpt_path=checkpoint, weights_only=True)
             if self.datamodule.has_test_set and not self.trainer.received_sigterm:
                 self.trainer.test(
@@ -133,15 +148,35 @@ class TrainingCLI(LightningCLI):
             )
 
 
-def _option_names(parser: LightningArgumentParser) -> dict[str, str]:
-    """Every option, with the short name of the model if only one has it."""
-    defaults = parser.get_defaults()
-    names = dict.fromkeys((key for key in defaults.keys() if not key.startswith("model")), "")  # noqa: SIM118
-    for model, class_path in MODELS.items():
-        for argument in inspect.signature(resolve_name(class_path)).parameters:
-            if argument not in SET_BY_DATA:
-                names[f"model.{argument}"] = "" if f"model.{argument}" in names else model
-    return names
+def _option_names(parser: LightningArgumentParser) -> list[str]:
+    names = ["model", *(k for k in parser.get_defaults().keys() if not k.startswith("model"))]  # noqa: SIM118
+    signatures = (inspect.signature(resolve_name(path)) for path in MODELS.values())
+    own = {name for signature in signatures for name in signature.parameters}
+    return names + [f"model.{name}" for name in sorted(own - SET_BY_DATA.keys())]
+
+
+@contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Hold back tips and irrelevant warnings, and raise a wrong option as a ValueError."""
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_is_relevant)
+    try:
+        with warnings.catch_warnings():
+            for message in _IRRELEVANT_WARNINGS:
+                warnings.filterwarnings("ignore", message)
+            yield
+    except (MisconfigurationException, RuntimeError) as error:
+        # Lightning reports one wrong option like a fault of the program.
+        if isinstance(error, RuntimeError) and "Early stopping conditioned on" not in str(error):
+            raise
+        raise ValueError(error) from error
+    finally:
+        for name in _LOGGERS:
+            logging.getLogger(name).removeFilter(_is_relevant)
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    return not any(line in record.getMessage() for line in _IRRELEVANT_LINES)
 
 
 def _count(digits: list[int]) -> int:

@@ -1,6 +1,6 @@
 """Writes the files that users name, and replaces only our own earlier output of the same kind.
 
-A kind is what the file shows, such as "Comparison". A file's content tells its kind and its form;
+A kind is the title of a `Result`, or "Report". A file's content tells its kind and its form;
 its name does not.
 """
 

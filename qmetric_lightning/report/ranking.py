@@ -2,74 +2,35 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import ClassVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue
+from pydantic import BaseModel, JsonValue
 
 from qmetric_lightning.catalog import CATALOG
-from qmetric_lightning.report.privacy import shareable_text
-from qmetric_lightning.report.record import Number
-from qmetric_lightning.report.tables import Cell, Estimate, Table, with_error
+from qmetric_lightning.report.outputs import Form
+from qmetric_lightning.report.ranked_circuit import RankedCircuit
+from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import (
     BLIND_BINS,
-    bins_are_blind,
     format_number,
     list_names,
 )
+from qmetric_lightning.report.views.picture import Picture
+from qmetric_lightning.report.views.ranking_charts import draw_ranked_circuit
+from qmetric_lightning.report.views.result import Result, View
 
-KIND = "Circuits by expressibility"
+_MOST_CIRCUITS_DRAWN = 30
 RANK_KEY = "expressibility_kl_haar_bins"
 OTHER_KEYS = ("qce", "qcf", "qlr", "qvc", "eee", "qmi")
 _SAMPLED_KEYS = (RANK_KEY, "expressibility_kl", "entangling_capability")
+_REDUNDANT = "Redundant: the parameters beyond the rank of the quantum Fisher information."
 _SIZES = ("Qubits", "Parameters", "Redundant", "Depth")
 
 
-class RankedCircuit(BaseModel):
-    """One circuit's measurements. The dictionaries are as in a `Report`."""
-
-    model_config = ConfigDict(ser_json_inf_nan="strings")
-
-    name: Annotated[str, AfterValidator(shareable_text)]
-    rank: int | None = None
-    """From 1, the most expressive. None if its expressibility could not be measured."""
-    qubits: int
-    parameters: int
-    depth: int | None = None
-    """In standard gates."""
-    metrics: dict[str, Number] = {}
-    intervals: dict[str, tuple[Number, Number]] = {}
-    standard_errors: dict[str, Number] = {}
-    references: dict[str, Number] = {}
-    skipped: dict[str, str] = {}
-    fisher_eigenvalues: list[Number] = []
-    """At a random point, largest first."""
-    redundant_parameters: int | None = None
-    fidelity_counts: list[int] = []
-    """The pairs in each bin of equal width."""
-    haar_bin_counts: list[int] = []
-    """The pairs in each bin of equal Haar probability."""
-
-    @property
-    def is_too_wide_for_kl(self) -> bool:
-        """Whether its equal-width divergence was measured on blind bins."""
-        return bool(self.fidelity_counts) and bins_are_blind(self.qubits, len(self.fidelity_counts))
-
-    def cell(self, key: str, with_interval: bool) -> Cell:
-        """A metric for a table."""
-        if key not in self.metrics or (key == "expressibility_kl" and self.is_too_wide_for_kl):
-            return self.metrics.get(key)
-        cell = with_error(self.metrics[key], self.intervals.get(key), self.standard_errors.get(key))
-        if isinstance(cell, Estimate) and not with_interval:
-            return float(cell.round(cell.value))
-        return cell
-
-    def sizes(self) -> list[Cell]:
-        """The cells under `_SIZES`."""
-        return [self.qubits, self.parameters, self.redundant_parameters, self.depth]
-
-
-class Ranking(BaseModel):
+class Ranking(Result, BaseModel):
     """What `qmetric inspect` prints and saves."""
+
+    title: ClassVar[str] = "Circuits by expressibility"
 
     format_version: int = 1
     circuits: list[RankedCircuit]
@@ -77,13 +38,26 @@ class Ranking(BaseModel):
     settings: dict[str, JsonValue]
     versions: dict[str, str]
 
-    def summary_tables(self, with_intervals: bool) -> list[Table]:
-        """Tables narrow enough to read. The ranking's own metric always has its interval."""
+    def lead(self) -> list[str]:
+        sampling = "{pairs} pairs of states, {bins} bins, seed {seed}.".format_map(self.settings)
+        return [f"{sampling} Every parameter is uniform in [0, 2π)."]
+
+    def pictures(self) -> dict[str, list[Picture]]:
+        best = [circuit for circuit in self.circuits[:_MOST_CIRCUITS_DRAWN] if circuit.rank]
+        return {f"{circuit.rank}. {circuit.name}": draw_ranked_circuit(circuit) for circuit in best}
+
+    def render(self, form: Form) -> str:
+        return self.model_dump_json(indent=1) + "\n" if form == "json" else super().render(form)
+
+    def tables(self, view: View) -> list[Table]:
+        if view == "csv":
+            return [self._full_table()]
+        # Only a page is wide enough for more intervals than that of the ranking's own metric.
         ranks = [
             [
                 c.rank,
                 c.name,
-                *(c.cell(key, with_intervals or key == RANK_KEY) for key in _SAMPLED_KEYS),
+                *(c.cell(key, view == "html" or key == RANK_KEY) for key in _SAMPLED_KEYS),
             ]
             for c in self.circuits
         ]
@@ -92,11 +66,11 @@ class Ranking(BaseModel):
         title = "Most expressive first, with 95% intervals"
         return [
             Table(title, ["Rank", "Circuit", *_acronyms(_SAMPLED_KEYS)], ranks, self._notes()),
-            Table("Size", ["Circuit", *_SIZES], sizes),
+            Table("Size", ["Circuit", *_SIZES], sizes, [_REDUNDANT]),
             Table("Other circuit metrics", ["Circuit", *_acronyms(OTHER_KEYS)], others),
         ]
 
-    def full_table(self) -> Table:
+    def _full_table(self) -> Table:
         """Every value, under the keys that programs use."""
         keys, floors = _SAMPLED_KEYS + OTHER_KEYS, _SAMPLED_KEYS[:2]
         rows = [

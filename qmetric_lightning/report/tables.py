@@ -1,4 +1,4 @@
-"""A table of results, and its forms: terminal, CSV and LaTeX (HTML: templates/table.html).
+"""A table of results, and its forms: terminal, CSV and LaTeX (HTML: templates/result.html).
 
 Cells keep their numbers until they are written, so that CSV gets full precision. Text cells may
 come from users, and every form keeps them text.
@@ -8,7 +8,7 @@ import csv
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Literal
 
@@ -23,7 +23,7 @@ from qmetric_lightning.report.views.formatting import format_bound, round_to_err
 
 
 @dataclass(frozen=True)
-class Estimate:
+class IntervalCell:
     """A value with the ends of its 95% interval, or of the range of the runs.
 
     A bound has only the ends, and NaN for a value.
@@ -53,7 +53,7 @@ class Estimate:
         return f"{value} ({low} to {high})" if self.kind == "range" else f"{value} [{low}, {high}]"
 
 
-Cell = str | int | float | Estimate | None
+Cell = str | int | float | IntervalCell | None
 """None and NaN stand for a value that does not exist."""
 
 
@@ -75,32 +75,37 @@ class Table:
         return [[format_cell(cell) for cell in row] for row in self.rows]
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        print_table(self, Console(file=text, color_system=None, force_jupyter=False))
-        return text.getvalue().rstrip()
+        return as_text(lambda console: print_table(self, console))
+
+
+def as_text(show: Callable[[Console], None]) -> str:
+    """What `show` prints, as plain text."""
+    text = io.StringIO()
+    show(Console(file=text, color_system=None, force_jupyter=False))
+    return text.getvalue().strip("\n").rstrip()
 
 
 def with_error(
     value: float, ends: tuple[float, float] | None, standard_error: float | None
-) -> float | Estimate:
+) -> float | IntervalCell:
     """A measured value with its 95% sampling interval, if it has one or a standard error."""
     if ends:
-        return Estimate(value, *ends)
+        return IntervalCell(value, *ends)
     # Equal samples leave an error that is only rounding.
     if standard_error and standard_error > 1e-12:
-        return Estimate(value, value - 1.96 * standard_error, value + 1.96 * standard_error)
+        return IntervalCell(value, value - 1.96 * standard_error, value + 1.96 * standard_error)
     return value
 
 
 def format_cell(cell: Cell) -> str:
     """A cell as people read it.
 
-    >>> [format_cell(cell) for cell in (0.190476, Estimate(2.0, 0.5, math.inf), None)]
+    >>> [format_cell(cell) for cell in (0.190476, IntervalCell(2.0, 0.5, math.inf), None)]
     ['0.1905', '2.0 [0.50, ∞]', '—']
     """
     if isinstance(cell, str):
         return _printable(cell)
-    if isinstance(cell, Estimate):
+    if isinstance(cell, IntervalCell):
         return str(cell)
     if cell is None or math.isnan(cell):
         return "—"
@@ -126,7 +131,9 @@ def print_table(table: Table, console: Console | None = None) -> None:
         )
     for row in table.text_rows():
         drawn.add_row(*map(Text, row))
-    console.print(drawn)
+    if table.columns:
+        console.line()
+        console.print(drawn)
     for note in table.notes:
         console.print(Text(f"• {_printable(note)}"))
 
@@ -139,7 +146,7 @@ def csv_text(table: Table) -> str:
     """
     extras = []
     for index in range(len(table.columns)):
-        kinds = {cell.kind for row in table.rows if isinstance(cell := row[index], Estimate)}
+        kinds = {cell.kind for row in table.rows if isinstance(cell := row[index], IntervalCell)}
         extras.append(3 if kinds - {"95%"} else 2 if kinds else 0)
     headings = [
         heading + suffix
@@ -152,31 +159,23 @@ def csv_text(table: Table) -> str:
     for row in table.rows:
         fields: list[Cell] = []
         for cell, count in zip(row, extras, strict=True):
-            parts = astuple(cell) if isinstance(cell, Estimate) else (cell, None, None, None)
+            parts = astuple(cell) if isinstance(cell, IntervalCell) else (cell, None, None, None)
             fields += parts[: 1 + count]
         writer.writerow(map(_csv_field, fields))
     # Without the byte-order mark, Excel reads UTF-8 as a legacy code page.
     return "\ufeff" + text.getvalue()
 
 
-def write_csv(table: Table, path: str | os.PathLike[str], kind: str = "Comparison") -> None:
-    """Write `csv_text` to a new file, or over an earlier one of the same `kind`."""
-    write_output(kind, "csv", path, csv_text(table))
+def latex_text(tables: Sequence[Table], kind: str) -> str:
+    """One `table` environment for each table. They need booktabs, graphicx and T1."""
+    needs = "% Needs \\usepackage{booktabs,graphicx} and \\usepackage[T1]{fontenc}"
+    return "\n".join([needs, f"% QMetric: {kind}\n", *map(_latex_table, tables)])
 
 
-def write_latex(
-    tables: Table | Sequence[Table], path: str | os.PathLike[str], kind: str = "Comparison"
-) -> None:
-    """Write one `table` environment for each table. They need booktabs, graphicx and T1.
-
-    An existing file is replaced only if it is an earlier one of the same `kind`.
-    """
-    parts = [
-        "% Needs \\usepackage{booktabs,graphicx} and \\usepackage[T1]{fontenc}",
-        f"% QMetric: {kind}\n",
-        *map(_latex_table, [tables] if isinstance(tables, Table) else tables),
-    ]
-    write_output(kind, "latex", path, "\n".join(parts))
+def write_latex(tables: Table | Sequence[Table], path: str | os.PathLike[str]) -> None:
+    """Write a comparison's tables to a new file, or over an earlier comparison's."""
+    text = latex_text([tables] if isinstance(tables, Table) else tables, "Comparison")
+    write_output("Comparison", "latex", path, text)
 
 
 def _printable(text: str) -> str:
@@ -197,7 +196,7 @@ def _latex_table(table: Table) -> str:
         [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{_latex_text(table.title)}}}",
+            rf"\caption{{{_escaped(table.title)}}}",
             r"\small",
             # Shrunk only if it is wider than the text.
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
@@ -208,7 +207,7 @@ def _latex_table(table: Table) -> str:
             *map(_latex_row, table.text_rows()),
             r"\bottomrule",
             r"\end{tabular}}",
-            *(rf"\par{{\footnotesize {_latex_text(note)}\par}}" for note in table.notes),
+            *(rf"\par{{\footnotesize {_escaped(note)}\par}}" for note in table.notes),
             r"\end{table}",
             "",
         ]
@@ -216,11 +215,11 @@ def _latex_table(table: Table) -> str:
 
 
 def _latex_row(cells: Sequence[str]) -> str:
-    row = " & ".join(map(_latex_text, cells))
+    row = " & ".join(map(_escaped, cells))
     # At the start of a row, these would be read as options of the line break before it.
     guard = "{}" if row.lstrip().startswith(("[", "*")) else ""
     return rf"{guard}{row} \\"
 
 
-def _latex_text(text: str) -> str:
+def _escaped(text: str) -> str:
     return unicode_to_latex(_printable(text), unknown_char_warning=False)

@@ -9,7 +9,7 @@ from qiskit.circuit.library import efficient_su2, real_amplitudes
 from qmetric_lightning import expressibility_kl, inspect_circuit
 from qmetric_lightning.cli.circuit_files import MOST_BYTES, read_circuits
 from qmetric_lightning.cli.main import main
-from qmetric_lightning.report.tables import Estimate
+from qmetric_lightning.report.tables import IntervalCell
 
 QASM2 = 'OPENQASM 2.0;\ninclude "qelib1.inc";\nqreg q[3];\n'
 QASM3 = 'OPENQASM 3.0;\ninclude "stdgates.inc";\ninput float a;\nqubit[3] q;\n'
@@ -64,7 +64,7 @@ def test_named_circuits_are_ranked_and_each_form_has_the_librarys_values(tmp_pat
     page, printed = (tmp_path / "r.html").read_text("utf-8"), capsys.readouterr().out
     assert page.count("Chart: Pair fidelities") == 4
     key = "expressibility_kl_haar_bins"
-    cells = [Estimate(row["metrics"][key], *row["intervals"][key]) for row in rows.values()]
+    cells = [IntervalCell(row["metrics"][key], *row["intervals"][key]) for row in rows.values()]
     assert all(str(cell) in text for cell in cells for text in (page, printed))
 
 

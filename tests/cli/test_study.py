@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median
 
 import pytest
+from distributed import LocalCluster
 from joblib import parallel_config
 from joblib.parallel import ThreadingBackend
 
@@ -143,3 +144,16 @@ def test_other_images_under_the_same_name_are_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         study("--seeds=2", "--data.data_dir=mnist")
     assert "data.checksum was" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_dask_cluster_on_loopback_gives_the_same_runs():
+    study("--seeds=1")
+    with LocalCluster(
+        host="127.0.0.1", n_workers=1, threads_per_worker=2, dashboard_address="127.0.0.1:0"
+    ) as cluster:
+        study("--seeds=1", "--jobs=2", f"--dask={cluster.scheduler_address}", out="dask")
+        assert cluster.scheduler.n_tasks >= 2
+    for model in ("hybrid", "classical"):
+        here, there = (reports(model, out)[0].history["val_loss"] for out in ("study", "dask"))
+        assert there == pytest.approx(here, rel=1e-5)

@@ -204,14 +204,15 @@ def test_a_data_folder_adds_the_test_set(capsys):
     [
         (["--model", "quantum"], "hybrid or classical"),
         (["--model.engine", "aer"], "aer"),
+        (["--trainer.max_epochs=x"], "error: trainer.max_epochs: Expected a <class 'int'>. Got"),
         (["--model", "classical", "--model.engine", "qiskit"], "engine"),
         (["--model.ansatz_reps", "-1"], "error: ansatz_reps must be at least 0, not -1."),
         (["--model.n_features", "4"], "--data.n_components"),
         (["--data.input_range", "0,1"], "Write a list as [1,2]"),
-        (["--epochs", "3"], "--epochs is not an option here. Did you mean --trainer.max_epochs?"),
+        (["--epochs", "3"], "--epochs 3. Did you mean --trainer.max_epochs?"),
         (["--batch-size=3"], "Did you mean --data.batch_size?"),
         (["--model.n_qubits", "4"], "Did you mean --data.n_components?"),
-        (["--model=classical", "--model.ansatz_reps=2"], "ansatz_reps (of --model hybrid)"),
+        (["--model=classical", "--model.ansatz_reps=2"], "'ansatz_reps' is not accepted"),
         (["--ckpt_path", "empty"], "holds no checkpoints"),
         (["--data.digits", "[1]"], "two or more"),
         (["--data.counts", "600"], "has 500"),
@@ -232,6 +233,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_run(arguments, message, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert len(line) < 250
+    assert "Union" not in line
     assert not Path("lightning_logs").exists()
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import bootstrap
 
 from qmetric_lightning import compare
-from qmetric_lightning.report.comparison.seed_statistics import Sample, differ
+from qmetric_lightning.report.comparison.seed_statistics import RunValues, differ
 from qmetric_lightning.report.record import Finding
 from qmetric_lightning.report.report import Report
 from tests.report.comparison_runs import report_of, seeds_of
@@ -82,7 +82,7 @@ def test_an_interval_holds_its_value_whatever_the_order_of_the_runs(hybrid, clas
 
 def test_equal_distributions_rarely_differ():
     draws = np.random.default_rng(0).lognormal(size=(200, 2, 5))
-    assert sum(differ(Sample(first), Sample(second)) for first, second in draws) <= 10
+    assert sum(differ(RunValues(first), RunValues(second)) for first, second in draws) <= 10
 
 
 def test_says_which_differences_are_within_noise():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from qmetric_lightning.report.tables import Estimate, Table, csv_text, print_table, write_latex
+from qmetric_lightning.report.tables import IntervalCell, Table, csv_text, print_table, write_latex
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def latex(table, folder):
 
 
 def test_csv_keeps_full_precision_and_splits_intervals():
-    rows = [["a", Estimate(1 / 3, -0.5, math.inf), 7], ["b", 0.25, math.nan]]
+    rows = [["a", IntervalCell(1 / 3, -0.5, math.inf), 7], ["b", 0.25, math.nan]]
     assert csv_rows(Table("T", ["name", "x", "n"], rows)) == [
         ["name", "x", "x low", "x high", "n"],
         ["a", repr(1 / 3), "-0.5", "inf", "7"],
@@ -77,4 +77,4 @@ def test_terminal_shows_markup_as_text_and_drops_control_characters():
     ],
 )
 def test_a_cell_has_no_more_digits_than_its_interval_allows(numbers, text):
-    assert str(Estimate(*numbers)) == text
+    assert str(IntervalCell(*numbers)) == text

@@ -12,6 +12,7 @@ from qmetric_lightning.report.privacy import shareable, shareable_text
 from qmetric_lightning.report.record import Run
 from qmetric_lightning.report.report import Report, load_report
 from qmetric_lightning.report.storage import REPORT_NAME, find_report
+from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import target_of
 
 # They say where results go, what is shown, or which seed this is; the experiment is the same.
@@ -80,6 +81,18 @@ def differing_settings(reports: Iterable[Report]) -> list[str]:
         for name, value in settings_of(report).items():
             seen[name].add(value)
     return [name for name, values in seen.items() if len(values) > 1]
+
+
+def setup_table(groups: Sequence[Group]) -> Table:
+    """Each setting and library version, with the values that it has in each group."""
+    values: dict[str, list[dict[str, None]]] = defaultdict(lambda: [{} for _ in groups])
+    for index, group in enumerate(groups):
+        for report, run in zip(group.reports, group.runs, strict=True):
+            own = {"model": run.model, "seeds": run.seed, "epochs": run.epochs}
+            for name, value in (own | settings_of(report) | report.versions).items():
+                values[name][index][str(value)] = None
+    rows = [[name, *(", ".join(each) or None for each in row)] for name, row in values.items()]
+    return Table("Set-up", ["Setting", *(group.label for group in groups)], rows)
 
 
 def load_groups(paths: Sequence[Path], *, pool: bool = True) -> list[Group]:

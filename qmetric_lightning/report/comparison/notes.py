@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qmetric_lightning.report.comparison.groups import Group, differing_settings, settings_of
-from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, Sample, differ
-from qmetric_lightning.report.tables import Cell, Estimate
+from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, RunValues, differ
+from qmetric_lightning.report.tables import Cell, IntervalCell
 from qmetric_lightning.report.views.formatting import BLIND_BINS, is_blind, target_of
 
 
@@ -68,7 +68,7 @@ def interval_notes(groups: Sequence[Group], rows: Sequence[Sequence[Cell]]) -> I
         (cell.kind, len(group.reports) > 1)
         for _, *cells in rows
         for group, cell in zip(groups, cells, strict=True)
-        if isinstance(cell, Estimate)
+        if isinstance(cell, IntervalCell)
     }
     if ("95%", True) in kinds:
         yield "Values are medians over the runs, with 95% bootstrap intervals in brackets."
@@ -79,7 +79,7 @@ def interval_notes(groups: Sequence[Group], rows: Sequence[Sequence[Cell]]) -> I
 
 
 def noise_notes(
-    label: str, baseline: str, pairs: Mapping[str, tuple[Sample, Sample]]
+    label: str, baseline: str, pairs: Mapping[str, tuple[RunValues, RunValues]]
 ) -> Iterator[str]:
     """Which of the named differences between two columns the seeds can and cannot establish."""
     verdicts: dict[str, list[str]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qmetric_lightning.report.tables import Estimate
+from qmetric_lightning.report.tables import IntervalCell
 
 RESAMPLES = 10_000
 TAIL = 0.025
@@ -14,7 +14,7 @@ MIN_RUNS = 5
 """With fewer runs, even the whole range misses the true median at least one time in eight."""
 
 
-class Sample:
+class RunValues:
     """One quantity's values over runs.
 
     `resampled` holds bootstrap medians. `as_baseline` holds a second set, which is independent
@@ -31,15 +31,15 @@ class Sample:
             for seed in (0, 1)
         )
 
-    def summary(self) -> float | Estimate:
+    def summary(self) -> float | IntervalCell:
         """The median with its 95% interval, or with the range of a few runs; one has neither."""
         if len(self.values) == 1:
             return self.median
         if len(self.values) < MIN_RUNS:
-            return Estimate(self.median, *_ends(self.values, 0), "range")
-        return Estimate(self.median, *_ends(self.resampled, TAIL))
+            return IntervalCell(self.median, *_ends(self.values, 0), "range")
+        return IntervalCell(self.median, *_ends(self.resampled, TAIL))
 
-    def ratio_to(self, baseline: "Sample", formula: Callable[..., Any]) -> float | Estimate:
+    def ratio_to(self, baseline: "RunValues", formula: Callable[..., Any]) -> float | IntervalCell:
         """`formula` of the two medians. With few runs, its range is over all pairs of runs."""
         value = formula(self.median, baseline.median).item()
         runs = min(len(self.values), len(baseline.values))
@@ -47,8 +47,9 @@ class Sample:
             return value
         if runs < MIN_RUNS:
             pairs = formula(*np.meshgrid(self.values, baseline.values)).numpy()
-            return Estimate(value, *_ends(pairs, 0), "range")
-        return Estimate(value, *_ends(formula(self.resampled, baseline.as_baseline).numpy(), TAIL))
+            return IntervalCell(value, *_ends(pairs, 0), "range")
+        resampled = formula(self.resampled, baseline.as_baseline).numpy()
+        return IntervalCell(value, *_ends(resampled, TAIL))
 
 
 def _ends(values: np.ndarray, tail: float) -> tuple[float, float]:
@@ -63,7 +64,7 @@ def _ends(values: np.ndarray, tail: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def differ(sample: Sample, baseline: Sample) -> bool:
+def differ(sample: RunValues, baseline: RunValues) -> bool:
     """Whether the 95% interval of the medians' difference leaves out zero."""
     above = np.mean(sample.resampled > baseline.as_baseline)
     below = np.mean(sample.resampled < baseline.as_baseline)

@@ -1,33 +1,27 @@
 """Runs side by side: medians over seeds, and a hybrid model's ratios to a classical one."""
 
 import math
-import os
 import reprlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from statistics import median_low
 from typing import cast
 
 from qmetric_lightning import functional
 from qmetric_lightning.catalog import CATALOG
-from qmetric_lightning.report.comparison.groups import Group, differing_settings
+from qmetric_lightning.report.comparison.comparison_charts import draw_comparison
+from qmetric_lightning.report.comparison.groups import Group, differing_settings, setup_table
 from qmetric_lightning.report.comparison.notes import (
     fairness_notes,
     interval_notes,
     noise_notes,
     outcome_notes,
 )
-from qmetric_lightning.report.comparison.seed_statistics import Sample
+from qmetric_lightning.report.comparison.seed_statistics import RunValues
 from qmetric_lightning.report.report import Report
-from qmetric_lightning.report.tables import (
-    Cell,
-    Estimate,
-    Table,
-    with_error,
-    write_csv,
-    write_latex,
-)
+from qmetric_lightning.report.tables import Cell, IntervalCell, Table, with_error
 from qmetric_lightning.report.views.formatting import is_blind
+from qmetric_lightning.report.views.picture import Picture
+from qmetric_lightning.report.views.result import Result, View
 
 _RATIOS = {"rqlsi": ("tsi", functional.rqlsi), "rqtei": ("tei", functional.rqtei)}
 _LOSSES = {"val_loss": "validation loss", "train_loss": "training loss"}
@@ -48,7 +42,7 @@ def compare(
     return Comparison(groups, ratios={0: 1})
 
 
-class Comparison:
+class Comparison(Result):
     """Columns of runs, each judged against a baseline.
 
     Args:
@@ -64,6 +58,8 @@ class Comparison:
         notes: What to know before trusting the numbers.
     """
 
+    title = "Comparison"
+
     def __init__(self, groups: Sequence[Group], ratios: Mapping[int, int] | None = None) -> None:
         self.groups = groups
         rated = _closest_classical(groups) if ratios is None else ratios
@@ -74,7 +70,7 @@ class Comparison:
         }
         self._names = self._scores | _LOSSES | _metric_names(groups)
         self._samples = [
-            {key: Sample(values) for key in self._names if (values := group.values(key))}
+            {key: RunValues(values) for key in self._names if (values := group.values(key))}
             for group in groups
         ]
         self._ratios = {index: {key: self._ratio(index, key) for key in _RATIOS} for index in rated}
@@ -83,7 +79,7 @@ class Comparison:
         self.intervals: dict[str, tuple[float, float]] = {}
         self.skipped: dict[str, str] = {}
         for key, ratio in next(iter(self._ratios.values()), {}).items():
-            if isinstance(ratio, Estimate):
+            if isinstance(ratio, IntervalCell):
                 self.metrics[key], self.intervals[key] = ratio.value, (ratio.low, ratio.high)
             elif isinstance(ratio, str):
                 self.skipped[key] = ratio
@@ -91,55 +87,41 @@ class Comparison:
                 self.metrics[key] = ratio
         self.notes = self._notes()
 
-    def table(self) -> Table:
-        """Every quantity in one table, with the notes."""
-        rows = self._outcome_rows() + self._metric_rows(range(len(self.groups)))
-        return self._table("Comparison", range(len(self.groups)), rows, self.notes)
+    def table(self, with_notes: bool = True) -> Table:
+        """Every quantity in one table."""
+        everyone = range(len(self.groups))
+        rows = self._outcome_rows() + self._metric_rows(everyone)
+        return self._table(self.title, everyone, rows, with_notes)
 
-    def paper_tables(self) -> list[Table]:
+    def paper_tables(self, with_notes: bool = True) -> list[Table]:
         """The same in the layout of the paper's Tables 3 to 5; the last carries the notes."""
         everyone = range(len(self.groups))
         hybrids = [index for index in everyone if self.groups[index].is_hybrid]
         training = self._metric_rows(everyone, "Training", "Comparison") + self._outcome_rows()
         return [
-            self._table("Circuit metrics", hybrids, self._metric_rows(hybrids, "Circuit")),
-            self._table(
-                "Feature space metrics", hybrids, self._metric_rows(hybrids, "Feature space")
-            ),
-            self._table("Training dynamics", everyone, training, self.notes),
-        ]
+            self._table(f"{section} metrics", hybrids, self._metric_rows(hybrids, section), False)
+            for section in ("Circuit", "Feature space")
+        ] + [self._table("Training dynamics", everyone, training, with_notes)]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the table as `.csv` or `.tex`, or the whole page as `.html`, by the suffix.
+    def lead(self) -> list[str]:
+        return self.notes
 
-        An existing file is replaced only if it is an earlier comparison in the same form.
-        """
-        from qmetric_lightning.report.comparison.comparison_page import write_comparison_html
+    def tables(self, view: View) -> list[Table]:
+        if view != "html":
+            return [self.table(with_notes=False)]
+        *hybrids_only, training = self.paper_tables(with_notes=False)
+        return [training, *(t for t in hybrids_only if t.rows), setup_table(self.groups)]
 
-        match Path(path).suffix.lower():
-            case ".csv":
-                write_csv(self.table(), path)
-            case ".tex":
-                write_latex(self.table(), path)
-            case ".html":
-                write_comparison_html(self, path)
-            case _:
-                raise ValueError(f"The name must end in .csv, .tex or .html, not {str(path)!r}.")
+    def pictures(self) -> dict[str, list[Picture]]:
+        return {"Figures": list(draw_comparison(self.groups))}
 
-    def __str__(self) -> str:
-        return str(self.table())
-
-    def _repr_html_(self) -> str:
-        """The HTML page, for Jupyter."""
-        from qmetric_lightning.report.comparison.comparison_page import render_comparison
-        from qmetric_lightning.report.html import in_frame
-
-        return in_frame(render_comparison(self))
+    def legend(self) -> list[str]:
+        return [group.label for group in self.groups]
 
     def __repr__(self) -> str:
         return f"Comparison(metrics={self.metrics}, skipped={self.skipped}, notes={self.notes})"
 
-    def _ratio(self, index: int, key: str) -> float | Estimate | str:
+    def _ratio(self, index: int, key: str) -> float | IntervalCell | str:
         """A column's ratio to the baseline, or the reason why there is none."""
         source, formula = _RATIOS[key]
         name = CATALOG[source].acronym
@@ -173,10 +155,11 @@ class Comparison:
         return notes
 
     def _table(
-        self, title: str, columns: Sequence[int], rows: list[list[Cell]], notes: Sequence[str] = ()
+        self, title: str, columns: Sequence[int], rows: list[list[Cell]], with_notes: bool
     ) -> Table:
         groups = [self.groups[index] for index in columns]
         headings = ["Quantity", *(group.label for group in groups)]
+        notes = self.notes if with_notes else []
         return Table(title, headings, rows, [*notes, *interval_notes(groups, rows)])
 
     def _cell(self, index: int, key: str) -> Cell:
@@ -186,7 +169,7 @@ class Comparison:
         if (sample := self._samples[index].get(key)) is None:
             return None
         if bound := self.groups[index].bound(key):
-            return Estimate(math.nan, *bound, "bound")
+            return IntervalCell(math.nan, *bound, "bound")
         report, *others = self.groups[index].reports
         if others or is_blind(report, key):
             return sample.summary()
@@ -235,7 +218,7 @@ def _epochs_to_threshold(group: Group) -> Cell:
         for report, run in zip(group.reports, group.runs, strict=True)
         if "tei" in report.metrics and run.trainable_parameters
     ]
-    return Sample(epochs).summary() if epochs else None
+    return RunValues(epochs).summary() if epochs else None
 
 
 def _closest_classical(groups: Sequence[Group]) -> dict[int, int]:

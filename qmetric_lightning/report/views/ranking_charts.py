@@ -1,40 +1,20 @@
-"""A ranking of circuits as one HTML file that needs no network."""
+"""The charts of one circuit on a ranking's page."""
 
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.functional.haar_divergence import FidelityBins
-from qmetric_lightning.report.html import render_page
-from qmetric_lightning.report.outputs import write_output
-from qmetric_lightning.report.ranking import KIND, RankedCircuit, Ranking
+from qmetric_lightning.report.ranked_circuit import RankedCircuit
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_CIRCUITS_DRAWN = 30
 
-
-def write_ranking_html(ranking: Ranking, path: Path) -> Path:
-    """Write the tables, and the figures of the best circuits."""
-    ranked = [circuit for circuit in ranking.circuits if circuit.rank]
-    shown = {key for circuit in ranking.circuits for key in circuit.metrics}
-    page = render_page(
-        "ranking.html",
-        ranking=ranking,
-        tables=ranking.summary_tables(with_intervals=True),
-        drawn=[(circuit, _pictures(circuit)) for circuit in ranked[:_MOST_CIRCUITS_DRAWN]],
-        undrawn=len(ranked[_MOST_CIRCUITS_DRAWN:]),
-        metrics=[info for key, info in CATALOG.items() if key in shown],
-    )
-    return write_output(KIND, "html", path, page)
-
-
-def _pictures(circuit: RankedCircuit) -> list[Picture]:
+def draw_ranked_circuit(circuit: RankedCircuit) -> list[Picture]:
+    """Its fidelities against those of Haar states, and its Fisher spectrum."""
     charts = [
         ("Pair fidelities", "An expressive circuit's bars follow the Haar line.", _draw_fidelities),
         (
