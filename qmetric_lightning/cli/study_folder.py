@@ -99,7 +99,7 @@ class StudyFolder:
 
 
 def _changes(saved: Mapping[str, Any], settings: StudySettings) -> list[str]:
-    changes = {}
+    changes: dict[str, None] = {}
     for name, value in settings.values.items():
         # An option that the saved study lacks had its default, unless it had options of its own.
         own = {key: each for key, each in saved.items() if key.startswith(f"{name}.")}

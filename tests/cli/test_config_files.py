@@ -30,6 +30,7 @@ def built(config, *arguments):
         ('{"model": {"n_features": 4}, "data": {"n_components": 4}}', [], {"n_features": 4}),
     ],
 )
+@pytest.mark.slow
 def test_a_file_names_a_model_as_the_command_line_does(config, arguments, expected):
     assert expected.items() <= built(config, *arguments).hparams.items()
 

@@ -35,6 +35,7 @@ def qpy_bytes(*circuits):
     return file.getvalue()
 
 
+@pytest.mark.slow
 def test_named_circuits_are_ranked_and_each_form_has_the_librarys_values(tmp_path, capsys):
     rows = inspect(
         *[
@@ -68,6 +69,7 @@ def test_named_circuits_are_ranked_and_each_form_has_the_librarys_values(tmp_pat
     assert all(str(cell) in text for cell in cells for text in (page, printed))
 
 
+@pytest.mark.slow
 def test_only_close_circuits_are_called_tied(capsys):
     first, second, *_ = inspect(
         *["efficient_su2", "z_feature_map", "--qubits", "3", "--reps", "6", "7"]
@@ -76,6 +78,7 @@ def test_only_close_circuits_are_called_tied(capsys):
     assert f"Within sampling error of the first: {second}." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_values(tmp_path):
     circuit = efficient_su2(2, reps=1)
     bound = circuit.assign_parameters(range(1, 9))
@@ -105,6 +108,7 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("version", CLEAN)
+@pytest.mark.slow
 def test_qasm_as_people_save_it_gives_the_clean_values(version, tmp_path):
     (tmp_path / "clean").write_text(CLEAN[version])
     for name, save in SAVED_AS.items():
@@ -190,6 +194,7 @@ def test_what_cannot_be_ranked_comes_last_with_the_reason(tmp_path, capsys):
     assert all(text in printed for text in ("--free-angles", "control flow", "memory budget"))
 
 
+@pytest.mark.slow
 def test_a_circuits_name_stays_text(tmp_path, capsys):
     named = QuantumCircuit(1, name="<script>[red]\x1b[2J").compose(real_amplitudes(1))
     (tmp_path / "=1+1").write_bytes(qpy_bytes(named, named))
@@ -199,6 +204,7 @@ def test_a_circuits_name_stays_text(tmp_path, capsys):
     assert ",'=1+1 #1" in (tmp_path / "r.csv").read_text("utf-8-sig")
 
 
+@pytest.mark.slow
 def test_a_class_name_is_understood_and_blind_bins_are_named(tmp_path, capsys):
     rows = inspect(
         *["RealAmplitudes", "--qubits", 2, 6, "--reps", 1, "--bins", 5],

@@ -33,6 +33,7 @@ def reports(model, out="study"):
     return [load_report(folder) for folder in sorted(Path(out, model).iterdir())]
 
 
+@pytest.mark.slow
 def test_a_study_trains_both_models_on_the_same_splits_and_tabulates_them(capsys):
     study("--seeds=2", "--paper", "--hybrid.ansatz_reps", "1", "--classical.hidden_width=2")
     hybrid, classical = reports("hybrid"), reports("classical")
@@ -54,6 +55,7 @@ def test_a_study_trains_both_models_on_the_same_splits_and_tabulates_them(capsys
     assert load_report("lightning_logs/version_0").history == classical[1].history
 
 
+@pytest.mark.slow
 def test_an_unfinished_study_keeps_its_runs_and_refuses_other_settings(capsys):
     study("--seeds=1")
     kept, lost = Path("study/hybrid/seed_0/qmetric.json"), reports("classical")[0]
@@ -69,6 +71,7 @@ def test_an_unfinished_study_keeps_its_runs_and_refuses_other_settings(capsys):
     assert reports("classical")[0].history == lost.history
 
 
+@pytest.mark.slow
 def test_worker_processes_and_another_backends_threads_give_the_same_runs():
     study("--seeds=1")
     with parallel_config(backend=ListsOnlyBackend()):

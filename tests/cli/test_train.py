@@ -60,6 +60,7 @@ def warnings_of(report):
     return [finding.code for finding in report.findings if finding.severity == "warning"]
 
 
+@pytest.mark.slow
 def test_the_default_script_run_from_start_to_end():
     root = Path("my runs; $x").absolute()
     done = subprocess.run(
@@ -99,6 +100,7 @@ def test_the_default_script_run_from_start_to_end():
     )
 
 
+@pytest.mark.slow
 def test_median_accuracy_of_five_seeds():
     accuracies = []
     for seed in range(5):
@@ -109,6 +111,7 @@ def test_median_accuracy_of_five_seeds():
     assert statistics.median(accuracies) >= 0.97
 
 
+@pytest.mark.slow
 def test_the_papers_protocol_gives_the_papers_values():
     report, _ = train("--paper", *QUIET)
     values = report.metrics
@@ -145,6 +148,7 @@ def test_options_beat_paper_which_beats_a_config_file(arguments, expected):
     )
 
 
+@pytest.mark.slow
 def test_the_model_follows_the_data_and_loads_back():
     options = ["--data.digits=[0,1,2]", "--data.n_components=4", "--model.ansatz_reps=1"]
     report, folder = train(*SMALL, *options, "--trainer.max_epochs=1")
@@ -159,6 +163,7 @@ def test_the_model_follows_the_data_and_loads_back():
     assert report.history["val_acc"] == pytest.approx([accuracy])
 
 
+@pytest.mark.slow
 def test_a_run_is_repeated_by_its_config_and_resumed_by_its_checkpoint(capsys):
     options = ["--model=classical", "--model.hidden_width=4", "--seed_everything=3", *SMALL]
     _, folder = train(*options, "--trainer.max_epochs=2")
@@ -180,6 +185,7 @@ def test_a_run_is_repeated_by_its_config_and_resumed_by_its_checkpoint(capsys):
         assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_stock_engine_continues_an_accelerated_run():
     tiny = ["--data.counts=4", "--qmetric.html=false"]
     _, folder = train(*tiny, "--trainer.max_epochs=1")
@@ -191,6 +197,7 @@ def test_the_stock_engine_continues_an_accelerated_run():
         assert stock.history[key] == pytest.approx(accelerated.history[key], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_data_folder_adds_the_test_set(capsys):
     write_mnist(Path("mnist"))
     report, _ = train(*SMALL, "--data.data_dir=mnist", "--trainer.max_epochs=2")

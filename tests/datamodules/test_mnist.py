@@ -45,6 +45,7 @@ def test_inputs_equal_scikit_learn_fitted_on_the_training_split_only(input_range
 
 @settings(max_examples=8)
 @given(st.lists(st.integers(0, 9), min_size=2, max_size=5, unique=True), st.integers(0, 2**32 - 1))
+@pytest.mark.slow
 def test_splits_are_disjoint_and_hold_every_class(digits, seed):
     data = prepared(digits=digits, counts=10, seed=seed, batch_size=7)
     train, val = (

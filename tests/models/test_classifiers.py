@@ -84,6 +84,7 @@ def test_learns_and_logs_what_scikit_learn_computes(model_class, digits, device)
     assert curve[-1, 2] >= 0.85
 
 
+@pytest.mark.slow
 def test_the_two_engines_give_the_same_curve():
     curves = []
     for engine in ("accelerated", "qiskit"):
@@ -95,6 +96,7 @@ def test_the_two_engines_give_the_same_curve():
 
 
 @both_models
+@pytest.mark.slow
 def test_a_checkpoint_classifies_new_images(model_class, tmp_path):
     model, data = model_class(4, 3), MNISTDataModule([3, 5, 8], counts=20, n_components=4, seed=7)
     fit(model, data, 1)[0].save_checkpoint(path := tmp_path / "model.ckpt")

@@ -71,6 +71,7 @@ values = st.lists(st.floats(1e-3, 1e3) | st.just(inf), min_size=2, max_size=8)
 
 
 @given(values, values)
+@pytest.mark.slow
 def test_an_interval_holds_its_value_whatever_the_order_of_the_runs(hybrid, classical):
     sides = seeds_of("Hybrid", tei=hybrid), seeds_of("Classical", tei=classical)
     comparison = compare(*sides)
@@ -80,6 +81,7 @@ def test_an_interval_holds_its_value_whatever_the_order_of_the_runs(hybrid, clas
         assert low <= comparison.metrics["rqtei"] <= high
 
 
+@pytest.mark.slow
 def test_equal_distributions_rarely_differ():
     draws = np.random.default_rng(0).lognormal(size=(200, 2, 5))
     assert sum(differ(RunValues(first), RunValues(second)) for first, second in draws) <= 10
