@@ -78,8 +78,11 @@ def _qiskit_network(case: Case, weight_count: int) -> EstimatorQNN | SamplerQNN:
     if case.readout in ("probabilities", "one_probability", "own_register"):
         return SamplerQNN(circuit=circuit, **shared)
     if case.shots:
-        shared["estimator"] = StatevectorEstimator(seed=np.random.default_rng(case.seed))
-        shared["default_precision"] = case.shots**-0.5
+        # Only the estimator's own precision reaches the gradients.
+        shared["estimator"] = StatevectorEstimator(
+            default_precision=case.shots**-0.5, seed=np.random.default_rng(case.seed)
+        )
+        shared["default_precision"] = None
     observables = [
         SparsePauliOp.from_sparse_list(terms, case.qubits) for terms in _observable_terms(case)
     ]

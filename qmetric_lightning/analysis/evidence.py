@@ -12,7 +12,7 @@ from qmetric_lightning.layers.description import LayerCircuit, Outcomes, Outputs
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.report.record import Evidence
-from qmetric_lightning.simulator import compile_angles
+from qmetric_lightning.simulator import compile_angles, logical_qubits
 
 # One backward pass with random signs estimates every weight's squared derivative at once. Four
 # such probes of a few rows give the order of magnitude, which is all that the rules use.
@@ -68,6 +68,8 @@ def collect_evidence(
         fields = _input_fields(inputs)
         if real is not None and real.isfinite().all():
             fields["output_spread"] = _spread(real / _row_norm(real)) if real.any() else 0.0
+        if circuit is not None:
+            fields["stray_qubits"] = _stray_qubits(circuit)
         weights = _in_double(torch.empty(0) if weights is None else weights)
         if circuit is not None and weights.isfinite().all():
             with suppress(NotMeasurableError):
@@ -93,6 +95,18 @@ def _input_fields(inputs: Tensor) -> dict[str, Any]:
         "input_range": (inputs.min().item(), inputs.max().item()),
         "input_spread": inputs.std(0, correction=0).max().item(),
     }
+
+
+def _stray_qubits(circuit: LayerCircuit) -> list[int]:
+    """The qubits of a transpiled circuit that an observable reads, and that are not the user's."""
+    if isinstance(circuit.readout, Outcomes) or circuit.circuit.layout is None:
+        return []
+    read = {
+        int(qubit)
+        for observable in circuit.readout
+        for qubit in (observable.paulis.x | observable.paulis.z).nonzero()[1]
+    }
+    return sorted(read - set(logical_qubits(circuit.circuit)))
 
 
 def _angle_fields(circuit: LayerCircuit, inputs: Tensor, weights: Tensor) -> dict[str, Any]:
@@ -135,11 +149,16 @@ def _output_fields(
         return {}
     size, one_shot = _size_and_shot_deviation(circuit, exact)
     deviation = one_shot / math.sqrt(noise.shots) if noise.shots else noise.precision
+    gradient_deviation = noise.gradient_precision
+    if noise.gradient_shots:
+        gradient_deviation = one_shot / math.sqrt(noise.gradient_shots)
+    equal_shots = max(1, round(gradient_deviation**-2)) if gradient_deviation else None
     fields: dict[str, Any] = {
         "output_spread": _spread(exact / size),
+        "output_noise": (deviation / size).norm().item(),
         "probabilities": exact.shape[1] if isinstance(circuit.readout, Outcomes) else None,
-        "derivative_noise": deviation / math.sqrt(2),  # half the difference of two shifted runs
-        "shots": noise.shots or (max(1, round(deviation**-2)) if deviation else None),
+        "derivative_noise": gradient_deviation * noise.gradient_gain,
+        "shots": noise.gradient_shots or equal_shots,
         "device_noise": noise.device,
     }
     if real is not None and real.shape == exact.shape and real.isfinite().all():

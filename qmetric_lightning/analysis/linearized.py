@@ -30,8 +30,7 @@ def in_double(values: Tensor) -> Tensor:
 
 
 def _require_exact_derivatives(layer: QuantumLayer) -> None:
-    noise = layer.noise()
-    if noise.shots or noise.precision:
+    if layer.noise().is_sampled:
         raise NotMeasurableError(
             f"Layer {layer.name!r} is sampled, and its noise would pass for information. Run it "
             "without shots."

@@ -112,6 +112,10 @@ class Evidence(_OpenPart):
     """How many probabilities the layer outputs; None if it outputs expectation values."""
     output_spread: Number | None = None
     """The outputs' relative standard deviation across rows."""
+    output_noise: Number | None = None
+    """The same for the primitive's sampling noise on the outputs; 0 if they are exact."""
+    stray_qubits: list[int] = []
+    """Qubits that an observable reads and on which the layout put none of the circuit's own."""
     sensitivity: Number | None = None
     """The outputs' relative RMS derivative by a weight, per radian, dead weights left out."""
     typical_sensitivity: Number | None = None
@@ -125,7 +129,7 @@ class Evidence(_OpenPart):
     derivative_noise: Number | None = None
     """The standard deviation of that derivative under the primitive's sampling; 0 if exact."""
     shots: int | None = None
-    """The primitive's shots; for an estimator, the shots that its precision stands for."""
+    """The shots of a gradient's runs; for an estimator, those that its precision stands for."""
     output_error: Number | None = None
     """The RMS difference between the real layer's outputs and the circuit's exact ones."""
     explained_error: Number | None = None

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from qiskit import QuantumCircuit
+from qiskit import QuantumCircuit, transpile
+from qiskit.transpiler import CouplingMap
 from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import SparsePauliOp, Statevector
 
@@ -69,7 +70,8 @@ def test_sampling_noise_of_probabilities_matches_sampled_ones():
     sampled = np.random.default_rng(0).binomial(100, ones) / 100
     outputs = torch.tensor(np.hstack([1 - sampled, sampled]))
     layer = cosine_layer(Outcomes([0]))
-    evidence = collect_evidence(1, INPUTS, outputs, WEIGHTS, layer, OutputNoise(shots=100))
+    noise = OutputNoise(shots=100, gradient_shots=100)
+    evidence = collect_evidence(1, INPUTS, outputs, WEIGHTS, layer, noise)
     assert evidence.output_error == pytest.approx(evidence.explained_error, rel=0.2)
     assert evidence.derivative_noise == pytest.approx(evidence.output_error / 2**0.5, rel=0.2)
 
@@ -111,3 +113,22 @@ def test_what_cannot_be_measured_is_left_out():
 @pytest.mark.parametrize("constant", [0.0, 3.0])
 def test_a_layer_with_no_circuit_still_shows_collapse(constant):
     assert collect_evidence(1, INPUTS, torch.full((101, 2), constant)).output_spread < 1e-12
+
+
+@pytest.mark.parametrize("applied", [False, True])
+def test_an_observable_that_ignores_the_layout_reads_stray_qubits(applied):
+    plain = cosine_layer()
+    width = plain.circuit.num_qubits
+    routed = transpile(
+        plain.circuit,
+        coupling_map=CouplingMap.from_full(width + 1),
+        initial_layout=list(range(1, width + 1)),
+    )
+    observable = SparsePauliOp("Z" * width).apply_layout(routed.layout if applied else None, width + 1)
+    layer = LayerCircuit(routed, plain.input_params, plain.weight_params, [observable])
+    assert collect_evidence(1, INPUTS, None, WEIGHTS, layer).stray_qubits == ([] if applied else [0])
+
+
+def test_noisy_outputs_may_have_exact_gradients():
+    evidence = collect_evidence(1, INPUTS, None, WEIGHTS, cosine_layer(), OutputNoise(precision=2))
+    assert (evidence.output_noise, evidence.derivative_noise) == (2, 0)

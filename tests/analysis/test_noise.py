@@ -250,7 +250,7 @@ def test_noise_that_touches_no_gate_is_not_a_perfect_score(bound, noise, idle):
 
 def test_a_backend_gives_what_aer_gives_after_routing(bound, line):
     bound.cx(0, 2)
-    routed = transpile(bound, line, optimization_level=0, seed_transpiler=0)
+    routed = transpile(bound, line, seed_transpiler=0)
     model = NoiseModel.from_backend(line)
     expected = aer_fidelity(bound, routed, model)
     assert routed.layout.final_index_layout() != [0, 1, 2]
@@ -259,6 +259,8 @@ def test_a_backend_gives_what_aer_gives_after_routing(bound, line):
         expected
     )
     assert measure_qcf(routed, noise=model).value == pytest.approx(expected)
+    assert "transpiling" in measure_qcf(bound, noise=line).noise
+    assert "transpiling" not in measure_qcf(routed, noise=line).noise
 
 
 def test_a_backends_qubits_relax_during_delays(line):

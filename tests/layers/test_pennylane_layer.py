@@ -291,7 +291,7 @@ def test_shots_and_noise_are_told_and_left_out_of_the_circuit():
         embed, device=mixed, transform=lambda q: qml.noise.insert(q, qml.BitFlip, 0.1)
     )
     assert len({layer.describe(rows).circuit.size() for layer in (ideal, noisy, inserted)}) == 1
-    assert ideal.noise() == OutputNoise(shots=100)
+    assert ideal.noise() == OutputNoise(shots=100, gradient_shots=100)
     assert noisy.noise() == inserted.noise() == OutputNoise(device="its circuit has noise channels")
     assert "null.qubit" in layer_of(embed, device=qml.device("null.qubit")).noise().device
 

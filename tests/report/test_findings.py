@@ -174,3 +174,16 @@ class TestPlateau:
 
     def test_a_gradient_lost_after_the_circuit_is_not_blamed_on_it(self):
         assert "lost after it" in diagnose(record(STUCK, 1e-8))[0].message
+
+
+def test_outputs_that_drown_in_their_noise_are_shot_noise():
+    (finding,) = diagnose(record(output_spread=0.1, output_noise=0.2))
+    assert finding.code == "shot_noise"
+    assert "36 times the shots" in finding.message
+    assert not diagnose(record(output_spread=0.1, output_noise=0.05))
+
+
+def test_an_observable_on_stray_qubits_is_told_to_apply_the_layout():
+    (finding,) = diagnose(record(stray_qubits=[0]))
+    assert (finding.code, finding.severity) == ("output_mismatch", "warning")
+    assert "apply_layout" in finding.message

@@ -98,13 +98,19 @@ def _random_arguments(
     return {name: value.to(example) for name, value in {layer.input_arg: inputs, **weights}.items()}
 
 
-def _record(layer: qml.qnn.TorchLayer, arguments: dict[str, Tensor]) -> _Tape:
+def record_tape(layer: qml.qnn.TorchLayer, arguments: dict[str, Tensor]) -> qml.tape.QuantumScript:
+    """What the layer's quantum function applies, with its mid-circuit measurements deferred."""
     # The function gets copies, because it may change its arguments in place.
     copies = {name: value.clone() for name, value in arguments.items()}
-    with _no_random_draws():
-        tape = qml.tape.make_qscript(layer.qnode.func)(**copies)
-        if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
-            (tape,), _ = qml.defer_measurements(tape)
+    tape = qml.tape.make_qscript(layer.qnode.func)(**copies)
+    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
+        (tape,), _ = qml.defer_measurements(tape)
+    return tape
+
+
+def _record(layer: qml.qnn.TorchLayer, arguments: dict[str, Tensor]) -> _Tape:
+    with no_random_draws():
+        tape = record_tape(layer, arguments)
         steps = list(decompose(tape.operations))
     gates = [step for step in steps if not isinstance(step.operation, qml.operation.Channel)]
     wires = list(layer.qnode.device.wires or ())
@@ -115,7 +121,7 @@ def _record(layer: qml.qnn.TorchLayer, arguments: dict[str, Tensor]) -> _Tape:
 
 
 @contextmanager
-def _no_random_draws() -> Iterator[None]:
+def no_random_draws() -> Iterator[None]:
     """Refuse a function that draws from a global generator, and undo its draws."""
 
     def states() -> tuple:

@@ -13,16 +13,10 @@ from qmetric_lightning.layers.layer import QuantumLayer, call_input, component_n
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.layers.pennylane.channels import (
     NOISE_TRANSFORMS,
-    qnode_noise,
+    TRANSFORMS_THAT_KEEP_OUTPUTS,
+    torch_layer_noise,
     transform_names,
 )
-
-_TRANSFORMS_THAT_KEEP_OUTPUTS = {
-    *("batch_input", "broadcast_expand", "cancel_inverses", "combine_global_phases", "compile"),
-    *("commute_controlled", "decompose", "defer_measurements", "diagonalize_measurements"),
-    *("merge_amplitude_embedding", "merge_rotations", "remove_barrier", "single_qubit_fusion"),
-    *("split_non_commuting", "split_to_single_terms", "undo_swaps", "unitary_to_rot"),
-}
 
 
 def is_torch_layer(module: nn.Module) -> bool:
@@ -41,6 +35,7 @@ class PennyLaneLayer(QuantumLayer):
         # A quantum function may be written for a batch, or for one row: it is read as it is called.
         self._input_ndim: int | None = None
         self._has_channels: bool | None = None
+        self._example: Tensor | None = None
 
     @property
     def overrides_forward(self) -> bool:
@@ -74,7 +69,7 @@ class PennyLaneLayer(QuantumLayer):
         return super().describe(inputs)
 
     def noise(self) -> OutputNoise:
-        return qnode_noise(self.module.qnode, self._has_channels)
+        return torch_layer_noise(self.module, self._has_channels, self._example)
 
     def call_convention(self, inputs: Tensor | None) -> CallConvention:
         if inputs is None:
@@ -97,7 +92,7 @@ class PennyLaneLayer(QuantumLayer):
         if (
             unknown := transform_names(self.module.qnode)
             - NOISE_TRANSFORMS
-            - _TRANSFORMS_THAT_KEEP_OUTPUTS
+            - TRANSFORMS_THAT_KEEP_OUTPUTS
         ):
             raise NotMeasurableError(f"{refusal}: the transform {min(unknown)} may change it.")
 
@@ -114,6 +109,7 @@ class PennyLaneLayer(QuantumLayer):
             try:
                 with torch.no_grad(), torch.autocast(autocast_device, enabled=False):
                     description, self._has_channels = read_torch_layer(self.module, example)
+                self._example = example
                 return description
             except NotMeasurableError as error:
                 errors.append(str(error))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import require_count
-from qmetric_lightning.layers.output_noise import OutputNoise
+from qmetric_lightning.layers.output_noise import Channels, OutputNoise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator import compile_angles
 
@@ -82,20 +82,20 @@ def measure_qcf(
         inputs: Shape (rows, inputs). Up to 32 evenly spaced rows are used, fewer if costly.
         weights: Shape (weights,), shared by the rows.
         noise: An Aer `NoiseModel`, or a backend, whose calibration is read but which is never run.
-            By default, depolarizing noise of 0.001 and 0.01 after one- and two-qubit gates.
+            By default the layer's own, and where it has none, depolarizing noise of 0.001 and
+            0.01 after one- and two-qubit gates.
+        own_noise: What the circuit's layer runs under: `layer.noise()`.
         trajectories: Sample this many noisy statevectors. By default density matrices are used,
             and trajectories only where those are too large or too slow.
-        seed: Of the trajectories. No global generator is used.
+        seed: Of the routing and the trajectories. No global generator is used.
         memory_budget: In bytes.
 
     Raises:
-        NotMeasurableError: If the noise touches no gate, or the circuit is out of reach.
+        NotMeasurableError: If the noise cannot be read or touches no gate, or the circuit is out
+            of reach.
     """
-    from qmetric_lightning.quantities.noise.noisy_circuit import (
-        count_noisy_gates,
-        noise_model_for,
-        translate,
-    )
+    from qmetric_lightning.quantities.noise.gate_noise import GateNoise
+    from qmetric_lightning.quantities.noise.noisy_circuit import Translation, with_channels
     from qmetric_lightning.quantities.noise.noisy_runs import exact_fidelities, sampled_fidelities
 
     require_noise(noise)
@@ -108,17 +108,24 @@ def measure_qcf(
     if not (rows.isfinite().all() and compile_angles(circuit, parameters)(rows).isfinite().all()):
         raise NotMeasurableError("The circuit's inputs, weights or angles are not finite.")
 
+    source, words = _choose_noise(noise, own_noise or OutputNoise())
+    gate_noise = GateNoise.none() if callable(source) else GateNoise(source, is_own=noise is None)
+    if not callable(source):
+        translation = Translation(circuit, gate_noise, seed)
+
     def noisy_circuit(row: Tensor) -> "NoisyCircuit":
-        return translate(circuit, dict(zip(parameters, row.tolist(), strict=True)), noise)
+        if callable(source):
+            return with_channels(source(*row.split([len(input_params), len(weight_params)])))
+        return translation.at(dict(zip(parameters, row.tolist(), strict=True)))
 
     first = noisy_circuit(rows[0])
     n_rows, shots = _plan(first, len(rows), trajectories, memory_budget)
     rows = rows[torch.linspace(0, len(rows) - 1, n_rows).round().long()]
     circuits = [first, *map(noisy_circuit, rows[1:])]
-    model = noise_model_for(circuits, noise)
-    noisy_gates = count_noisy_gates(model, circuits)
-    # A device's model adds relaxation to delays without listing it, so only a run can tell.
-    if not noisy_gates and not any(step.noise_name == "delay" for step in first.steps):
+    model, noisy_gates = gate_noise.model_and_count([circuit.gates for circuit in circuits])
+    # A model does not list its relaxation in delays, nor a circuit which of its gates are errors.
+    only_a_run_tells = callable(source) or any(name == "delay" for *_, name in first.gates)
+    if not first.active or not (noisy_gates or only_a_run_tells):
         raise _untouched(model, first)
     if shots is None:
         fidelities = exact_fidelities(circuits, model)
@@ -128,9 +135,10 @@ def measure_qcf(
     value = min(float(fidelities.mean()), 1.0)
     if not noisy_gates and math.isclose(value, 1):
         raise _untouched(model, first)
-    gates = max(len(circuit.steps) for circuit in circuits)
+    gates = max(len(circuit.gates) for circuit in circuits)
     error, sampled = _standard_error(fidelities), shots and shots * n_rows
-    return QcfEstimate(value, error, n_rows, sampled, gates, noisy_gates, describe_noise(noise))
+    words += ", after transpiling for its couplings" if first.is_routed else ""
+    return QcfEstimate(value, error, n_rows, sampled, gates, noisy_gates, words)
 
 
 def require_noise(noise: object) -> None:
@@ -155,6 +163,19 @@ def describe_noise(noise: Noise) -> str:
     return f"noise model on {', '.join(noise.noise_instructions) or 'nothing'}"
 
 
+def _choose_noise(noise: Noise, own: OutputNoise) -> tuple["Noise | Channels", str]:
+    """The user's noise, else the layer's own, else the default; and a few words on it."""
+    if noise is not None or own.device is None:
+        return noise, describe_noise(noise)
+    if own.source is None:
+        raise NotMeasurableError(
+            f"The layer's own noise cannot be read: {own.device}. Pass an Aer NoiseModel or a "
+            "backend as noise."
+        )
+    words = "channels" if callable(own.source) else describe_noise(own.source)
+    return own.source, f"the layer's own {words}"
+
+
 def _parameter_rows(
     inputs: Tensor | None, weights: Tensor | None, n_inputs: int, n_weights: int
 ) -> Tensor:
@@ -174,7 +195,7 @@ def _plan(
     circuit: "NoisyCircuit", rows: int, trajectories: int | None, memory_budget: int
 ) -> tuple[int, int | None]:
     """How many rows to simulate, and how many trajectories of each (None: its density matrix)."""
-    width, gates = len(circuit.active), max(len(circuit.steps), 1)
+    width, gates = len(circuit.active), max(len(circuit.gates), 1)
     if trajectories is None:
         # One row of several would leave the spread between them unknown.
         fewest, work = min(rows, 2), gates * (4**width + _GATE_OVERHEAD)
@@ -208,9 +229,14 @@ def _standard_error(fidelities: Tensor) -> float | None:
 
 
 def _untouched(model: "NoiseModel", circuit: "NoisyCircuit") -> NotMeasurableError:
+    if circuit.ideal_gates is not None:
+        return NotMeasurableError(
+            "The layer's own noise touches no gate, and readout error is not part of QCF. To "
+            "measure under other noise, pass an Aer NoiseModel or a backend as noise."
+        )
     noisy = ", ".join(model.noise_instructions) or "nothing"
     where = f" (qubits {model.noise_qubits[:8]})" if model.noise_qubits else ""
-    gates = ", ".join(sorted({step.noise_name for step in circuit.steps})) or "no gates"
+    gates = ", ".join(sorted({gate.noise_name for gate in circuit.gates})) or "no gates"
     return NotMeasurableError(
         f"The noise model touches no gate of this circuit: it has errors on {noisy}{where}, and "
         f"the circuit runs as {gates}. Add errors for those. Readout error is not part of QCF."

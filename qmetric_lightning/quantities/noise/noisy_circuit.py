@@ -1,186 +1,174 @@
-"""Rewrites a bound circuit so that Aer attaches the intended noise to each gate.
+"""A circuit as it runs under a given noise, in a form to which Aer attaches that noise.
 
 Aer picks a gate's noise by its label, or by its name if it has none, and silently adds none if
 neither is in the model. So the circuit is first translated into the gates that the noise is
-defined on, with no optimization, which would remove noisy gates. Then each gate is labelled with
-the name of its noise. Most become unitaries, which both of Aer's methods can run.
+defined on. Then each gate is labelled with the name of its noise. Most become unitaries, which
+both of Aer's methods can run.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
 
 from qiskit import QuantumCircuit, transpile
-from qiskit.circuit import Instruction, Operation, Parameter
-from qiskit.circuit.library import UnitaryGate, get_standard_gate_name_mapping
+from qiskit.circuit import Gate, Operation, Parameter
+from qiskit.circuit.library import StatePreparation, UnitaryGate
 from qiskit.exceptions import QiskitError
-from qiskit.providers import BackendV2
 from qiskit.quantum_info import Operator
-from qiskit.transpiler import Target
 from qiskit_aer import AerSimulator
-from qiskit_aer.noise import NoiseModel, depolarizing_error
+from qiskit_aer.noise import NoiseModel
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.simulator.circuit.instructions import logical_qubits, walk
+from qmetric_lightning.layers.output_noise import CircuitPair
+from qmetric_lightning.quantities.noise.gate_noise import GateNoise
+from qmetric_lightning.quantities.noise.placed_gates import (
+    PlacedGate,
+    assemble,
+    encodes_amplitudes,
+    moved,
+    unroll,
+    working_qubits,
+)
+from qmetric_lightning.quantities.noise.routing import STANDARD_GATES, fits, implied_device, route
+from qmetric_lightning.simulator import logical_qubits
 
-DEFAULT_DEPOLARIZING = {1: 0.001, 2: 0.01}
-"""Aer's depolarizing parameter after a gate, by the gate's number of qubits."""
-
-_STANDARD_NAMES = frozenset(get_standard_gate_name_mapping())
 # Both methods have these, and apply them without a matrix product.
 _FAST_IN_AER = frozenset({"cx", "cz", "p", "rz", "x"})
-
-
-class _Step(NamedTuple):
-    operation: Instruction
-    qubits: tuple[int, ...]
-    noise_name: str
+# A gate that Aer has stays whole, up to the width at which its matrix would be a burden.
+_WIDEST_WHOLE_GATE = 10
 
 
 @dataclass(frozen=True)
 class NoisyCircuit:
     """A circuit as it runs under the noise, on the device's qubits if there is a device."""
 
-    steps: list[_Step]
+    gates: list[PlacedGate]
     logical: list[int]
-    """Where the user's qubits end up, in the user's order."""
+    """Where the user's qubits end up, in the user's order. Those that only wait are left out."""
+    is_routed: bool = False
+    """Whether it had to be transpiled for the device."""
+    ideal_gates: list[PlacedGate] | None = None
+    """The circuit without its noise, if the noise is among `gates` and not in a model."""
 
-    @property
+    @cached_property
     def active(self) -> list[int]:
         """The qubits that need simulating, in ascending order."""
-        return sorted({*self.logical, *(qubit for step in self.steps for qubit in step.qubits)})
+        return sorted(working_qubits(self.gates).union(self.logical))
 
-    def for_aer(self) -> QuantumCircuit:
-        """The circuit to run. Qubits keep their numbers, and with them their own noise."""
+    @cached_property
+    def _circuit(self) -> QuantumCircuit:
+        return assemble(self.gates, max(self.active, default=0) + 1)
+
+    def bind(self, values: Mapping[Parameter, float]) -> "NoisyCircuit":
+        """The same gates, with these values for their parameters."""
+        bound = self._circuit.assign_parameters(values, strict=False).data
+        pairs = zip(self.gates, bound, strict=True)
+        return replace(self, gates=[gate._replace(operation=at.operation) for gate, at in pairs])
+
+    def for_aer(self, gates: Iterable[PlacedGate]) -> QuantumCircuit:
+        """Its `gates` or `ideal_gates`, to run. Qubits keep their numbers, and so their noise."""
         circuit = QuantumCircuit(self.active[-1] + 1)
-        for operation, qubits, noise_name in self.steps:
+        for operation, qubits, noise_name in gates:
             if operation.name in _FAST_IN_AER:
                 operation = operation.base_class(*operation.params, label=noise_name)
-            elif operation.name != "delay":
+            elif isinstance(operation, Gate) or operation.name not in ("delay", "kraus"):
                 operation = UnitaryGate(Operator(operation).data, noise_name, check_input=False)
             circuit.append(operation, qubits, copy=False)
         return circuit
 
 
-def translate(
-    circuit: QuantumCircuit, values: Mapping[Parameter, float], noise: NoiseModel | BackendV2 | None
-) -> NoisyCircuit:
-    """The circuit at `values`, in the gates that `noise` is defined on."""
-    logical = logical_qubits(circuit)
+class Translation:
+    """Gives a circuit as it runs under `noise`, translating it once for all rows if it can.
+
+    Attributes:
+        unbound: That one translation. None for an amplitude encoding, whose gates differ by row.
+    """
+
+    def __init__(self, circuit: QuantumCircuit, noise: GateNoise, seed: int = 0) -> None:
+        self._circuit, self._noise, self._seed = circuit, noise, seed
+        self.unbound = None if encodes_amplitudes(circuit) else _translate(circuit, noise, seed)
+
+    def at(self, values: Mapping[Parameter, float]) -> NoisyCircuit:
+        """The circuit at these values of its parameters."""
+        if self.unbound is not None:
+            return self.unbound.bind(values)
+        bound = self._circuit.assign_parameters(values, strict=False)
+        return _translate(assemble(unroll(bound), bound.num_qubits), self._noise, self._seed)
+
+
+def with_channels(pair: CircuitPair) -> NoisyCircuit:
+    """A circuit that holds its noise itself."""
+    ideal, noisy = (list(unroll(each, lambda gate: gate.name == "kraus")) for each in pair)
+    return NoisyCircuit(noisy, sorted(working_qubits(ideal + noisy)), ideal_gates=ideal)
+
+
+def _translate(circuit: QuantumCircuit, noise: GateNoise, seed: int) -> NoisyCircuit:
+    logical, model, device = logical_qubits(circuit), noise.given_model, None
     try:
-        circuit = circuit.assign_parameters(values, strict=False)
-        if noise is None:
-            return NoisyCircuit(list(_to_narrow_gates(circuit)), logical)
-        if isinstance(noise, AerSimulator) and noise.coupling_map is None:
-            noise = noise.options.noise_model or NoiseModel()
-        if isinstance(noise, NoiseModel):
-            return NoisyCircuit(_to_model_basis(circuit, noise), logical)
-        return _to_device(circuit, logical, noise)
+        if noise.backend is not None:
+            gates = list(unroll(circuit))
+            device = None if fits(circuit, noise.backend.target) else noise.backend.target
+        elif model is None:
+            gates = list(_to_narrow_gates(circuit))
+        else:
+            gates = _as_written(circuit) if noise.is_own else _to_model_basis(circuit, model)
+            device = implied_device(noise, gates)
+            if device is not None and any(_custom_name(gate.operation, model) for gate in gates):
+                raise QiskitError("routing would lose its labelled errors. Transpile it first.")
+        if device is not None:
+            gates, logical = route(circuit, device, seed)
+        if any(name == "delay" and gate.unit == "expr" for gate, _, name in gates):
+            raise QiskitError("the length of a delay is not known.")
     except QiskitError as error:
         raise NotMeasurableError(
             f"The circuit cannot be translated for the given noise: {error.message}"
         ) from error
+    # Relaxation does nothing to |0⟩, so a qubit that only waits matters only to an explicit error.
+    kept = working_qubits(gates)
+    if model is not None and "delay" in model.noise_instructions:
+        kept |= set(logical)
+    gates = [gate for gate in gates if gate.qubits[0] in kept]
+    return NoisyCircuit(gates, [qubit for qubit in logical if qubit in kept], device is not None)
 
 
-def noise_model_for(
-    circuits: Sequence[NoisyCircuit], noise: NoiseModel | BackendV2 | None
-) -> NoiseModel:
-    """The model under which to run circuits that `translate` made for `noise`."""
-    if isinstance(noise, NoiseModel):
-        return noise
-    if isinstance(noise, AerSimulator):
-        return noise.options.noise_model or NoiseModel()
-    if noise is None:
-        model = NoiseModel()
-        for width, strength in DEFAULT_DEPOLARIZING.items():
-            model.add_all_qubit_quantum_error(depolarizing_error(strength, width), f"{width}q")
-        return model
-    # Modelling every gate of a large device takes seconds; the circuits use a handful.
-    device = noise.target
-    used = Target(
-        num_qubits=device.num_qubits, dt=device.dt, qubit_properties=device.qubit_properties
-    )
-    for name in device.operation_names & {s.noise_name for c in circuits for s in c.steps}:
-        places = {s.qubits for c in circuits for s in c.steps if s.noise_name == name}
-        properties = {qubits: device[name].get(qubits) for qubits in places}
-        used.add_instruction(device.operation_from_name(name), properties, name=name)
-    return NoiseModel.from_backend(AerSimulator(target=used), readout_error=False)
-
-
-def count_noisy_gates(model: NoiseModel, circuits: Sequence[NoisyCircuit]) -> int:
-    """How many gates one of the model's errors applies to, in the circuit that has the most."""
-    places = {
-        (name, qubits)
-        for error in model.to_dict()["errors"]
-        if error["type"] == "qerror"
-        for name in error["operations"]
-        for qubits in error.get("gate_qubits", [None])
-    }
-    return max(
-        sum((name, qubits) in places or (name, None) in places for _, qubits, name in circuit.steps)
-        for circuit in circuits
-    )
-
-
-def _to_narrow_gates(circuit: QuantumCircuit) -> Iterator[_Step]:
-    for gate, qubits, name in _unroll(circuit):
+def _to_narrow_gates(circuit: QuantumCircuit) -> Iterator[PlacedGate]:
+    for gate, qubits, name in unroll(circuit):
         if len(qubits) > 2:
-            for part in _to_narrow_gates(gate.definition):
-                yield part._replace(qubits=tuple(qubits[index] for index in part.qubits))
+            yield from moved(_to_narrow_gates(gate.definition), qubits)
         elif name != "delay":
-            yield _Step(gate, qubits, f"{len(qubits)}q")
+            yield PlacedGate(gate, qubits, f"{len(qubits)}q")
 
 
-def _to_model_basis(circuit: QuantumCircuit, model: NoiseModel) -> list[_Step]:
-    custom_names = set(model.noise_instructions) - _STANDARD_NAMES
+def _as_written(circuit: QuantumCircuit) -> list[PlacedGate]:
+    names = set(AerSimulator().operation_names)
 
-    def custom_name(gate: Operation) -> str | None:
-        names = (getattr(gate, "label", None), gate.name)
-        return next((name for name in names if name in custom_names), None)
+    def is_whole(gate: Operation) -> bool:
+        in_aer = isinstance(gate, StatePreparation) or gate.name in names
+        return in_aer and isinstance(gate, Gate) and gate.num_qubits <= _WIDEST_WHOLE_GATE
 
-    basis = sorted(_STANDARD_NAMES & {*model.basis_gates, "delay"})
-    unrolled = _unroll(circuit, lambda gate: custom_name(gate) is not None)
-    steps: list[_Step] = []
+    gates = unroll(circuit, is_whole)
+    return [gate._replace(noise_name=gate.operation.label or gate.noise_name) for gate in gates]
+
+
+def _to_model_basis(circuit: QuantumCircuit, model: NoiseModel) -> list[PlacedGate]:
+    """With no optimization, which would remove noisy gates."""
+    basis = sorted(STANDARD_GATES.keys() & {*model.basis_gates, "delay"})
+    unrolled = unroll(circuit, lambda gate: _custom_name(gate, model) is not None)
+    gates: list[PlacedGate] = []
     # Translation would lose a gate's label, so gates with noise of their own go round it.
-    for name, run in groupby(unrolled, lambda step: custom_name(step.operation)):
+    for name, run in groupby(unrolled, lambda gate: _custom_name(gate.operation, model)):
         if name:
-            steps += [step._replace(noise_name=name) for step in run]
+            gates += [gate._replace(noise_name=name) for gate in run]
         else:
-            stretch = _assemble(run, circuit.num_qubits)
-            steps += _unroll(transpile(stretch, basis_gates=basis, optimization_level=0))
-    return steps
+            stretch = assemble(run, circuit.num_qubits)
+            gates += unroll(transpile(stretch, basis_gates=basis, optimization_level=0))
+    return gates
 
 
-def _to_device(circuit: QuantumCircuit, logical: Sequence[int], backend: BackendV2) -> NoisyCircuit:
-    routed = transpile(
-        _assemble(_unroll(circuit), circuit.num_qubits),
-        target=backend.target,
-        optimization_level=0,
-        seed_transpiler=0,
+def _custom_name(gate: Operation, model: NoiseModel) -> str | None:
+    """The gate's label or name, if that is no standard gate's and the model has errors for it."""
+    names = (
+        name for name in (getattr(gate, "label", None), gate.name) if name not in STANDARD_GATES
     )
-    places = routed.layout.final_index_layout() if routed.layout else range(circuit.num_qubits)
-    return NoisyCircuit(list(_unroll(routed)), [places[qubit] for qubit in logical])
-
-
-def _unroll(
-    circuit: QuantumCircuit, keep: Callable[[Operation], bool] = lambda gate: False
-) -> Iterator[_Step]:
-    """The circuit's standard gates, unitaries and delays, and the gates that `keep` accepts."""
-    for is_delay, run in groupby(circuit.data, lambda item: item.name == "delay"):
-        if is_delay:
-            for item in run:
-                yield _Step(item.operation, (circuit.find_bit(item.qubits[0]).index,), "delay")
-            continue
-        stretch = QuantumCircuit.from_instructions(run, qubits=circuit.qubits)
-        for item, qubits in walk(stretch, keep):
-            # The simulator took the circuit, so its measurements are final and its resets first.
-            if qubits and item.name not in ("measure", "reset"):
-                yield _Step(item.operation, qubits, item.name)
-
-
-def _assemble(steps: Iterator[_Step], n_qubits: int) -> QuantumCircuit:
-    circuit = QuantumCircuit(n_qubits)
-    for step in steps:
-        circuit.append(step.operation, step.qubits, copy=False)
-    return circuit
+    return next((name for name in names if name in model.noise_instructions), None)

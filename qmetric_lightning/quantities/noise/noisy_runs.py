@@ -24,7 +24,7 @@ _LABEL = "state"
 
 def exact_fidelities(circuits: Sequence[NoisyCircuit], model: NoiseModel) -> Tensor:
     """Each circuit's fidelity, from its density matrix: (circuits, 1)."""
-    jobs = [circuit.for_aer() for circuit in circuits]
+    jobs = [circuit.for_aer(circuit.gates) for circuit in circuits]
     ideal = _ideal_states(circuits, jobs)
     for job, circuit in zip(jobs, circuits, strict=True):
         job.append(SaveDensityMatrix(len(circuit.logical), label=_LABEL), circuit.logical)
@@ -40,7 +40,7 @@ def sampled_fidelities(
     seeds = np.random.default_rng(seed)
     fidelities = []
     for circuit in circuits:
-        job, first_seed = circuit.for_aer(), int(seeds.integers(2**62))
+        job, first_seed = circuit.for_aer(circuit.gates), int(seeds.integers(2**62))
         (ideal,) = _ideal_states([circuit], [job])
         jobs = [_saving_states(circuit, job)]
         for done in range(0, shots, at_once):
@@ -53,6 +53,10 @@ def sampled_fidelities(
 
 def _ideal_states(circuits: Sequence[NoisyCircuit], jobs: Sequence[QuantumCircuit]) -> list[Tensor]:
     # From the very gates that get the noise, so that a product formula's error is not counted.
+    jobs = [
+        job if circuit.ideal_gates is None else circuit.for_aer(circuit.ideal_gates)
+        for circuit, job in zip(circuits, jobs, strict=True)
+    ]
     results = _run(list(map(_saving_states, circuits, jobs)))
     states = [_by_ancilla(c, state)[:, 0] for c, (state,) in zip(circuits, results, strict=True)]
     if not all(abs(torch.linalg.vector_norm(state) - 1) < 1e-6 for state in states):

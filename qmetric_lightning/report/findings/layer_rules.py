@@ -131,24 +131,43 @@ def collapsed_features(report: Record, name: str) -> Finding | None:
 
 
 def shot_noise(report: Record, name: str) -> Finding | None:
-    """The circuit's derivatives are smaller than the sampling noise on them."""
+    """Sampling noise exceeds the circuit's derivatives, or what its inputs do to its outputs."""
     evidence = _latest(report, name)
     signal, noise = evidence.derivative, evidence.derivative_noise
-    if not signal or not noise or not evidence.shots or not signal < noise:
+    spread, scatter = evidence.output_spread or 0.0, evidence.output_noise or 0.0
+    if signal and noise and evidence.shots and signal < noise:
+        shots = evidence.shots * (WANTED_SIGNAL_TO_NOISE * noise / signal) ** 2
+        message = (
+            f"An output's derivative by a weight is about {signal:.2g}, and sampling with "
+            f"{count_of(evidence.shots, 'shot')} adds noise of {noise:.2g} to it. Use about "
+            f"{float(f'{shots:.2g}'):,.0f} shots to make it {WANTED_SIGNAL_TO_NOISE:g} times the "
+            f"noise, or train on an exact simulation. With an estimator, set its own "
+            f"default_precision to {shots**-0.5:.2g}: the network's does not reach the gradients."
+        )
+    elif evidence.rows >= SPREAD_ROWS and COLLAPSED_SPREAD <= spread < scatter:
+        message = (
+            f"Across {evidence.rows} inputs the layer's exact output varies by {spread:.2g} of its "
+            f"size, and sampling adds noise of {scatter:.2g}. Use about "
+            f"{(WANTED_SIGNAL_TO_NOISE * scatter / spread) ** 2:,.0f} times the shots, divide the "
+            f"network's default_precision by {WANTED_SIGNAL_TO_NOISE * scatter / spread:.2g}, or "
+            "train on an exact simulation."
+        )
+    else:
         return None
-    shots = evidence.shots * (WANTED_SIGNAL_TO_NOISE * noise / signal) ** 2
-    message = (
-        f"An output's derivative by a weight is about {signal:.2g}, and sampling with "
-        f"{count_of(evidence.shots, 'shot')} adds noise of {noise:.2g} to it. Use about "
-        f"{float(f'{shots:.2g}'):,.0f} shots (an estimator precision of {shots**-0.5:.2g}) to make "
-        f"it {WANTED_SIGNAL_TO_NOISE:g} times the noise, or train on an exact simulation."
-    )
     # Large batches and many steps can average the noise away.
     return _finding("shot_noise", name, message, warn=not has_learned(report))
 
 
 def output_mismatch(report: Record, name: str) -> Finding | None:
     """The real layer's outputs are not those of its circuit."""
+    if stray := _latest(report, name).stray_qubits:
+        message = (
+            f"An observable reads {count_of(len(stray), 'qubit')} of the device on which "
+            f"transpilation put none of yours: {list_names(list(map(str, stray)))}. EstimatorQNN's "
+            "default observable ignores the layout. Pass "
+            "observables=observable.apply_layout(circuit.layout)."
+        )
+        return _finding("output_mismatch", name, message)
     for evidence in reversed(report.layers[name].evidence):
         error, explained = evidence.output_error, evidence.explained_error
         if error is None or explained is None or not error > MISMATCH_DEVIATIONS * explained:
@@ -197,8 +216,8 @@ def noise_sensitive(report: Record, name: str) -> Finding | None:
     if is_running(report) or not fidelity < NOISE_SENSITIVE_FIDELITY:
         return None
     message = (
-        f"Under the noise model the state keeps a fidelity (QCF) of {fidelity:.2f}, so results on "
-        "hardware will differ from this simulation. Use fewer repetitions, or linear in place of "
+        f"Under noise the state keeps a fidelity (QCF) of {fidelity:.2f}, so noisy results will "
+        "differ from the ideal circuit's. Use fewer repetitions, or linear in place of "
         "full entanglement, to save two-qubit gates."
     )
     return _finding("noise_sensitive", name, message, warn=False)
