@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from qiskit import QuantumCircuit, transpile
-from qiskit.transpiler import CouplingMap
 from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import SparsePauliOp, Statevector
+from qiskit.transpiler import CouplingMap
 
 from qmetric_lightning.analysis.evidence import collect_evidence
 from qmetric_lightning.layers.description import LayerCircuit, Outcomes
@@ -124,9 +124,13 @@ def test_an_observable_that_ignores_the_layout_reads_stray_qubits(applied):
         coupling_map=CouplingMap.from_full(width + 1),
         initial_layout=list(range(1, width + 1)),
     )
-    observable = SparsePauliOp("Z" * width).apply_layout(routed.layout if applied else None, width + 1)
+    observable = SparsePauliOp("Z" * width).apply_layout(
+        routed.layout if applied else None, width + 1
+    )
     layer = LayerCircuit(routed, plain.input_params, plain.weight_params, [observable])
-    assert collect_evidence(1, INPUTS, None, WEIGHTS, layer).stray_qubits == ([] if applied else [0])
+    assert collect_evidence(1, INPUTS, None, WEIGHTS, layer).stray_qubits == (
+        [] if applied else [0]
+    )
 
 
 def test_noisy_outputs_may_have_exact_gradients():

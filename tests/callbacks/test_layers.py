@@ -207,13 +207,13 @@ def test_a_sampling_primitives_noise_stays_out_of_the_metrics(kind):
         assert report.metrics["qos"] == pytest.approx(qos, rel=0.05)
 
 
-def test_a_noisy_primitive_and_the_users_noise_model():
+def test_a_noisy_primitives_model_is_the_noise_of_qcf():
     noise = NoiseModel()
     noise.add_all_qubit_quantum_error(depolarizing_error(0.3, 2), "cx")
     options = {"backend_options": {"noise_model": noise, "method": "density_matrix"}}
     qnn = runs.network(estimator=EstimatorV2(options=options), default_precision=0.0)
     model = runs.Classifier(TorchConnector(qnn))
-    report = fit(model, runs.quiet(noise=noise), max_epochs=1, limit_train_batches=1)
+    report = fit(model, runs.quiet(), max_epochs=1, limit_train_batches=1)
     assert_matches(report, model.quantum, VAL_INPUTS)
     # Three gates each mix the whole register.
     assert report.metrics["qcf"] == pytest.approx(0.7**3 + (1 - 0.7**3) / 4)

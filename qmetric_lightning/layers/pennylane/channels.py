@@ -54,7 +54,8 @@ def _bias(qnode: Any, has_channels: bool | None) -> str | None:
     if has_channels or NOISE_TRANSFORMS & transform_names(qnode):
         return "its circuit has noise channels"
     # A transformed device keeps the name of the original.
-    device, transforms = qnode.device, []
+    device = qnode.device
+    transforms: list[Any] = []
     while hasattr(device, "original_device"):
         device, transforms = device.original_device, [*transforms, device.transform]
     if changing := _names(transforms) - TRANSFORMS_THAT_KEEP_OUTPUTS:

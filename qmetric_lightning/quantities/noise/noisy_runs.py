@@ -44,7 +44,9 @@ def sampled_fidelities(
         (ideal,) = _ideal_states([circuit], [job])
         jobs = [_saving_states(circuit, job)]
         for done in range(0, shots, at_once):
-            (states,) = _run(jobs, min(at_once, shots - done), first_seed + done, noise_model=model)
+            count = min(at_once, shots - done)
+            (states,) = _run(jobs, count, first_seed + done, noise_model=model)
+            states *= count // len(states)  # Aer runs a circuit with nothing random in it once
             # Summing over the ancillas' outcomes traces them out.
             overlaps = (ideal.conj() @ _by_ancilla(circuit, state) for state in states)
             fidelities += [overlap.abs().square().sum() for overlap in overlaps]
