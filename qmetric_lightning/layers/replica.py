@@ -87,7 +87,7 @@ class Replica(Generic[ModuleT]):
                 # Also for a reference to the old layer that is no submodule, as in a closure.
                 vars(layer.module)["forward"] = stand_ins[layer].forward
             except NotMeasurableError as error:
-                if (noise := layer.noise()).device or noise.shots or noise.precision:
+                if (noise := layer.noise()).device or noise.is_sampled:
                     vars(layer.module)["forward"] = interception  # every call is refused
                     raise NotMeasurableError(
                         f"A copy of layer {layer.name!r} would send jobs to your device, since it "
