@@ -56,7 +56,7 @@ def accelerate(
         forms[layer] = form
     if not forms:
         logger.warning("accelerate found no TorchConnector in %s.", type(module).__name__)
-    if any(layer.noise().precision or layer.noise().shots for layer in forms):
+    if any(layer.noise().is_sampled for layer in forms):
         logger.warning(
             "accelerate computes the infinite-shot limit: the primitive's sampling noise is gone."
         )
