@@ -9,13 +9,6 @@ if TYPE_CHECKING:
     from qmetric_lightning.analysis.effective_dimension import (
         effective_dimension as effective_dimension,
     )
-    from qmetric_lightning.analysis.expressibility import (
-        entangling_capability as entangling_capability,
-    )
-    from qmetric_lightning.analysis.expressibility import expressibility_kl as expressibility_kl
-    from qmetric_lightning.analysis.expressibility import (
-        measure_expressibility as measure_expressibility,
-    )
     from qmetric_lightning.analysis.fisher import fisher_spectrum as fisher_spectrum
     from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
     from qmetric_lightning.analysis.plateau import plateau_scan as plateau_scan
@@ -27,6 +20,13 @@ if TYPE_CHECKING:
     from qmetric_lightning.layers.acceleration import accelerate as accelerate
     from qmetric_lightning.layers.description import LayerCircuit as LayerCircuit
     from qmetric_lightning.layers.description import Outcomes as Outcomes
+    from qmetric_lightning.quantities.expressibility import (
+        entangling_capability as entangling_capability,
+    )
+    from qmetric_lightning.quantities.expressibility import expressibility_kl as expressibility_kl
+    from qmetric_lightning.quantities.expressibility import (
+        measure_expressibility as measure_expressibility,
+    )
     from qmetric_lightning.report.comparison.side_by_side import compare as compare
     from qmetric_lightning.report.report import Report as Report
     from qmetric_lightning.report.report import load_report as load_report
@@ -44,12 +44,12 @@ _HOMES = {
     "accelerate": "layers.acceleration",
     "compare": "report.comparison.side_by_side",
     "effective_dimension": "analysis.effective_dimension",
-    "entangling_capability": "analysis.expressibility",
-    "expressibility_kl": "analysis.expressibility",
+    "entangling_capability": "quantities.expressibility",
+    "expressibility_kl": "quantities.expressibility",
     "fisher_spectrum": "analysis.fisher",
     "inspect_circuit": "analysis.inspection",
     "load_report": "report.report",
-    "measure_expressibility": "analysis.expressibility",
+    "measure_expressibility": "quantities.expressibility",
     "plateau_scan": "analysis.plateau",
 }
 _SUBPACKAGES = ("functional", "metrics")

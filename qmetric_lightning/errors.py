@@ -11,3 +11,7 @@ class UnsupportedCircuitError(NotMeasurableError):
 
 class MemoryBudgetError(NotMeasurableError):
     """The work would need more memory than the budget allows."""
+
+
+NO_INPUTS = "The layer has no inputs."
+NO_PARAMETERS = "The circuit has no free parameters. Pass it unbound, with the numbers as `values`."

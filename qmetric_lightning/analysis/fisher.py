@@ -8,11 +8,11 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
 from torch import Tensor
 
-from qmetric_lightning.analysis.random_states import random_parameters
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_real
 from qmetric_lightning.functional.fisher import quantum_fisher_information
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
+from qmetric_lightning.quantities.random_states import random_parameters
 from qmetric_lightning.simulator import compile_states, logical_qubits
 
 # Central differences need two simulations a parameter, where backward passes would need two an

@@ -1,57 +1,41 @@
 """Every circuit metric of a Qiskit circuit, with no Trainer."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from statistics import stdev
+from collections.abc import Iterable, Sequence
 
+import torch
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
-from scipy.special import stdtrit
-from torch import Tensor
+from torch import Tensor, nn
 
-from qmetric_lightning.analysis.entanglement import measure_entanglement
-from qmetric_lightning.analysis.expressibility import (
-    DEFAULT_PAIRS,
-    EXPRESSIBILITY_KEYS,
-    measure_expressibility,
+from qmetric_lightning.analysis.parameters import (
+    ParameterRoles,
+    ParameterValues,
+    assign_roles,
+    read_values,
 )
-from qmetric_lightning.analysis.parameters import ParameterValues, assign_roles, bind
-from qmetric_lightning.analysis.random_states import (
-    estimate_qce,
-    random_parameters,
-    random_states,
-    simulation_work,
-)
-from qmetric_lightning.analysis.structure import measure_structure
-from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.functional import pairwise_qmi
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.functional.entanglement import split_qubits
+from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
-from qmetric_lightning.quantities.noise.fidelity import (
-    Noise,
-    describe_noise,
-    measure_qcf,
-    require_noise,
-)
-from qmetric_lightning.report.findings.diagnosis import diagnose
-from qmetric_lightning.report.record import LayerRecord
+from qmetric_lightning.quantities.expressibility import expressibility
+from qmetric_lightning.quantities.noise.fidelity import Noise
+from qmetric_lightning.quantities.quantity import quantities_of
+from qmetric_lightning.quantities.random_states import random_parameters, usual_draws
+from qmetric_lightning.quantities.sample import Sample
+from qmetric_lightning.quantities.settings import Sampling, Settings
+from qmetric_lightning.quantities.snapshot import Snapshot
+from qmetric_lightning.recording.layer_watcher import on_the_side
+from qmetric_lightning.recording.ledger import Ledger
 from qmetric_lightning.report.report import Report
-from qmetric_lightning.report.storage import library_versions
 from qmetric_lightning.simulator import logical_qubits
 
 LAYER_NAME = "circuit"
 """The name of an inspected circuit in `Report.layers`."""
 
-_QCF_DRAWS = 32
-_ENTROPY_GROUPS = 40
-_PAIRWISE_AMPLITUDES = 2**18
-# Some seconds of simulation, in the unit of `simulation_work`.
-_EXPRESSIBILITY_WORK = 2**33
-_FEWEST_PAIRS = 500
-_MOST_GATES_DRAWN = 500
-_BOUND = "The circuit has no free parameters. Pass it unbound, with the numbers as `values`."
+# Some seconds of simulation.
+_PAIR_WORK = 2**32
 
 
 def inspect_circuit(
@@ -98,150 +82,83 @@ def inspect_circuit(
             f"circuit must be a QuantumCircuit; got {type(circuit).__name__}. For a QNN, pass "
             "qnn.circuit with weight_params=qnn.weight_params."
         )
-    n_qubits = len(logical_qubits(circuit))
-    if not n_qubits:
+    if not logical_qubits(circuit):
         raise ValueError("circuit must have at least one qubit in use; it has none.")
-    roles = assign_roles(circuit, input_params, weight_params)
-    sides = split_qubits(n_qubits, subsystem, other)
-    require_noise(noise)
-    require_count(seed, "seed")
-    require_count(memory_budget, "memory_budget", 1)
     for name, count in {"draws": draws, "pairs": pairs, "trajectories": trajectories}.items():
         if count is not None and (name, count) != ("pairs", 0):
             require_count(count, name, 3)
-    evaluated = circuit if values is None else bind(circuit, values)
-
-    report = Report(
-        layers={LAYER_NAME: LayerRecord(qubits=n_qubits, drawing=_draw(circuit))},
-        versions=library_versions(),
-        settings={
-            "input_params": [parameter.name for parameter in roles.inputs],
-            "weight_params": [parameter.name for parameter in roles.weights],
-            "roles_guessed_from_names": roles.guessed,
-            "parameters_with_values": circuit.num_parameters - evaluated.num_parameters,
-            "subsystem": list(sides[0]),
-            "other": list(sides[1]),
-            "noise": describe_noise(noise),
-            "seed": int(seed),
-            "memory_budget": int(memory_budget),
-        },
+    split_qubits(len(logical_qubits(circuit)), subsystem, other)
+    return measure_circuit(
+        circuit,
+        Settings(subsystem=subsystem, noise=noise, seed=seed, memory_budget=memory_budget),
+        Sampling(draws, pairs, trajectories, pair_work=_PAIR_WORK),
+        assign_roles(circuit, input_params, weight_params),
+        {} if values is None else read_values(circuit, values),
+        other,
     )
-    with _skipping(report, "qlr", "qvc"):
-        report.metrics |= measure_structure(circuit, len(roles.weights))
-        if not circuit.num_parameters:
-            # Binding erased which numbers were trainable, so 0 would be a guess.
-            del report.metrics["qvc"]
-            report.skipped["qvc"] = _BOUND
-    states = None
-    with _skipping(report, "qce"):
-        _require_unbound(circuit)
-        states = random_states(circuit, draws=draws, seed=seed, memory_budget=memory_budget)
-        _add_qce(report, states)
-    with _skipping(report, "eee", "qmi"):
-        if states is None or values is not None:
-            states = random_states(evaluated, draws=draws, seed=seed, memory_budget=memory_budget)
-        _add_entanglement(report, states, subsystem, other)
-    del states
-    with _skipping(report, "qcf"):
-        _add_qcf(report, evaluated, noise, trajectories, seed, memory_budget)
-    if pairs != 0:
-        with _skipping(report, *EXPRESSIBILITY_KEYS):
-            _require_unbound(circuit)
-            _add_expressibility(report, circuit, pairs, seed, memory_budget)
-    report.findings = diagnose(report)
+
+
+def measure_circuit(
+    circuit: QuantumCircuit,
+    settings: Settings,
+    sampling: Sampling,
+    roles: ParameterRoles,
+    values: dict[Parameter, float],
+    other: Sequence[int] | None = None,
+) -> Report:
+    """The circuit quantities of a layer whose every parameter is an input, drawn at random."""
+    draws = sampling.draws or usual_draws(circuit, settings.memory_budget)
+    inputs, seen = _draw_inputs(circuit, values, max(draws, sampling.noisy_rows), settings.seed)
+    snapshot = Snapshot(
+        _BareCircuit(circuit),
+        Sample(torch.arange(len(inputs)), inputs, inputs[:, :0], inputs[:, :0], seen),
+        inputs.new_zeros(0),
+        # Binding erased which numbers were trainable, so 0 would be a guess.
+        len(roles.weights) if circuit.num_parameters else None,
+        settings.model_copy(update={"max_samples": draws}),
+        sampling,
+        other,
+    )
+    sides = split_qubits(snapshot.qubits, settings.subsystem, other)
+    given = {name: settings.plain()[name] for name in ("noise", "seed", "memory_budget")}
+    ledger = Ledger([LAYER_NAME], given)
+    with on_the_side():
+        for quantity in quantities_of(["Circuit"]):
+            if quantity is not expressibility or sampling.pairs != 0:
+                ledger.measure(quantity, snapshot)
+    report = ledger.report
+    used = {"draws": "qce", "pairs": "expressibility_kl", "qcf_draws": "qcf"}
+    ledger.note_settings(
+        input_params=[parameter.name for parameter in roles.inputs],
+        weight_params=[parameter.name for parameter in roles.weights],
+        roles_guessed_from_names=roles.guessed,
+        parameters_with_values=len(values),
+        subsystem=sides[0],
+        other=sides[1],
+        trajectories=report.layers[LAYER_NAME].get("qcf_trajectories"),
+        **{name: report.rows[key] for name, key in used.items() if key in report.rows},
+    )
+    ledger.diagnose()
     return report
 
 
-@contextmanager
-def _skipping(report: Report, *keys: str) -> Iterator[None]:
-    try:
-        yield
-    except NotMeasurableError as error:
-        report.skipped |= dict.fromkeys(keys, str(error))
+class _BareCircuit(QuantumLayer):
+    def __init__(self, circuit: QuantumCircuit) -> None:
+        super().__init__(LAYER_NAME, nn.Identity())
+        self._circuit = LayerCircuit(circuit, list(circuit.parameters), [], [])
+
+    def describe(self, inputs: Tensor | None = None) -> LayerCircuit:
+        return self._circuit
 
 
-def _require_unbound(circuit: QuantumCircuit) -> None:
-    if not circuit.num_parameters:
-        raise NotMeasurableError(_BOUND)
-
-
-def _draw(circuit: QuantumCircuit) -> str | None:
-    if len(circuit.data) > _MOST_GATES_DRAWN:
-        return None
-    return str(circuit.draw("text", fold=-1, idle_wires=circuit.layout is None))
-
-
-def _add_estimate(
-    report: Report, key: str, value: float, error: float | None, samples: int, most: float = 1
-) -> None:
-    report.metrics[key] = value
-    if error is not None:
-        # Student's t, since a large circuit's error may rest on a few samples.
-        margin = error * float(stdtrit(samples - 1, 0.975))
-        report.standard_errors[key] = error
-        report.intervals[key] = (max(value - margin, 0), min(value + margin, most))
-
-
-def _add_qce(report: Report, states: Tensor) -> None:
-    estimate = estimate_qce(states)
-    _add_estimate(report, "qce", estimate.value, estimate.standard_error, estimate.draws)
-    report.references["qce"] = estimate.haar
-    report.settings["draws"] = estimate.draws
-
-
-def _add_entanglement(
-    report: Report, states: Tensor, subsystem: Sequence[int] | None, other: Sequence[int] | None
-) -> None:
-    # The spread between groups of draws gives the standard error.
-    groups = states.tensor_split(min(len(states), _ENTROPY_GROUPS))
-    results = [measure_entanglement(group, subsystem, other) for group in groups]
-    for key in ("eee", "qmi"):
-        means = [result[key] for result in results]
-        total = sum(mean * len(group) for mean, group in zip(means, groups, strict=True))
-        error = stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
-        _add_estimate(report, key, total / len(states), error, len(means), most=math.inf)
-    few = states[: max(_PAIRWISE_AMPLITUDES // states.shape[1], 1)]
-    report.layers[LAYER_NAME].pairwise_qmi = pairwise_qmi(few).tolist()
-
-
-def _add_qcf(
-    report: Report,
-    circuit: QuantumCircuit,
-    noise: Noise,
-    trajectories: int | None,
-    seed: int,
-    memory_budget: int,
-) -> None:
-    estimate = measure_qcf(
-        circuit,
-        list(circuit.parameters),
-        inputs=random_parameters(circuit, _QCF_DRAWS, seed),
-        noise=noise,
-        trajectories=trajectories,
-        seed=seed,
-        memory_budget=memory_budget,
-    )
-    samples = estimate.trajectories or estimate.rows
-    _add_estimate(report, "qcf", estimate.value, estimate.standard_error, samples)
-    report.settings |= {"qcf_draws": estimate.rows, "trajectories": estimate.trajectories}
-    record = report.layers[LAYER_NAME]
-    record.qcf_gates, record.qcf_noisy_gates = estimate.gates, estimate.noisy_gates
-
-
-def _add_expressibility(
-    report: Report, circuit: QuantumCircuit, pairs: int | None, seed: int, memory_budget: int
-) -> None:
-    if pairs is None:
-        pairs = min(DEFAULT_PAIRS, _EXPRESSIBILITY_WORK // (2 * simulation_work(circuit)))
-        if pairs < _FEWEST_PAIRS:
-            raise NotMeasurableError(
-                "Simulating thousands of states of this circuit would take too long. "
-                f"Pass pairs={DEFAULT_PAIRS} to do it anyway."
-            )
-    result = measure_expressibility(circuit, pairs=pairs, seed=seed, memory_budget=memory_budget)
-    for key, estimate in result.estimates.items():
-        report.metrics[key] = estimate.value
-        report.intervals[key] = estimate.interval
-        report.standard_errors[key] = estimate.standard_error
-        report.references[key] = estimate.reference
-    report.settings["pairs"] = int(pairs)
+def _draw_inputs(
+    circuit: QuantumCircuit, values: dict[Parameter, float], rows: int, seed: int
+) -> tuple[Tensor, float]:
+    """A row of all parameters for each draw, and how many different rows there can be."""
+    free = [parameter not in values for parameter in circuit.parameters]
+    inputs = torch.tensor([values.get(p, 0) for p in circuit.parameters], dtype=torch.float64)
+    if not any(free):
+        return inputs[None], 1
+    inputs = inputs.repeat(rows, 1)
+    inputs[:, free] = random_parameters(circuit.assign_parameters(values), rows, seed)
+    return inputs, math.inf

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter, ParameterVector
-from qiskit.exceptions import QiskitError
 
 ParameterValues: TypeAlias = Mapping[Parameter | ParameterVector | str, Any] | Iterable[float]
 
@@ -63,8 +62,8 @@ def assign_roles(
     )
 
 
-def bind(circuit: QuantumCircuit, values: ParameterValues) -> QuantumCircuit:
-    """A copy with numbers for some parameters (a mapping) or for all, in their order."""
+def read_values(circuit: QuantumCircuit, values: ParameterValues) -> dict[Parameter, float]:
+    """The numbers given for some parameters (a mapping) or for all, in their order."""
     numbers: dict[Any, float] = {}
     try:
         if isinstance(values, Mapping):
@@ -76,8 +75,8 @@ def bind(circuit: QuantumCircuit, values: ParameterValues) -> QuantumCircuit:
             numbers = dict(zip(circuit.parameters, map(float, values), strict=True))
         if not all(map(math.isfinite, numbers.values())):
             raise ValueError("one is not finite")
-        return circuit.assign_parameters(numbers)
-    except (QiskitError, KeyError, TypeError, ValueError) as error:
+        return {circuit.get_parameter(str(key)): number for key, number in numbers.items()}
+    except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             "values must map free parameters to numbers, or list a number for each of the "
             f"{circuit.num_parameters} in circuit.parameters ({error})"

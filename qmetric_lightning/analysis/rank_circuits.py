@@ -7,15 +7,17 @@ from typing import Any
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
 
-from qmetric_lightning.analysis.expressibility import EXPRESSIBILITY_KEYS, measure_expressibility
 from qmetric_lightning.analysis.fisher import fisher_spectrum
-from qmetric_lightning.analysis.inspection import inspect_circuit
+from qmetric_lightning.analysis.inspection import LAYER_NAME, measure_circuit
+from qmetric_lightning.analysis.parameters import assign_roles
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.ranked_circuit import RankedCircuit
 from qmetric_lightning.report.ranking import RANK_KEY, Ranking
+from qmetric_lightning.quantities.expressibility import EXPRESSIBILITY_KEYS
+from qmetric_lightning.quantities.settings import Sampling, Settings
 from qmetric_lightning.report.storage import library_versions
-from qmetric_lightning.simulator import flatten, logical_qubits
+from qmetric_lightning.simulator import flatten, is_measurement, logical_qubits
 from qmetric_lightning.simulator.circuit.instructions import walk
 
 _BOUND = "Its angles are all numbers. With --free-angles, each counts as a parameter."
@@ -44,7 +46,7 @@ def free_angles(circuit: QuantumCircuit) -> QuantumCircuit:
         if instruction.is_standard_gate() and gate.params and qubits:
             gate = gate.base_class(*(Parameter(f"θ{count}_{at}") for at in range(len(gate.params))))
             count += 1
-        if gate.name == "measure":
+        if is_measurement(instruction):
             freed.measure(qubits[0], 0)  # only its place matters: a later gate makes it mid-circuit
         elif qubits:
             freed.append(gate, qubits)
@@ -55,8 +57,9 @@ def _measure(
     name: str, circuit: QuantumCircuit, settings: dict[str, Any], advance: Callable[[float], None]
 ) -> RankedCircuit:
     shared = {key: settings[key] for key in ("seed", "memory_budget")}
-    # The pairs are drawn below, where their histograms are kept and their progress is shown.
-    report = inspect_circuit(circuit, pairs=0, **shared)
+    sampling = Sampling(pairs=settings["pairs"], bins=settings["bins"], on_pairs=advance)
+    report = measure_circuit(circuit, Settings(**shared), sampling, assign_roles(circuit), {})
+    layer = report.layers[LAYER_NAME]
     row = RankedCircuit(
         name=name,
         qubits=len(logical_qubits(circuit)),
@@ -66,21 +69,14 @@ def _measure(
         standard_errors=report.standard_errors,
         references=report.references,
         skipped=report.skipped,
+        fidelity_counts=layer.get("fidelity_counts", []),
+        haar_bin_counts=layer.get("haar_bin_counts", []),
     )
     with suppress(NotMeasurableError):  # the reason is that of QLR
         row.depth = flatten(circuit).depth()
     if not circuit.num_parameters:
         row.skipped |= dict.fromkeys(("qce", "qvc", *EXPRESSIBILITY_KEYS), _BOUND)
         return row
-    try:
-        result = measure_expressibility(circuit, on_progress=advance, **settings)
-    except NotMeasurableError as error:
-        row.skipped |= dict.fromkeys(EXPRESSIBILITY_KEYS, str(error))
-    else:
-        row.fidelity_counts, row.haar_bin_counts = result.counts, result.haar_bin_counts
-        for key, estimate in result.estimates.items():
-            row.metrics[key], row.intervals[key] = estimate.value, estimate.interval
-            row.references[key] = estimate.reference
     try:
         spectrum = fisher_spectrum(circuit, **shared)
     except NotMeasurableError as error:

@@ -1,9 +1,4 @@
-"""Lightning callbacks: when to measure and where to log.
-
-A batch's path: `monitor` gets Lightning's hooks and tells the `session`, which calls the probes
-(`gradients`, `wiring`, `dynamics`, `layer_probe`). They enter values in the `ledger`'s report,
-from which the `publisher` feeds the loggers and `views` the terminal, TensorBoard and the files.
-"""
+"""Lightning's side of a run: its hooks go to a recorder, and values come back to its loggers."""
 
 from qmetric_lightning.callbacks.monitors import (
     CircuitMonitor,

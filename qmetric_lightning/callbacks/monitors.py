@@ -3,32 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qmetric_lightning.callbacks.dynamics import DynamicsProbe
-from qmetric_lightning.callbacks.gradients import GradientProbe
-from qmetric_lightning.callbacks.layer_probe import CircuitProbe, FeatureProbe
-from qmetric_lightning.callbacks.monitor import Monitor
-from qmetric_lightning.callbacks.settings import Features, Mode, Settings
-from qmetric_lightning.callbacks.wiring import WiringProbe
+from qmetric_lightning.callbacks.recording_callback import RecordingCallback
+from qmetric_lightning.quantities.settings import DEFAULTS, Features, Mode, Settings
 
 
-class GradientMonitor(Monitor):
+class GradientMonitor(RecordingCallback):
     """QGN and BPI of the gradient that each optimizer step consumes, quantum parameters only."""
 
-    probes = (GradientProbe, WiringProbe)
+    groups = ("Gradients",)
 
     def __init__(
         self,
         *,
         layers: Sequence[str] | None = None,
-        bpi_per_component: bool = Settings.bpi_per_component,
+        bpi_per_component: bool = DEFAULTS.bpi_per_component,
     ) -> None:
         super().__init__(Settings(layers=layers, bpi_per_component=bpi_per_component))
 
 
-class TrainingDynamicsMonitor(Monitor):
+class TrainingDynamicsMonitor(RecordingCallback):
     """TSI and TEI when training ends, for quantum and classical models alike."""
 
-    probes = (DynamicsProbe,)
+    groups = ("Curves",)
 
     def __init__(
         self,
@@ -36,9 +32,9 @@ class TrainingDynamicsMonitor(Monitor):
         train_loss: str | None = None,
         val_loss: str | None = None,
         monitor: str | None = None,
-        threshold: float = Settings.threshold,
-        mode: Mode = Settings.mode,
-        tail: float = Settings.tail,
+        threshold: float = DEFAULTS.threshold,
+        mode: Mode = DEFAULTS.mode,
+        tail: float = DEFAULTS.tail,
     ) -> None:
         settings = Settings(
             train_loss=train_loss,
@@ -51,21 +47,21 @@ class TrainingDynamicsMonitor(Monitor):
         super().__init__(settings)
 
 
-class FeatureSpaceMonitor(Monitor):
+class FeatureSpaceMonitor(RecordingCallback):
     """FMCR, EDQFS, QLAD and QOS, each epoch, on the inputs that reach each quantum layer."""
 
-    probes = (FeatureProbe,)
+    groups = ("Feature space",)
 
     def __init__(
         self,
         *,
         layers: Sequence[str] | None = None,
-        features: Features = Settings.features,
-        variance_threshold: float = Settings.variance_threshold,
-        epsilon: float = Settings.epsilon,
-        max_samples: int = Settings.max_samples,
-        seed: int = Settings.seed,
-        memory_budget: int = Settings.memory_budget,
+        features: Features = DEFAULTS.features,
+        variance_threshold: float = DEFAULTS.variance_threshold,
+        epsilon: float = DEFAULTS.epsilon,
+        max_samples: int | None = DEFAULTS.max_samples,
+        seed: int = DEFAULTS.seed,
+        memory_budget: int = DEFAULTS.memory_budget,
     ) -> None:
         settings = Settings(
             layers=layers,
@@ -79,10 +75,10 @@ class FeatureSpaceMonitor(Monitor):
         super().__init__(settings)
 
 
-class CircuitMonitor(Monitor):
+class CircuitMonitor(RecordingCallback):
     """EEE and QMI each epoch, QCF at the start and the end, and the circuit's constants once."""
 
-    probes = (CircuitProbe,)
+    groups = ("Circuit",)
 
     def __init__(
         self,
@@ -90,9 +86,9 @@ class CircuitMonitor(Monitor):
         layers: Sequence[str] | None = None,
         subsystem: Sequence[int] | None = None,
         noise: Any = None,
-        max_samples: int = Settings.max_samples,
-        seed: int = Settings.seed,
-        memory_budget: int = Settings.memory_budget,
+        max_samples: int | None = DEFAULTS.max_samples,
+        seed: int = DEFAULTS.seed,
+        memory_budget: int = DEFAULTS.memory_budget,
     ) -> None:
         settings = Settings(
             layers=layers,

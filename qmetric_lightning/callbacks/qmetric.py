@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from rich.progress import Progress
 
-from qmetric_lightning.callbacks.dynamics import DynamicsProbe
-from qmetric_lightning.callbacks.gradients import GradientProbe
-from qmetric_lightning.callbacks.layer_probe import FeatureAndCircuitProbe
-from qmetric_lightning.callbacks.ledger import log
-from qmetric_lightning.callbacks.monitor import Monitor
-from qmetric_lightning.callbacks.session import Session
-from qmetric_lightning.callbacks.settings import Features, Mode, Settings
-from qmetric_lightning.callbacks.views import Views
-from qmetric_lightning.callbacks.wiring import WiringProbe
-from qmetric_lightning.report.findings.diagnosis import plateau_confirmed
+from qmetric_lightning.callbacks.hparams_tab import HeldRegistrations
+from qmetric_lightning.callbacks.recording_callback import RecordingCallback
+from qmetric_lightning.callbacks.trainer_loop import is_a, log_folder
+from qmetric_lightning.quantities.settings import DEFAULTS, Features, Mode, Settings
+from qmetric_lightning.recording.ledger import log
+from qmetric_lightning.recording.outputs.boards import Boards
+from qmetric_lightning.recording.outputs.presenter import Presenter
+from qmetric_lightning.recording.outputs.run_files import RunFiles
+from qmetric_lightning.recording.recorder import ALL_GROUPS, Recorder
 
 
-class QMetric(Monitor):
+class QMetric(RecordingCallback):
     """Measures every single-run metric, says what is wrong, and writes `qmetric.json`.
 
     It needs no change to the model, and changes nothing in the run. The result is `.report`.
@@ -38,8 +38,10 @@ class QMetric(Monitor):
         variance_threshold: The share of the features' variance that FMCR's components must reach.
         epsilon: The standard deviation of QOS's perturbations.
         subsystem: The qubits on one side of the cut for EEE and QMI. By default the first half.
-        noise: An Aer `NoiseModel` or a Qiskit backend for QCF. By default depolarizing noise.
-        max_samples: The most inputs of a layer to measure on in an epoch.
+        noise: An Aer `NoiseModel` or a Qiskit backend for QCF. By default the noise that the
+            layer runs under, or else depolarizing noise.
+        max_samples: The inputs of a layer to measure on. By default each metric takes as many as
+            it needs and can afford.
         seed: Of all that is sampled. No global generator is used.
         memory_budget: The bytes that a measurement may hold. What needs more is skipped.
         stop_on_plateau: Whether to stop training on a confirmed barren plateau.
@@ -47,7 +49,7 @@ class QMetric(Monitor):
         html: Whether to draw the figures, for `qmetric.html` and TensorBoard.
     """
 
-    probes = (GradientProbe, WiringProbe, DynamicsProbe, FeatureAndCircuitProbe)
+    groups = ALL_GROUPS
 
     def __init__(
         self,
@@ -56,18 +58,18 @@ class QMetric(Monitor):
         train_loss: str | None = None,
         val_loss: str | None = None,
         monitor: str | None = None,
-        threshold: float = Settings.threshold,
-        mode: Mode = Settings.mode,
-        tail: float = Settings.tail,
-        bpi_per_component: bool = Settings.bpi_per_component,
-        features: Features = Settings.features,
-        variance_threshold: float = Settings.variance_threshold,
-        epsilon: float = Settings.epsilon,
+        threshold: float = DEFAULTS.threshold,
+        mode: Mode = DEFAULTS.mode,
+        tail: float = DEFAULTS.tail,
+        bpi_per_component: bool = DEFAULTS.bpi_per_component,
+        features: Features = DEFAULTS.features,
+        variance_threshold: float = DEFAULTS.variance_threshold,
+        epsilon: float = DEFAULTS.epsilon,
         subsystem: Sequence[int] | None = None,
         noise: Any = None,
-        max_samples: int = Settings.max_samples,
-        seed: int = Settings.seed,
-        memory_budget: int = Settings.memory_budget,
+        max_samples: int | None = DEFAULTS.max_samples,
+        seed: int = DEFAULTS.seed,
+        memory_budget: int = DEFAULTS.memory_budget,
         stop_on_plateau: bool = False,
         verbose: bool = True,
         html: bool = True,
@@ -92,12 +94,13 @@ class QMetric(Monitor):
         )
         super().__init__(settings)
         self.stop_on_plateau, self.verbose, self.html = stop_on_plateau, verbose, html
-        self._views: Views | None = None
+        self._presenter: Presenter | None = None
+        self._registrations: HeldRegistrations | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        if views := self._open_views(trainer):
-            views.open([key for probe in self.probes for key in probe.keys], self.settings)
+        # Lightning registers the hyperparameters right after this hook.
+        self._registrations = HeldRegistrations(_tensorboard_loggers(trainer))
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -106,31 +109,52 @@ class QMetric(Monitor):
         self.teardown(trainer, pl_module, "")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        views, self._views = self._views, None
-        if views:
-            views.print_summary()
+        presenter, registrations = self._presenter, self._registrations
+        self._presenter = self._registrations = None
+        if registrations:
+            registrations.release()
+        if presenter:
+            # While Lightning's bar is live, rich keeps it below whatever is printed.
+            bar = getattr(trainer.progress_bar_callback, "progress", None)
+            presenter.print_summary(lambda: bar.stop() if isinstance(bar, Progress) else None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_views": None}
+        return super().__getstate__() | {"_presenter": None, "_registrations": None}
 
-    def _open_views(self, trainer: Trainer) -> Views | None:
-        if trainer.is_global_zero:
-            self._views = Views(trainer, self._name(trainer), verbose=self.verbose, html=self.html)
-        return self._views
+    def _open_presenter(self, trainer: Trainer, *, trains: bool) -> Presenter | None:
+        if not trainer.is_global_zero:
+            return None
+        name, stage = self._name(trainer), "test" if trainer.testing else "validate"
 
-    def _progressed(self, session: Session) -> None:
-        if self._views:
-            self._views.update(session.ledger.report, session.step)
+        def files() -> RunFiles:
+            usual = RunFiles(log_folder(trainer), name)
+            if trains or not usual.holds_training():
+                return usual
+            return RunFiles(log_folder(trainer), f"{name}-{stage}")
+
+        writers = [logger.experiment for logger in _tensorboard_loggers(trainer)]
+        registered = self._registrations.hyperparameters if self._registrations else {}
+        # Lightning writes neither logs nor checkpoints in a trial run.
+        is_trial = trainer.fast_dev_run  # type: ignore[attr-defined]
+        self._presenter = Presenter(
+            None if is_trial else files,
+            Boards(writers, name, registered),
+            verbose=self.verbose,
+            html=self.html,
+        )
+        return self._presenter
+
+    def _progressed(self, trainer: Trainer, recorder: Recorder) -> None:
         if self.stop_on_plateau:
-            trainer, confirmed = session.trainer, False
-            with session.ledger.measuring([]):
-                confirmed = trainer.is_global_zero and plateau_confirmed(session.ledger.report)
+            confirmed = trainer.is_global_zero and any(
+                (finding.code, finding.severity) == ("barren_plateau", "warning")
+                for finding in recorder.diagnose().findings
+            )
             if confirmed and not trainer.should_stop:
                 log.warning("QMetric stops the training: the circuit is on a barren plateau.")
-            trainer.should_stop |= trainer.strategy.broadcast(confirmed)
+            trainer.should_stop |= recorder.loop.broadcast(confirmed)
 
-    def _ended(self, session: Session) -> None:
-        if not session.training and (views := self._open_views(session.trainer)):
-            views.spare_training_report("test" if session.trainer.testing else "validate")
-        if self._views:
-            self._views.close(self.report, session.step)
+
+def _tensorboard_loggers(trainer: Trainer) -> list[Any]:
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    return [logger for logger in loggers if is_a(logger, "TensorBoardLogger")]

@@ -73,6 +73,17 @@ class AveragedMetric(PreciseMetric):
         total, count = getattr(self, self._state_name)
         return total / count
 
+    @property
+    def totals(self) -> tuple[float, float]:
+        """This process's sum and count, as plain numbers that a checkpoint can hold."""
+        total, count = getattr(self, self._state_name).tolist()
+        return total, count
+
+    @totals.setter
+    def totals(self, totals: tuple[float, float]) -> None:
+        self.reset()
+        self._add_sum(*torch.tensor(totals, dtype=torch.float64))
+
     def _add_mean(self, mean: Tensor, count: int) -> None:
         if count:
             self._add_sum(mean * count, torch.full_like(mean, count))

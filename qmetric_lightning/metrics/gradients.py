@@ -2,12 +2,31 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from qmetric_lightning import functional
 from qmetric_lightning.functional.gradients import Gradients, flatten_gradients
 from qmetric_lightning.metrics.base import AveragedMetric
 
 
-class QuantumGradientNorm(AveragedMetric):
+class _StepMetric(AveragedMetric):
+    def update(self, gradients: Gradients) -> None:
+        """Add one step's gradient: a tensor, or one for each parameter. None is no step."""
+        flat = flatten_gradients(gradients)
+        self._add_mean(self._of_step(flat), min(len(flat), 1))
+
+    def add_steps(self, gradients: Tensor) -> Tensor:
+        """Add gradients of shape (steps, components) at once, and return each step's value."""
+        values = torch.vmap(self._of_step)(gradients) if len(gradients) else gradients.sum(1)
+        self._add_sum(values.sum(), values.new_tensor(len(values)))
+        return values
+
+    def _of_step(self, gradient: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class QuantumGradientNorm(_StepMetric):
     """QGN: the mean over steps of the length of the quantum parameters' gradient.
 
     >>> metric = QuantumGradientNorm()
@@ -22,13 +41,11 @@ class QuantumGradientNorm(AveragedMetric):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
 
-    def update(self, gradients: Gradients) -> None:
-        """Add one step's gradient: a tensor, or one for each parameter. None is no step."""
-        flat = flatten_gradients(gradients)
-        self._add_mean(functional.qgn(flat), min(len(flat), 1))
+    def _of_step(self, gradient: Tensor) -> Tensor:
+        return functional.qgn(gradient)
 
 
-class BarrenPlateauIndicator(AveragedMetric):
+class BarrenPlateauIndicator(_StepMetric):
     """BPI: the mean over steps of the mean squared gradient component.
 
     Args:
@@ -47,7 +64,5 @@ class BarrenPlateauIndicator(AveragedMetric):
         super().__init__(per_component, **kwargs)
         self.per_component = per_component
 
-    def update(self, gradients: Gradients) -> None:
-        """Add one step's gradient: a tensor, or one for each parameter. None is no step."""
-        flat = flatten_gradients(gradients)
-        self._add_mean(functional.bpi(flat, per_component=self.per_component), min(len(flat), 1))
+    def _of_step(self, gradient: Tensor) -> Tensor:
+        return functional.bpi(gradient, per_component=self.per_component)

@@ -3,6 +3,7 @@
 Every stored record passes through here: a `qmetric.json`, a study's runs, and a checkpoint's.
 """
 
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,22 @@ from qmetric_lightning.report.record import FORMAT_VERSION
 
 Content = dict[str, Any]
 
+DEFAULTS_OF_VERSION_1 = {"max_samples": 128}
+"""The settings whose default has changed since."""
+
 
 def upgrade(content: Content) -> Content:
     """A record's parsed JSON in the present format."""
     for version in range(content["format_version"], FORMAT_VERSION):
-        content = _STEPS[version](content) | {"format_version": version + 1}
+        content = _STEPS[version][0](content) | {"format_version": version + 1}
     return content
+
+
+def upgrade_state(state: Content) -> Content:
+    """A callback's state in the present format. The record in it is upgraded when it is read."""
+    for version in range(state["version"], FORMAT_VERSION):
+        state = _STEPS[version][1](state)
+    return state
 
 
 def _from_version_1(content: Content) -> Content:
@@ -36,4 +47,18 @@ def _from_version_1(content: Content) -> Content:
     return content | {"bounds": bounds}
 
 
-_STEPS: dict[int, Callable[[Content], Content]] = {1: _from_version_1}
+def _state_from_version_1(state: Content) -> Content:
+    """Version 1 measured every quantity from the first validated epoch on, with no timetable."""
+    watchers, record = dict(state["probes"]), json.loads(state["report"])
+    if "layers" in watchers:
+        done = ["layer_evidence", "drawing", "locality", "volume", "state_spread"]
+        done += ["expressibility", "circuit_fidelity"]
+        begun = [name for name, layer in record["layers"].items() if layer["qubits"]]
+        timetable = {"measured": {name: dict.fromkeys(done, 1) for name in begun}}
+        watchers["layers"] = watchers["layers"] | {"timetable": timetable, "last_epochs": {}}
+    return state | {"watchers": watchers}
+
+
+_Migration = Callable[[Content], Content]
+_STEPS: dict[int, tuple[_Migration, _Migration]] = {1: (_from_version_1, _state_from_version_1)}
+"""By version: what brings its record, and its callback state, to the next."""

@@ -7,7 +7,7 @@ could not be measured keeps its default; it is never filled with a zero.
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 FORMAT_VERSION = 2
 
@@ -36,7 +36,7 @@ class _OpenPart(_Part):
     """Beside its fields it takes any named result: numbers, text, and lists and dicts of them."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(_read_result)]]
+    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(_read_result)]] = Field(init=False)
 
     def get(self, name: str, default: Any = None) -> Any:
         """A field or a named result, or `default` if it was not measured."""
@@ -136,6 +136,14 @@ class Evidence(_OpenPart):
     """The RMS difference that sampling and rounding can explain."""
     device_noise: str | None = None
     """Why the real outputs may be biased (a noise model, hardware), if they may."""
+
+    @property
+    def outputs_differ(self) -> bool:
+        """Whether the real outputs are further from the circuit's than chance explains."""
+        error, explained = self.output_error, self.explained_error
+        # A seeded primitive can repeat one draw in every row, so the error may be a single Gaussian
+        # value. That exceeds four standard deviations once in 16,000 times.
+        return error is not None and explained is not None and error > 4 * explained
 
 
 class LayerRecord(_OpenPart):

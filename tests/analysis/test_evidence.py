@@ -8,9 +8,9 @@ from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import SparsePauliOp, Statevector
 from qiskit.transpiler import CouplingMap
 
-from qmetric_lightning.analysis.evidence import collect_evidence
 from qmetric_lightning.layers.description import LayerCircuit, Outcomes
 from qmetric_lightning.layers.output_noise import OutputNoise
+from qmetric_lightning.quantities.evidence import collect_evidence
 
 X, W = ParameterVector("x", 1), ParameterVector("w", 3)
 INPUTS = torch.linspace(0, 1, 101, dtype=torch.float64)[:, None]

@@ -10,10 +10,9 @@ from qiskit_machine_learning.circuit.library import raw_feature_vector
 
 from qmetric_lightning import inspect_circuit, load_report
 from qmetric_lightning.analysis.parameters import assign_roles
-from qmetric_lightning.analysis.random_states import measure_qce
-from qmetric_lightning.analysis.structure import measure_structure
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.errors import MemoryBudgetError
+from qmetric_lightning.quantities.random_states import measure_qce
 from qmetric_lightning.report.storage import save_report
 
 CIRCUIT_KEYS = {key for key, info in CATALOG.items() if info.group == "Circuit"}
@@ -97,7 +96,8 @@ def test_structure_ignores_nesting_barriers_delays_and_measurements(case_study):
     circuit.append(case_study[0].to_gate(), range(3))
     circuit.delay(10, 0)
     circuit.measure_all()
-    assert measure_structure(circuit, 12) == pytest.approx({"qlr": 21 / 33, "qvc": 12 / 63})
+    metrics = inspect_circuit(circuit, draws=3, pairs=0).metrics
+    assert (metrics["qlr"], metrics["qvc"]) == pytest.approx((21 / 33, 12 / 63))
 
 
 def test_one_qubit_has_no_entanglement_to_measure():
@@ -203,7 +203,7 @@ def test_qce_scatters_as_its_standard_error_says():
 def test_qce_takes_fewer_draws_to_stay_within_the_budget():
     circuit = efficient_su2(8, reps=2)
     estimate = measure_qce(circuit, memory_budget=2**21)
-    assert 8 < estimate.draws < 2**21 / (16 * 2**8)
-    assert estimate.value == pytest.approx(estimate.haar, abs=5e-4)
+    assert 8 < estimate.rows < 2**21 / (16 * 2**8)
+    assert estimate.value == pytest.approx(estimate.reference, abs=5e-4)
     with pytest.raises(MemoryBudgetError):
         measure_qce(circuit, draws=2000, memory_budget=2**21)

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from qmetric_lightning.callbacks.capture import Capture
-from qmetric_lightning.callbacks.sample import merge
 from qmetric_lightning.layers.layer import QuantumLayer
+from qmetric_lightning.quantities.sample import merge
+from qmetric_lightning.recording.capture import Capture
 
 
 def sample(rows, batch_size, count, seed, processes):

@@ -60,9 +60,7 @@ def test_a_default_run_fills_tensorboard_the_terminal_and_the_folder(capsys):
     assert [group.title for group in layout.category] == ["Circuit", "Feature space", "Training"]
 
     hparams = events.PluginTagToContent("hparams")
-    experiment = metadata.parse_experiment_plugin_data(hparams[metadata.EXPERIMENT_TAG])
-    columns = {info.name.tag for info in experiment.metric_infos}
-    assert {"val_acc", *(f"qmetric/{key}" for key in runs.SINGLE_RUN_KEYS)} < columns
+    assert metadata.EXPERIMENT_TAG not in hparams
     start = metadata.parse_session_start_info_plugin_data(hparams[metadata.SESSION_START_INFO_TAG])
     assert start.hparams["rate"].number_value == 0.5
     assert start.hparams["model"].string_value == "Tuned"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qmetric_lightning.report.findings.diagnosis import diagnose, plateau_confirmed
+from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.record import Evidence
 from qmetric_lightning.report.report import Report
 from tests.report.records import FALLING, STUCK, record, verdicts
@@ -125,6 +125,10 @@ def test_a_finding_names_its_layer():
         ("encoding_wraps", "second"),
         ("noise_sensitive", "quantum"),
     ]
+
+
+def plateau_confirmed(report):
+    return any((f.code, f.severity) == ("barren_plateau", "warning") for f in diagnose(report))
 
 
 class TestPlateau:

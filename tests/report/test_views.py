@@ -11,7 +11,7 @@ from rich.console import Console
 from scipy.stats import beta
 
 from qmetric_lightning import Report
-from qmetric_lightning.analysis.expressibility import DEFAULT_BINS
+from qmetric_lightning.quantities.expressibility import DEFAULT_BINS
 from qmetric_lightning.report.figures import draw_figures
 from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.html import render_html, write_html

@@ -29,9 +29,3 @@ def diagnose(report: Record) -> list[Finding]:
     results = [rule(report) for rule in _RUN_RULES]
     results += [rule(report, name) for rule in _LAYER_RULES for name in report.layers]
     return sorted(filter(None, results), key=lambda finding: finding.severity != "warning")
-
-
-def plateau_confirmed(report: Record) -> bool:
-    """Whether a running report shows a plateau that is certain enough to stop training on."""
-    findings = (barren_plateau(report, name) for name in report.layers)
-    return any(finding and finding.severity == "warning" for finding in findings)

@@ -15,9 +15,6 @@ MANY_DEAD_SHARE = 0.5
 COLLAPSED_SPREAD = 0.01
 # Fewer rows may all be alike by chance.
 SPREAD_ROWS = 4
-# A seeded primitive can repeat one draw in every row, so the error may be a single Gaussian
-# value. That exceeds four standard deviations once in 16,000 times.
-MISMATCH_DEVIATIONS = 4.0
 # Shots are suggested that make the derivative this many times its noise.
 WANTED_SIGNAL_TO_NOISE = 3.0
 # Above the rounding error of an entropy in single precision.
@@ -170,7 +167,7 @@ def output_mismatch(report: Record, name: str) -> Finding | None:
         return _finding("output_mismatch", name, message)
     for evidence in reversed(report.layers[name].evidence):
         error, explained = evidence.output_error, evidence.explained_error
-        if error is None or explained is None or not error > MISMATCH_DEVIATIONS * explained:
+        if not evidence.outputs_differ:
             continue
         message = (
             f"The layer's outputs differ from its circuit's exact ones by {error:.2g} (RMS), and "

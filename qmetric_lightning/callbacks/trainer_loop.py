@@ -1,0 +1,98 @@
+"""A Lightning Trainer as the loop that a recorder watches."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+from qmetric_lightning.recording.ledger import log
+from qmetric_lightning.recording.loop import Loop, T
+
+_SHARDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+
+
+def is_a(value: object, *names: str) -> bool:
+    """`isinstance` by name, which holds in both of Lightning's namespaces."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def log_folder(trainer: Trainer) -> str:
+    """The run's own folder. With MLflow, `trainer.log_dir` is one folder for all runs."""
+    for logger in trainer.loggers:
+        if isinstance(folder := getattr(logger, "log_dir", None), str):
+            return folder
+    if trainer.logger is None:
+        return trainer.default_root_dir
+    # This is where Lightning puts such a run's checkpoints.
+    logger = trainer.logger
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return posixpath.join(logger.save_dir or trainer.default_root_dir, str(logger.name), version)
+
+
+class TrainerLoop(Loop):
+    """Logs under `<name>/<key>`.
+
+    Not through `LightningModule.log`, which raises in half of the hooks that we need, rounds to
+    float32, and costs more than most metrics do.
+    """
+
+    # The Trainer sets most of its attributes where a type checker does not see them.
+    def __init__(self, trainer: Any, name: str, *, trains: bool) -> None:
+        strategy, prefix = trainer.strategy, f"{name}/"
+        monitored = (str(getattr(callback, "monitor", "")) for callback in trainer.callbacks)
+        schedulers = (str(config.monitor) for config in trainer.lr_scheduler_configs)
+        super().__init__(
+            trainer.lightning_module,
+            trains=trains,
+            validates=trainer.enable_validation,
+            is_manual=not trainer.lightning_module.automatic_optimization,
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            sharded_by=type(strategy).__name__ if is_a(strategy, *_SHARDING_STRATEGIES) else None,
+            rank=trainer.global_rank,
+            ranks=trainer.world_size,
+            log_interval=trainer.log_every_n_steps,
+            followed=[k.removeprefix(prefix) for k in (*monitored, *schedulers) if prefix in k],
+        )
+        self._trainer, self._prefix, self._loggers = trainer, prefix, list(trainer.loggers)
+        self._is_distributed = self.ranks > 1 and dist.is_initialized()
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.optimizers
+
+    def logged(self) -> Mapping[str, Any]:
+        return self._trainer.callback_metrics
+
+    def hyperparameters(self) -> tuple[Any, Any]:
+        return self.model.hparams, getattr(self._trainer.datamodule, "hparams", {})
+
+    def gather(self, share: T) -> list[T]:
+        shares = [share]
+        if self._is_distributed:
+            shares *= self.ranks
+            dist.all_gather_object(shares, share)
+        return shares
+
+    def broadcast(self, value: T) -> T:
+        return self._trainer.strategy.broadcast(value) if self._is_distributed else value
+
+    def offer(self, values: Mapping[str, float]) -> None:
+        if not values:
+            return
+        device = self._trainer.strategy.root_device
+        precision = torch.float32 if device.type == "mps" else torch.float64
+        tensors = torch.tensor(list(values.values()), dtype=precision, device=device).unbind()
+        tags = (self._prefix + key for key in values)
+        self._trainer.callback_metrics.update(zip(tags, tensors, strict=True))
+
+    def log(self, values: Mapping[str, float], step: int) -> None:
+        tagged = {self._prefix + key: value for key, value in values.items()}
+        for logger in tuple(self._loggers) if values else ():
+            try:
+                logger.log_metrics(tagged, step)
+            except Exception as error:
+                self._loggers.remove(logger)
+                log.warning("QMetric stops logging to %s: %s", type(logger).__name__, error)

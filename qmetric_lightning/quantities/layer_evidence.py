@@ -1,0 +1,43 @@
+"""When, and on which rows, the findings' evidence about a layer is collected."""
+
+from contextlib import suppress
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.quantities.evidence import collect_evidence
+from qmetric_lightning.quantities.quantity import EVIDENCE, Measurement, Schedule, quantity
+from qmetric_lightning.quantities.sample import Call
+from qmetric_lightning.quantities.snapshot import Snapshot
+from qmetric_lightning.report.record import Evidence
+
+_WORK, _MOST_ROWS = 2**31, 128
+
+
+def _rows(snapshot: Snapshot) -> int:
+    return min(snapshot.affordable_rows(_WORK // snapshot.row_work), _MOST_ROWS)
+
+
+@quantity(EVIDENCE, Schedule.FIRST_AND_LAST, cost=lambda s: _rows(s) * s.row_work)
+def layer_evidence(snapshot: Snapshot) -> Measurement:
+    order = snapshot.in_order(rows := _rows(snapshot))
+    call = Call(snapshot.inputs[order], snapshot.sample.outputs[order], snapshot.weights)
+    evidence = _collect(snapshot, call)
+    if not snapshot.current:
+        # Only the epoch's first call's outputs go with weights that we still have.
+        checked = Evidence(epoch=snapshot.epoch)
+        if (first := snapshot.first_call) is not None:
+            inputs = first.inputs[:rows, : snapshot.inputs.shape[1]]
+            checked = _collect(snapshot, Call(inputs, first.outputs[:rows], first.weights))
+        evidence.output_error = checked.output_error
+        evidence.explained_error = checked.explained_error
+    return Measurement(evidence=dict(evidence))
+
+
+def _collect(snapshot: Snapshot, call: Call) -> Evidence:
+    circuit = noise = program = None
+    with suppress(NotMeasurableError):
+        circuit, noise = snapshot.circuit, snapshot.layer.noise()
+        program = snapshot.program
+    seed, budget = snapshot.settings.seed, snapshot.settings.memory_budget
+    return collect_evidence(
+        snapshot.epoch, *call, circuit, noise, program=program, seed=seed, memory_budget=budget
+    )

@@ -1,0 +1,56 @@
+"""What the recorder needs to know of the loop that it watches."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+T = TypeVar("T")
+
+
+@dataclass
+class Loop:
+    """As it is, one process that logs nothing. A subclass adapts a framework."""
+
+    model: nn.Module
+    trains: bool = True
+    validates: bool = True
+    is_manual: bool = False
+    """Whether the user's code, and not a framework, runs the backward pass and the optimizers."""
+    scaler: Any = None
+    """The `GradScaler`, if there is one."""
+    sharded_by: str | None = None
+    """The strategy, if it is one that splits the gradient between processes."""
+    rank: int = 0
+    ranks: int = 1
+    log_interval: int = 50
+    """The steps between two logged values of a single step."""
+    followed: Collection[str] = ()
+    """The metrics that decide something, such as an early stop, and so must never be stale."""
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return ()
+
+    def logged(self) -> Mapping[str, Any]:
+        """The latest value under each key that the user's code has logged."""
+        return {}
+
+    def hyperparameters(self) -> tuple[Any, Any]:
+        """Those of the model, and those of the data."""
+        return getattr(self.model, "hparams", {}), {}
+
+    def gather(self, share: T) -> list[T]:
+        """Every process's `share`. All of them must call this."""
+        return [share]
+
+    def broadcast(self, value: T) -> T:
+        """The first process's `value`. All of them must call this."""
+        return value
+
+    def offer(self, values: Mapping[str, float]) -> None:
+        """Let the loop's other parts read the latest metrics. None of them is NaN."""
+
+    def log(self, values: Mapping[str, float], step: int) -> None:
+        """Add a point to the curves of the metrics."""

@@ -1,0 +1,1 @@
+"""Shows a record while its run goes on: in the terminal, in TensorBoard and as files."""
