@@ -20,6 +20,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name
 )
@@ -38,6 +39,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+@pytest.mark.slow
 def test_the_readmes_three_lines(tmp_path):
     (lines,) = re.findall(r"^```py\n(.*?)^```", PAGES[0].read_text("utf-8"), re.M | re.S)
     data = MNISTDataModule()

@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 LOADED_ON_DEMAND = {"matplotlib", "pennylane", "qiskit_aer", "sklearn", "tensorboard"}
 
 
+@pytest.mark.slow
 def test_importing_loads_little_and_changes_no_global_setting():
     script = Path(__file__).with_name("import_effects.py")
     # -P keeps the folders of tests/ from passing for packages.

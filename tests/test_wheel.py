@@ -41,6 +41,7 @@ def wheel(source):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
+@pytest.mark.slow
 def test_wheel_adds_one_package_with_every_file_and_the_command(wheel):
     packaged = {name for name in wheel if ".dist-info/" not in name}
     assert packaged == {

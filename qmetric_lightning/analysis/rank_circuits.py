@@ -12,10 +12,10 @@ from qmetric_lightning.analysis.inspection import LAYER_NAME, measure_circuit
 from qmetric_lightning.analysis.parameters import assign_roles
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.progress_bar import progress_bar
-from qmetric_lightning.report.ranked_circuit import RankedCircuit
-from qmetric_lightning.report.ranking import RANK_KEY, Ranking
 from qmetric_lightning.quantities.expressibility import EXPRESSIBILITY_KEYS
 from qmetric_lightning.quantities.settings import Sampling, Settings
+from qmetric_lightning.report.ranked_circuit import RankedCircuit
+from qmetric_lightning.report.ranking import RANK_KEY, Ranking
 from qmetric_lightning.report.storage import library_versions
 from qmetric_lightning.simulator import flatten, is_measurement, logical_qubits
 from qmetric_lightning.simulator.circuit.instructions import walk

@@ -10,7 +10,7 @@ from pathlib import Path
 from qiskit import QuantumCircuit, qasm2, qasm3, qpy
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.simulator.circuit.instructions import walk
+from qmetric_lightning.simulator.circuit.instructions import is_measurement, walk
 
 MOST_BYTES = 4 * 2**20
 MOST_QASM3_CHARACTERS = 2**16  # its parser takes milliseconds a line
@@ -56,7 +56,7 @@ def require_inspectable(circuit: QuantumCircuit) -> None:
         gates = [step for step, _ in islice(walk(circuit), MOST_GATES + 1)]
         if len(gates) > MOST_GATES:
             raise ValueError(_TOO_MANY_GATES)
-        if all(step.name == "measure" or not step.qubits for step in gates):
+        if all(is_measurement(step) or not step.qubits for step in gates):
             raise ValueError("the circuit has no gates")
 
 

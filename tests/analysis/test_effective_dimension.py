@@ -45,6 +45,7 @@ def local_spectrum(model, inputs):
     return effective_dimension(model, inputs, 1000, outputs="logits", weights=weights).spectra[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "outputs"), [(SamplerQNN, None), (EstimatorQNN, "expectation")])
 def test_it_matches_qiskit(kind, outputs):
     qnn, weights = network(kind), np.random.default_rng(1).random((4, 4))
@@ -54,6 +55,7 @@ def test_it_matches_qiskit(kind, outputs):
     assert ours.normalized == ours.value / 4
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(hidden=st.integers(1, 8), classes=st.integers(2, 4), rows=st.sampled_from([1, 4, 130]))
 def test_a_classical_spectrum_follows_the_definition(hidden, classes, rows):
@@ -108,6 +110,7 @@ def test_logits_and_probabilities_are_told_apart_and_agree(classes, squash, devi
     assert logits.at(10**8).value == pytest.approx(3 * max(1, classes - 1), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_interval_is_as_wide_as_the_seeds_spread():
     results = [
         effective_dimension(nn.Linear(2, 1), INPUTS, 1000, draws=30, seed=seed)

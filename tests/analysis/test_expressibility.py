@@ -76,6 +76,7 @@ def test_a_deep_circuit_scores_as_haar_states_do():
     assert entanglement.interval[0] < 6 / 9 < entanglement.interval[1]
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_true_divergence():
     # One RY gives the fidelity cos²(δ/2), which follows the arcsine law; Haar's is uniform.
     truth = stats.entropy(np.diff(stats.arcsine.cdf(np.linspace(0, 1, 76))), np.ones(75))
@@ -85,6 +86,7 @@ def test_the_interval_covers_the_true_divergence():
     assert max(high - low for low, high in intervals) < truth / 2
 
 
+@pytest.mark.slow
 def test_only_haar_bins_tell_wide_circuits_apart():
     real, general = (
         measure_expressibility(build(10, reps=12), pairs=400, bins=20).estimates

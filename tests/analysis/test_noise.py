@@ -305,6 +305,7 @@ def test_a_delay_of_unknown_length_is_refused(line):
         measure_qcf(circuit, noise=line)
 
 
+@pytest.mark.slow
 def test_trajectories_scatter_as_their_standard_error_says():
     circuit = QuantumCircuit(1)
     circuit.x(0)

@@ -37,6 +37,7 @@ def local_cost(n):
     return SparsePauliOp.from_sparse_list([("", [], 0.5), *terms], n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observable", "variance", "verdict", "decay"),
     [

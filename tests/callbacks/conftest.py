@@ -5,8 +5,7 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_and_seed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _seed():
     torch.manual_seed(0)
 
 

@@ -61,6 +61,7 @@ def assert_same_history(resumed, unbroken):
         torch.testing.assert_close(resumed.layers[name].gradient_rms, layer.gradient_rms)
 
 
+@pytest.mark.slow
 def test_a_run_killed_with_sigkill(pytestconfig):
     environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
     killed = subprocess.run([sys.executable, "-m", killed_run.__name__], env=environment)
@@ -69,6 +70,7 @@ def test_a_run_killed_with_sigkill(pytestconfig):
     assert_same_history(killed_run.fit(ckpt_path="saved.ckpt"), killed_run.fit())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saving", "options", "step"),
     [
@@ -149,6 +151,7 @@ def test_the_stored_state_of_version_1_still_resumes():
         assert monitor.report.history[key][0] == earlier[key][0]
 
 
+@pytest.mark.slow
 def test_state_and_memory_grow_with_the_epochs_and_not_with_the_steps():
     sizes, tensors = [], []
     monitor = runs.quiet(layers=["quantum"], max_samples=8)

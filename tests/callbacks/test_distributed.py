@@ -33,6 +33,7 @@ def assert_equals_one_process(report):
         assert report.history[key] == pytest.approx(values, rel=1e-4), key
 
 
+@pytest.mark.slow
 def test_ddp_spawn_fills_the_parents_report(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
@@ -40,6 +41,7 @@ def test_ddp_spawn_fills_the_parents_report(tmp_path, monkeypatch):
     assert list(tmp_path.glob("qmetric-*")) == []
 
 
+@pytest.mark.slow
 def test_ddp_with_even_uneven_and_failing_processes(pytestconfig):
     environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
     command = [sys.executable, "-m", distributed_runs.__name__]

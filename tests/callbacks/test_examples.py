@@ -19,6 +19,7 @@ def assert_healthy(report):
     assert [finding for finding in report.findings if finding.severity == "warning"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cnn_front", "pennylane_regressor"])
 def test_own_models(run, name):
     report = run(name)["qmetric"].report
@@ -26,6 +27,7 @@ def test_own_models(run, name):
     assert report.skipped == {}
 
 
+@pytest.mark.slow
 def test_multi_class(run, capsys):
     names = run("multi_class")
     assert_healthy(names["hybrid"])
@@ -33,6 +35,7 @@ def test_multi_class(run, capsys):
     assert "rqtei" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_born_machine(run):
     report = run("born_machine")["qmetric"].report
     assert_healthy(report)

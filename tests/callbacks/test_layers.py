@@ -70,6 +70,7 @@ def test_the_papers_reading_of_features():
     assert runs.only(report.metrics, expected) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed"])
 def test_inputs_are_those_that_leave_the_classical_layers(precision):
     seen = []
@@ -124,6 +125,7 @@ def test_one_layer_called_on_many_patches():
     assert report.layers["quantum"].projection_labels == []
 
 
+@pytest.mark.slow
 def test_several_layers_each_have_their_values_and_a_mean():
     first = runs.connector(observables=[SparsePauliOp(label) for label in ("ZI", "IZ", "XX")])
     model = runs.Classifier(runs.connector(3, input_gradients=True), before=first)
@@ -136,6 +138,7 @@ def test_several_layers_each_have_their_values_and_a_mean():
     assert report.skipped == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validates", [False, True])
 def test_training_inputs_serve_when_validation_does_not_reach_the_layer(validates):
     class Blind(runs.Classifier):
@@ -183,6 +186,7 @@ def test_the_sample_is_capped_and_covers_sorted_data():
     assert monitor.report.metrics["edqfs"] == pytest.approx(expected["edqfs"])
 
 
+@pytest.mark.slow
 def test_a_wide_layers_final_values_use_the_whole_sample():
     model = runs.Classifier(runs.connector(8))
     report = fit(model, loaders=(runs.loader(4, 8), runs.loader(20, 8)), max_epochs=1)
@@ -192,6 +196,7 @@ def test_a_wide_layers_final_values_use_the_whole_sample():
     assert report.metrics["qos"] == pytest.approx(qos, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["estimator", "sampler"])
 def test_a_sampling_primitives_noise_stays_out_of_the_metrics(kind):
     if kind == "estimator":

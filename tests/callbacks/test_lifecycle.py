@@ -61,6 +61,7 @@ def test_an_argument_that_does_not_fit_the_model_fails_before_training(monitor, 
     assert trainer.global_step == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "raised", "status"),
     [(KeyboardInterrupt, SystemExit, "interrupted"), (RuntimeError, RuntimeError, "failed")],
@@ -140,6 +141,7 @@ def test_the_learning_rate_finders_trial_steps_are_not_recorded():
     assert (monitor.report.epochs["qgn"], monitor.report.run.steps) == ([1, 2], 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["qgn", "edqfs"])
 @pytest.mark.parametrize("options", [{}, {"check_val_every_n_epoch": 2}], ids=str)
 def test_early_stopping_and_checkpoints_can_monitor_our_values(key, options):
@@ -218,6 +220,7 @@ def test_layers_that_are_built_late():
     assert (monitor.report.skipped, monitor.report.run.trainable_parameters) == ({}, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "epochs"), [(1e-9, 5), (1, 8)])
 def test_stop_on_plateau(factor, epochs):
     class Flat(runs.Classifier):

@@ -149,6 +149,7 @@ def test_pennylane_gives_the_same_values_as_qiskit():
         assert reports[0].metrics[key] == pytest.approx(value, **tolerance), key
 
 
+@pytest.mark.slow
 def test_a_compiled_model():
     model = runs.Classifier(OneQubit())
     monitor = FeatureSpaceMonitor()

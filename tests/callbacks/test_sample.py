@@ -1,5 +1,6 @@
 """The sample of a layer's inputs does not depend on how the rows were batched or dealt out."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +25,7 @@ def sample(rows, batch_size, count, seed, processes):
     return merge([part for part in parts if part is not None], count, seed)
 
 
+@pytest.mark.slow
 @given(
     length=st.integers(1, 700),
     batch_size=st.integers(1, 9),

@@ -47,6 +47,7 @@ def _forget_the_global_seed(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"logger": True}, {"limit_val_batches": 0}], ids=str)
 def test_weights_are_bit_identical_and_the_sampler_gets_no_extra_job(options):
     samplers = []
@@ -69,6 +70,7 @@ def test_an_accelerated_run_is_bit_identical():
     assert_identical(train(layer, 1), train(layer, 1, runs.quiet()))
 
 
+@pytest.mark.slow
 def test_a_pennylane_run_with_shots_is_bit_identical():
     qml = pytest.importorskip("pennylane")
 

@@ -22,6 +22,7 @@ class Tuned(runs.Classifier):
         self.save_hyperparameters()
 
 
+@pytest.mark.slow
 def test_a_default_run_fills_tensorboard_the_terminal_and_the_folder(capsys):
     printed = []
 
@@ -84,6 +85,7 @@ def test_several_loggers_all_get_the_values_and_one_the_report(tmp_path):
     assert [file.parts[0] for file in Path().rglob("qmetric.json")] == ["table"]
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_values_and_each_run_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")

@@ -35,6 +35,7 @@ def test_a_file_names_a_model_as_the_command_line_does(config, arguments, expect
     assert expected.items() <= built(config, *arguments).hparams.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -20,6 +20,7 @@ STUDY = ["study", "--out=study", "--jobs=1", "--data.counts=20", "--trainer.max_
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch_folder")]
 
 
+@pytest.mark.slow
 def test_a_study_continues_and_pools_its_old_runs_with_the_new(capsys):
     shutil.copytree(STORED / "study", "study")
     main([*STUDY, "--seeds=2"])
@@ -37,6 +38,7 @@ def test_a_study_continues_and_pools_its_old_runs_with_the_new(capsys):
     assert "max_samples was 128 and is now 64" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_config_file_repeats_its_run():
     main(["train", f"--config={STORED / 'study/hybrid/seed_0/config.yaml'}"])
     old, new = load_report(STORED / "study/hybrid/seed_0"), load_report("lightning_logs/version_0")
@@ -44,6 +46,7 @@ def test_a_config_file_repeats_its_run():
         assert new.history[key] == pytest.approx(old.history[key], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_history():
     shutil.copytree(STORED / "run", "run")
     main(["train", "--ckpt_path=run", "--trainer.max_epochs=3"])

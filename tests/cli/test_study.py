@@ -86,6 +86,7 @@ def test_worker_processes_and_another_backends_threads_give_the_same_runs():
         assert curves[2] == pytest.approx(curves[0], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

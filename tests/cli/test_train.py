@@ -128,6 +128,7 @@ def test_the_papers_protocol_gives_the_papers_values():
     assert mended.history["val_acc"][-1] >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -206,6 +207,7 @@ def test_a_data_folder_adds_the_test_set(capsys):
     assert set(KEYS) <= set(report.metrics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -21,6 +21,7 @@ def all_rows(loader):
     return [torch.cat(column) for column in zip(*loader, strict=True)]
 
 
+@pytest.mark.slow
 def test_default_is_the_papers_500_images():
     data = prepared()
     assert (len(data.train_images.images), len(data.val_images.images)) == (400, 100)
@@ -31,6 +32,7 @@ def test_default_is_the_papers_500_images():
     assert [len(classes) for _, classes in data.train_dataloader()] == [32] * 12 + [16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("input_range", "counts"), [(None, 40), ((0, 0.5), 40), ((-1, 2), 40), ((0, 0.5), 500)]
 )

@@ -88,6 +88,7 @@ def test_qce_is_the_sum_over_pairs(count, n_qubits):
     assert 1 - float(F.qce(states)) == pytest.approx(pair_sum / (count * (count - 1)))
 
 
+@pytest.mark.slow
 def test_qce_of_equal_and_of_haar_states():
     assert float(F.qce(haar_states(1, 2).repeat(2**18, axis=0))) == pytest.approx(0.5)
     assert float(F.qce(haar_states(1000, 3))) == pytest.approx(float(F.haar_qce(3)), abs=2e-4)

@@ -80,6 +80,7 @@ NETWORKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_same_outputs_and_gradients_as_the_stock_connector(name, device):
     torch.manual_seed(0)

@@ -117,11 +117,13 @@ GATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GATES)
 def test_gates_and_angles_give_pennylanes_outputs(name):
     assert_same_outputs(layer_of(GATES[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STANDARD_GATES)
 def test_each_standard_gate_with_its_adjoint_and_control(name):
     gate = getattr(qml, name)
@@ -151,6 +153,7 @@ MEASUREMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MEASUREMENTS)
 @pytest.mark.parametrize("shape", [(3,), (2, 2, 3)])
 def test_measurements_give_pennylanes_outputs(name, shape):

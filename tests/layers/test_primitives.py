@@ -20,9 +20,9 @@ from qiskit_machine_learning import gradients
 from qiskit_machine_learning.neural_networks import EstimatorQNN, SamplerQNN
 from qiskit_machine_learning.primitives import QMLEstimator, QMLSampler
 
-from qmetric_lightning.analysis.evidence import collect_evidence
 from qmetric_lightning.layers.qiskit.networks import describe_network
 from qmetric_lightning.layers.qiskit.primitives import network_noise
+from qmetric_lightning.quantities.evidence import collect_evidence
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Options")
 

@@ -76,6 +76,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((2,), torch.float32), ((3, 2), torch.float64), ((2, 1, 2), torch.float32)]

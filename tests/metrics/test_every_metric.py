@@ -31,6 +31,7 @@ def test_the_cases_cover_every_class_and_each_has_its_acronym():
         assert metric.__name__ == info.name.title().replace(" The", "").replace(" ", "")
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.permutations(range(SAMPLES)), st.lists(st.integers(0, SAMPLES), max_size=6))
 def test_any_order_and_split_gives_the_same_value(case, order, cuts):

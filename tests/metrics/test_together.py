@@ -152,6 +152,7 @@ def test_self_log_gives_each_epochs_value():
     assert {key: logged[key] for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_two_processes_with_uneven_or_no_data_give_one_processs_value(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(measure_on_rank, args=(tmp_path / "store",), nprocs=2)

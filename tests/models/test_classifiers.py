@@ -69,6 +69,7 @@ def test_hybrid_is_the_papers_formula(case_study):
     assert model(torch.tensor([row])).item() == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 @both_models
 @pytest.mark.parametrize("digits", [[0, 1], [0, 1, 4]])
 def test_learns_and_logs_what_scikit_learn_computes(model_class, digits, device):
@@ -106,6 +107,7 @@ def test_a_checkpoint_classifies_new_images(model_class, tmp_path):
     assert torch.equal(loaded(projection(images)), model(data.projection(images)))
 
 
+@pytest.mark.slow
 @both_models
 def test_a_resumed_run_continues_the_unbroken_ones_curve(model_class, tmp_path):
     def train(epochs, ckpt_path=None):

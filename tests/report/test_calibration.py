@@ -11,6 +11,7 @@ from benchmarks.calibration_models import train
 pytest.importorskip("pennylane")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*FAULTS, "plain", "regression", "energy", "front_layer"])
 def test_the_diagnosis_is_right(kind):
     case = draw_case(kind, seed=0)

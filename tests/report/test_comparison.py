@@ -26,6 +26,7 @@ def test_single_runs_give_plain_ratios_and_no_verdict():
     assert "it takes 5 seeds each" in comparison.notes[0]
 
 
+@pytest.mark.slow
 def test_ratio_of_medians_and_its_interval_match_scipy():
     hybrid, classical = np.random.default_rng(0).lognormal(size=(2, 100))
     # A long sample, because a short one has few possible medians and its ends jump between them.

@@ -14,6 +14,7 @@ from qmetric_lightning.report.record import FORMAT_VERSION
 STORED = Path(__file__).parent / "stored"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION))
 def test_a_run_of_the_papers_protocol_opens(version):
     file = STORED / f"version-{version}.json"

@@ -114,6 +114,7 @@ def test_an_ascii_terminal_gets_the_whole_report(report):
     assert "dead_parameters" in printed(report, "ascii")
 
 
+@pytest.mark.slow
 def test_every_figure_with_data_is_drawn(figures):
     assert list(figures) == [
         *("loss", "score", "gradient", "entanglement"),
@@ -122,6 +123,7 @@ def test_every_figure_with_data_is_drawn(figures):
     assert draw_figures(Report()) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "gradients", [[0.0, 0.0], [math.nan, 1e-300], [math.inf, 0.0], [1.0, 1e-9]]

@@ -42,6 +42,7 @@ def test_every_standard_gate_with_inputs_and_with_weights(name):
     assert_states_match(circuit, [], angles)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(seeds, st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
 def test_random_circuits(method, seed, num_qubits, length, rows):
@@ -101,6 +102,7 @@ def custom_gate(angle, name="custom"):
     return inner.to_gate()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::scipy.sparse.SparseWarning")
 @pytest.mark.parametrize(
     "build",

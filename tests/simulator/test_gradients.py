@@ -24,6 +24,7 @@ def assert_gradients_match_differences(program, x, w):
     assert torch.autograd.gradcheck(program, (x, w), fast_mode=True, atol=1e-7, rtol=1e-5)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
 def test_random_circuits(method, seed, num_qubits, length, rows):
@@ -63,6 +64,7 @@ def test_amplitude_encoding():
     assert_gradients_match_differences(program, x.requires_grad_(), w.requires_grad_())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows_of_memory", [12, 40, 70, 120, 300])
 @pytest.mark.parametrize("ansatz", [real_amplitudes, efficient_su2])
 def test_chunking_undoing_and_recomputing_change_nothing(ansatz, rows_of_memory, device):

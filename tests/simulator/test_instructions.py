@@ -134,6 +134,7 @@ def test_annotated_operations(base, modifiers):
     assert_acts_as_in_qiskit(AnnotatedOperation(base, modifiers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STANDARD_GATES)
 def test_annotated_standard_gates(name):
     template = STANDARD_GATES[name]
