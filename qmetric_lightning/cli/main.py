@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from qmetric_lightning.report.views.result import Result
+    from qmetric_lightning.report.result import Result
 
 # Each name is a module of this package with a `run(argv)`. It is imported only when called,
 # because torch, Lightning and Qiskit take seconds to load.

@@ -9,6 +9,8 @@ from pydantic import BaseModel, JsonValue
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.outputs import Form
 from qmetric_lightning.report.ranked_circuit import RankedCircuit
+from qmetric_lightning.report.ranking_charts import draw_ranked_circuit
+from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import (
     BLIND_BINS,
@@ -16,8 +18,6 @@ from qmetric_lightning.report.views.formatting import (
     list_names,
 )
 from qmetric_lightning.report.views.picture import Picture
-from qmetric_lightning.report.views.ranking_charts import draw_ranked_circuit
-from qmetric_lightning.report.views.result import Result, View
 
 _MOST_CIRCUITS_DRAWN = 30
 RANK_KEY = "expressibility_kl_haar_bins"

@@ -89,7 +89,7 @@ class Run(_OpenPart):
 
 
 class Evidence(_OpenPart):
-    """What `analysis.evidence.collect_evidence` read off a layer at one moment.
+    """What `quantities.evidence.collect_evidence` read off a layer at one moment.
 
     "Relative" is to the size that the outputs can have, so neither the loss's scale nor an
     observable's changes these values.

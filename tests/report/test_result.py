@@ -3,9 +3,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from qmetric_lightning.report.result import Result
 from qmetric_lightning.report.tables import IntervalCell, Table
 from qmetric_lightning.report.views.picture import draw_picture
-from qmetric_lightning.report.views.result import Result
 
 
 @dataclass

@@ -18,10 +18,10 @@ from qmetric_lightning.report.comparison.notes import (
 )
 from qmetric_lightning.report.comparison.seed_statistics import RunValues
 from qmetric_lightning.report.report import Report
+from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Cell, IntervalCell, Table, with_error
 from qmetric_lightning.report.views.formatting import is_blind
 from qmetric_lightning.report.views.picture import Picture
-from qmetric_lightning.report.views.result import Result, View
 
 _RATIOS = {"rqlsi": ("tsi", functional.rqlsi), "rqtei": ("tei", functional.rqtei)}
 _LOSSES = {"val_loss": "validation loss", "train_loss": "training loss"}
