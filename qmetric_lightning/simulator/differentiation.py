@@ -5,9 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from qmetric_lightning.simulator.higher_derivatives import KINDS, Source, differentiable_gradients
 from qmetric_lightning.simulator.transforms import require_eager
-
-_KINDS = ("per_row", "shared", "amplitudes")
 
 
 class Executor(Protocol):
@@ -26,36 +25,39 @@ class Executor(Protocol):
 
 
 def execute(
-    executor: Executor, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None
+    executor: Executor, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, source: Source
 ) -> Tensor:
-    """The executor's outputs, differentiable once."""
+    """The executor's outputs, differentiable. `source` serves `create_graph=True` alone."""
     tensors = per_row, shared, amplitudes
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         # Autograd will not save a tensor that was made in inference mode.
         saveable = [t.clone() if t is not None and t.is_inference() else t for t in tensors]
-        return _Differentiable.apply(*saveable, executor)
+        return _Differentiable.apply(*saveable, executor, source)
     return executor.forward(*tensors, set())[0]
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, executor: Executor
+        ctx: Any,
+        per_row: Tensor,
+        shared: Tensor,
+        amplitudes: Tensor | None,
+        executor: Executor,
+        source: Source,
     ) -> Tensor:
-        wanted = {kind for kind, needs in zip(_KINDS, ctx.needs_input_grad, strict=False) if needs}
+        wanted = {kind for kind, needs in zip(KINDS, ctx.needs_input_grad, strict=False) if needs}
         outputs, ctx.tape = executor.forward(per_row, shared, amplitudes, wanted)
-        ctx.executor, ctx.wanted = executor, wanted
+        ctx.executor, ctx.wanted, ctx.source = executor, wanted, source
         ctx.save_for_backward(per_row, shared, amplitudes)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
         require_eager(by_output)
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "The simulator gives first derivatives only, so create_graph=True would leave "
-                "the quantum layer out of a second derivative."
-            )
+        if torch.is_grad_enabled():  # create_graph=True
+            found = differentiable_gradients(ctx.source, ctx.saved_tensors, ctx.wanted, by_output)
+            return *found, None, None
         if torch.is_autocast_enabled(by_output.device.type):
             with torch.autocast(by_output.device.type, enabled=False):
                 return _Differentiable.backward(ctx, by_output)
@@ -63,4 +65,4 @@ class _Differentiable(torch.autograd.Function):
         # A second backward pass, after retain_graph, simulates again.
         tape = ctx.tape or ctx.executor.forward(*ctx.saved_tensors, ctx.wanted)[1]
         ctx.tape = None
-        return *ctx.executor.backward(tape, by_output), None
+        return *ctx.executor.backward(tape, by_output), None, None

@@ -28,7 +28,7 @@ class Program:
     """Maps inputs `(rows, num_inputs)` and weights `(num_weights,)` to `(rows, width)`.
 
     The rows share the weights; a parameter that differs between rows is an input. The result is in
-    double precision if an argument is, else in single, and can be differentiated once.
+    double precision if an argument is, else in single, and can be differentiated to any order.
     """
 
     def __init__(

@@ -45,8 +45,12 @@ class Simulation:
         call = real, inputs.device, inputs.shape[0]
         executor = self._chosen.get(call) or self._chosen.setdefault(call, self._choose(*call))
         terms = job.per_row.terms(inputs, weights), job.shared.evaluate(weights)
-        outputs = execute(executor, *terms, amplitudes)
+        outputs = execute(executor, *terms, amplitudes, self)
         return outputs.repeat(rows, 1) if is_repeated else outputs
+
+    def in_double(self, device: torch.device, rows: int) -> tuple[SimulationJob, Executor]:
+        """The job and its executor in float64, from which higher derivatives are taken."""
+        return self._job, self._choose(torch.float64, device, rows)
 
     def _costs(self, needs: set[str], real: torch.dtype, rows: int) -> dict[str, float]:
         """The cost of each method that accepts the job. At least one does, or this raises."""

@@ -130,10 +130,3 @@ def test_the_kernels_threads_change_no_bit(rows):
         return outputs, torch.autograd.grad(outputs.square().sum(), values)
 
     torch.testing.assert_close(run(3), run(1), rtol=0, atol=0)
-
-
-def test_a_second_derivative_is_refused(case_study):
-    x, w = random_values(0, 2, *case_study[1:])
-    outputs = compile_probabilities(*case_study)(x, w.requires_grad_())
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.grad(outputs[0, 0], w, create_graph=True)

@@ -49,9 +49,19 @@ def combine(parts: Iterable[tuple[float, Form]]) -> Form:
     return dict(total)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+class _Product(torch.autograd.Function):
     """A product whose gradient by a factor is zero where the other is, even under √ at 0."""
-    return left.where(right != 0, left.detach()) * right.where(left != 0, right.detach())
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(right, left)
+        return left * right
+
+    @staticmethod
+    def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor, ...]:
+        # Only ∞ · 0 is masked: elsewhere the mixed second derivative needs the zero factor.
+        is_finite = by_product.isfinite()
+        return tuple(by_product.where(is_finite | (f != 0), 0) * f for f in ctx.saved_tensors)
 
 
 class LinearMap:
@@ -190,7 +200,7 @@ class TermTable:
                     LinearMap(forms, columns[:known], device, self._has_edges) for forms in operands
                 ]
                 is_guarded = function is torch.mul and self._has_edges
-                maps.append((_product if is_guarded else function, fixed, linear))
+                maps.append((_Product.apply if is_guarded else function, fixed, linear))
                 known += len(terms)
             self._maps[device] = maps
         return self._maps[device]
