@@ -8,16 +8,16 @@ from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
 from torch import Tensor, nn
 
-from qmetric_lightning.analysis.parameters import (
+from qmetric_lightning.functional.arguments import require_count
+from qmetric_lightning.functional.entanglement import split_qubits
+from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.layer import QuantumLayer
+from qmetric_lightning.layers.parameter_roles import (
     ParameterRoles,
     ParameterValues,
     assign_roles,
     read_values,
 )
-from qmetric_lightning.functional.arguments import require_count
-from qmetric_lightning.functional.entanglement import split_qubits
-from qmetric_lightning.layers.description import LayerCircuit
-from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.quantities.expressibility import expressibility
 from qmetric_lightning.quantities.noise.fidelity import Noise

@@ -9,8 +9,8 @@ from qiskit.circuit import Parameter
 
 from qmetric_lightning.analysis.fisher import fisher_spectrum
 from qmetric_lightning.analysis.inspection import LAYER_NAME, measure_circuit
-from qmetric_lightning.analysis.parameters import assign_roles
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.parameter_roles import assign_roles
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.expressibility import EXPRESSIBILITY_KEYS
 from qmetric_lightning.quantities.settings import Sampling, Settings

@@ -7,6 +7,7 @@ from torch import nn
 
 from qmetric_lightning.errors import NotMeasurableError, UnsupportedCircuitError
 from qmetric_lightning.layers.discovery import find_nested_layers, replace_module
+from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 logger = logging.getLogger(__name__)
@@ -41,10 +42,10 @@ def accelerate(
             f"accelerate takes a torch module, but received {type(module).__name__}. "
             "For a Qiskit network, call accelerate(TorchConnector(network))."
         )
-    forms = {}
+    forms, engine = {}, Engine(memory_budget, method)
     for layer in find_nested_layers(module):
         try:
-            if (form := layer.accelerated(memory_budget, method)) is None:
+            if (form := layer.accelerated(engine)) is None:
                 continue
             if (device := layer.noise().device) and not ignore_noise:
                 raise UnsupportedCircuitError(

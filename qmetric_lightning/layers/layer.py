@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.description import CallConvention, LayerCircuit
+from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.isolation import StayInTorch
 from qmetric_lightning.layers.output_noise import OutputNoise
 
@@ -115,7 +116,7 @@ class QuantumLayer:
         """A known fault by which the framework returns other values than the circuit's."""
         return None
 
-    def accelerated(self, memory_budget: int, method: str | None) -> nn.Module | None:
+    def accelerated(self, engine: Engine) -> nn.Module | None:
         """The module's form on the simulator, with its class and parameters, if it has one."""
         return None
 

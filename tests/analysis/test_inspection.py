@@ -9,9 +9,9 @@ from qiskit_aer.noise import NoiseModel
 from qiskit_machine_learning.circuit.library import raw_feature_vector
 
 from qmetric_lightning import inspect_circuit, load_report
-from qmetric_lightning.analysis.parameters import assign_roles
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.errors import MemoryBudgetError
+from qmetric_lightning.layers.parameter_roles import assign_roles
 from qmetric_lightning.quantities.random_states import measure_qce
 from qmetric_lightning.report.storage import save_report
 

@@ -336,7 +336,7 @@ def test_a_method_is_used_or_refused_and_survives_a_copy():
     stock, inputs = TorchConnector(network()), torch.rand(2, 2)
     for method in ("kernel", "stages"):
         layer = copy.deepcopy(accelerate(accelerate(stock), method=method))
-        assert accelerate(layer).method == method
+        assert accelerate(layer).engine.method == method
         torch.testing.assert_close(layer(inputs), stock(inputs))
     amplitudes = TorchConnector(network(encoding=raw_feature_vector(4)))
     with pytest.raises(UnsupportedCircuitError, match="kernel"):
@@ -355,7 +355,7 @@ def test_a_connector_inside_another_quantum_layer():
 
 def test_a_layer_pickled_by_the_first_release_opens():
     layer, inputs = accelerate(TorchConnector(network())), torch.rand(2, 2)
-    del layer.method
+    layer.memory_budget = vars(layer).pop("engine").memory_budget
     stored = pickle.dumps(layer, protocol=2)
     old = stored.replace(b"layers.qiskit.accelerated_connector\n", b"layers.accelerated\n")
     assert old != stored

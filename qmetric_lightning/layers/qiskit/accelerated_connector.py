@@ -9,6 +9,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor
 
 from qmetric_lightning.layers.description import outputs_of_any_shape
+from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.qiskit.networks import describe_network, readout_state
 
 
@@ -18,9 +19,7 @@ class AcceleratedConnector(TorchConnector):
     It shares the parameters, and so the `state_dict`, of the connector that it is made from.
     """
 
-    method: str | None = None  # as in a pickle of version 0.1
-
-    def __init__(self, connector: TorchConnector, memory_budget: int, method: str | None) -> None:
+    def __init__(self, connector: TorchConnector, engine: Engine) -> None:
         # TorchConnector's constructor would make new weights, and lose the hooks.
         vars(self).update(
             (name, copy(value) if isinstance(value, dict | set) else value)
@@ -28,12 +27,12 @@ class AcceleratedConnector(TorchConnector):
             # A copy taken during a run holds its own stock method.
             if name != "forward" or getattr(value, "__func__", None) is not type(connector).forward
         )
-        self.memory_budget, self.method = memory_budget, method
+        self.engine = engine
         self._compile()
 
     def _compile(self) -> None:
         circuit = describe_network(self.neural_network)
-        self._outputs = circuit.compile_outputs(self.memory_budget, self.method)
+        self._outputs = self.engine.compile(circuit)
         self._readout = readout_state(self.neural_network)
 
     @torch.compiler.disable  # the simulator has compiled the circuit already
@@ -63,5 +62,7 @@ class AcceleratedConnector(TorchConnector):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         network = cloudpickle.loads(state["_neural_network"])
+        if "engine" not in state:  # a pickle of version 0.1
+            state["engine"] = Engine(state.pop("memory_budget"))
         super().__setstate__({**state, "_neural_network": network})
         self._compile()

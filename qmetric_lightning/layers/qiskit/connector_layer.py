@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.layers.description import CallConvention, LayerCircuit
+from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.layers.qiskit.accelerated_connector import AcceleratedConnector
@@ -50,16 +51,19 @@ class ConnectorLayer(QuantumLayer):
         fault = misreading(self.module.neural_network) if is_stock else None
         return fault and f"SamplerQNN gives {fault}"
 
-    def accelerated(self, memory_budget: int, method: str | None) -> nn.Module:
+    def accelerated(self, engine: Engine) -> nn.Module:
         module = self.module
-        if isinstance(module, AcceleratedConnector) and method in (None, module.method):
+        if isinstance(module, AcceleratedConnector) and engine.method in (
+            None,
+            module.engine.method,
+        ):
             return module
         if type(module) not in (TorchConnector, AcceleratedConnector):
             raise UnsupportedCircuitError(
                 f"Replacing it would lose what {type(module).__name__} adds to TorchConnector. "
                 "Hold a plain TorchConnector in your module instead of subclassing it."
             )
-        return AcceleratedConnector(module, memory_budget, method)
+        return AcceleratedConnector(module, engine)
 
     def call_convention(self, inputs: Tensor | None) -> CallConvention:
         return CallConvention(
