@@ -15,6 +15,7 @@ from qmetric_lightning.recording.outputs.boards import Boards
 from qmetric_lightning.recording.outputs.presenter import Presenter
 from qmetric_lightning.recording.outputs.run_files import RunFiles
 from qmetric_lightning.recording.recorder import ALL_GROUPS, Recorder
+from qmetric_lightning.task import TargetPointer
 
 
 class QMetric(RecordingCallback):
@@ -29,6 +30,9 @@ class QMetric(RecordingCallback):
             "train_loss", or else the loss that `training_step` returns.
         val_loss: The logged key of the validation loss. By default a usual one.
         monitor: The logged key of the score that TEI watches. By default validation accuracy.
+        targets: Where a batch holds its targets: a key, an index, or a function of the batch. By
+            default they are looked for.
+        trials: Whether to train variants of the circuit, to find out why a model did not learn.
         threshold: The value that the score must reach.
         mode: "max" if the score must rise to the threshold, "min" if it must fall to it.
         tail: The share of the validated epochs, from the end, that TSI uses.
@@ -58,6 +62,8 @@ class QMetric(RecordingCallback):
         train_loss: str | None = None,
         val_loss: str | None = None,
         monitor: str | None = None,
+        targets: TargetPointer = None,
+        trials: bool = DEFAULTS.trials,
         threshold: float = DEFAULTS.threshold,
         mode: Mode = DEFAULTS.mode,
         tail: float = DEFAULTS.tail,
@@ -79,6 +85,8 @@ class QMetric(RecordingCallback):
             train_loss=train_loss,
             val_loss=val_loss,
             monitor=monitor,
+            targets=targets,
+            trials=trials,
             threshold=threshold,
             mode=mode,
             tail=tail,

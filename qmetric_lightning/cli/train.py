@@ -4,8 +4,12 @@ import shlex
 import shutil
 import sysconfig
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qmetric_lightning.cli.train_arguments import expand_arguments
+
+if TYPE_CHECKING:
+    from qmetric_lightning.report.report import Report
 
 
 def run(argv: list[str]) -> None:
@@ -18,10 +22,20 @@ def run(argv: list[str]) -> None:
 
     cli = TrainingCLI(arguments)
     cli.fit()
+    if cli.trainer.is_global_zero and (ends := _better_range(cli.config_init["qmetric"].report)):
+        # Quoted, because zsh takes bare brackets for a file pattern.
+        print('To scale the inputs so, add --data.input_range "[{:g},{:g}]"'.format(*ends))
     boards = [logger for logger in cli.trainer.loggers if isinstance(logger, TensorBoardLogger)]
     if boards and cli.trainer.is_global_zero:
         # The folder of all runs, so that the HParams tab can compare them.
         print(shlex.join([_tensorboard(), "--logdir", str(Path(boards[0].root_dir).absolute())]))
+
+
+def _better_range(report: "Report") -> tuple[float, float] | None:
+    for finding in report.findings:
+        if (finding.code, finding.severity) == ("encoding_wraps", "warning") and finding.layer:
+            return report.layers[finding.layer].evidence[-1].suggested_input_range
+    return None
 
 
 def _tensorboard() -> str:

@@ -30,6 +30,10 @@ class Settings(BaseModel):
     train_loss: _Key = None
     val_loss: _Key = None
     monitor: _Key = None
+    targets: str | int | Callable[[Any], Any] | None = Field(
+        None, description="a key or an index of the batch, or a function of it"
+    )
+    trials: bool = Field(True, description="True or False")
     threshold: float = Field(0.9, strict=True, description="a finite number")
     mode: Mode = Field("max", description='"max" or "min"')
     tail: _Share = 0.1
@@ -58,7 +62,8 @@ class Settings(BaseModel):
 
     def plain(self) -> dict[str, Any]:
         """The settings as JSON values."""
-        return dict(self) | {"noise": describe_noise(self.noise)}
+        targets = "a function" if callable(self.targets) else self.targets
+        return dict(self) | {"noise": describe_noise(self.noise), "targets": targets}
 
     def identity(self, **other_defaults: Any) -> str:
         """The settings that differ from the defaults, so that adding a setting changes no key."""
@@ -68,7 +73,7 @@ class Settings(BaseModel):
             for name, value in self.plain().items()
             # A run may resume on a machine with more memory, and its history still holds.
             if value not in (defaults[name], other_defaults.get(name, defaults[name]))
-            and name != "memory_budget"
+            and name not in ("memory_budget", "targets", "trials")
         }
         return repr(changed) if changed else ""
 

@@ -12,7 +12,7 @@ from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.quantities.estimate import TOLERANCE, Estimate
 from qmetric_lightning.quantities.quantity import Quantity
 from qmetric_lightning.quantities.snapshot import Snapshot
-from qmetric_lightning.report.findings import diagnose
+from qmetric_lightning.report.findings import diagnose, judge
 from qmetric_lightning.report.privacy import shareable_text
 from qmetric_lightning.report.record import Evidence, LayerRecord, Run
 from qmetric_lightning.report.report import Report
@@ -98,6 +98,7 @@ class Ledger:
 
     def diagnose(self) -> None:
         with self.measuring([]):
+            self.report.verdict = judge(self.report)
             self.report.findings = diagnose(self.report)
 
     # Metrics

@@ -14,6 +14,20 @@ Content = dict[str, Any]
 
 DEFAULTS_OF_VERSION_1 = {"max_samples": 128}
 """The settings whose default has changed since."""
+_STAGES_OF_VERSION_1 = {
+    "overfitting": "data",
+    "gradient_blocked": "front",
+    "encoding_wraps": "encoding",
+    "barren_plateau": "circuit",
+    "dead_parameters": "circuit",
+    "no_entanglement": "circuit",
+    "collapsed_features": "readout",
+    "output_mismatch": "readout",
+    "not_finite": "loss",
+    "not_trained": "optimizer",
+    "noise_sensitive": "device",
+    "shot_noise": "device",
+}
 
 
 def upgrade(content: Content) -> Content:
@@ -44,7 +58,11 @@ def _from_version_1(content: Content) -> Content:
         if rows and was_cut and metrics.get(f"edqfs{suffix}", 0) > rows / 10:
             bounds[f"edqfs{suffix}"] = [metrics[f"edqfs{suffix}"], math.inf]
             bounds[f"fmcr{suffix}"] = [0, metrics[f"fmcr{suffix}"]]
-    return content | {"bounds": bounds}
+    findings = [
+        finding | {"stage": _STAGES_OF_VERSION_1.get(finding.get("code"))}
+        for finding in content.get("findings", ())
+    ]
+    return content | {"bounds": bounds, "findings": findings}
 
 
 def _state_from_version_1(state: Content) -> Content:

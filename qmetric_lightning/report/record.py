@@ -49,6 +49,19 @@ class _OpenPart(_Part):
             setattr(self, name, value if name in type(self).model_fields else _read_result(value))
 
 
+Stage = Literal[
+    "data", "front", "encoding", "circuit", "readout", "head", "loss", "optimizer", "device"
+]
+"""Where a cause lies. The front is all before the circuit, and the head all from it to the loss."""
+
+
+class Verdict(_Part):
+    """Whether the model learned, as `qmetric_lightning.report.findings.judge` decides it."""
+
+    outcome: Literal["learned", "partly", "not_learned", "unknown"] = "unknown"
+    message: str = "The run has not been judged."
+
+
 class Finding(_Part):
     """One diagnosis, as `qmetric_lightning.report.findings.diagnose` makes it."""
 
@@ -58,6 +71,9 @@ class Finding(_Part):
     """The evidence in numbers, then the next step."""
     layer: str | None = None
     """The quantum layer that it is about; None if it is about the whole run."""
+    stage: Stage | None = None
+    cause: str | None = None
+    """The code of the finding of which this one is likely a symptom."""
 
 
 class Run(_OpenPart):
@@ -217,8 +233,9 @@ class Record(_Part):
     """When the run began, in ISO 8601. It tells runs apart, and a resumed run keeps it."""
     run: Run | None = None
     """None for a circuit that was only inspected."""
+    verdict: Verdict = Verdict()
     findings: list[Finding] = []
-    """Warnings first. Set it to ``diagnose(report)`` before showing or saving the report."""
+    """Likeliest cause first. Set it to ``diagnose(report)`` before showing or saving it."""
     metrics: dict[str, Number] = {}
     """Each metric's final value. An undefined one is in `skipped` instead."""
     skipped: dict[str, str] = {}

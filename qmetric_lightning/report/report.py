@@ -2,6 +2,7 @@
 
 import os
 
+from qmetric_lightning.report.findings import judge
 from qmetric_lightning.report.html import in_frame, render_html
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.storage import read_record
@@ -27,4 +28,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         FileNotFoundError: If there is no report there.
         ValueError: If the file is damaged, is no report, or has a newer format.
     """
-    return read_record(path, Report)
+    report = read_record(path, Report)
+    if "verdict" not in report.model_fields_set:  # as in version 1
+        report.verdict = judge(report)
+    return report

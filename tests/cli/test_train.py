@@ -112,7 +112,7 @@ def test_median_accuracy_of_five_seeds():
 
 
 @pytest.mark.slow
-def test_the_papers_protocol_gives_the_papers_values():
+def test_the_papers_protocol_gives_the_papers_values(capsys):
     report, _ = train("--paper", *QUIET)
     values = report.metrics
     assert (values["qlr"], values["qvc"]) == pytest.approx((0.6364, 0.1905), abs=5e-5)
@@ -122,7 +122,8 @@ def test_the_papers_protocol_gives_the_papers_values():
     assert max(report.history["val_acc"]) < 0.9
     assert values["tei"] == math.inf
 
-    (message,) = (each.message for each in report.findings if each.code == "encoding_wraps")
+    assert report.findings[0].code == "encoding_wraps"
+    message = capsys.readouterr().out
     advice = shlex.split(re.search(r'--data\.input_range "[^"]+"', message)[0])
     mended, _ = train("--paper", *advice, *QUIET, "--trainer.default_root_dir=mended")
     assert mended.history["val_acc"][-1] >= 0.95

@@ -79,11 +79,9 @@ def test_memorising_wrapped_inputs_is_no_success():
     assert verdicts(report) == {"encoding_wraps": "warning"}
 
 
-def test_the_range_advice_fits_the_users_data_module():
+def test_the_range_advice_names_a_scaler():
     report = record(**WRAPPED)
     assert "MinMaxScaler((0, 0.5))" in diagnose(report)[0].message
-    report.run.data_hyperparameters = {"input_range": None}
-    assert '--data.input_range "[0,0.5]"' in diagnose(report)[0].message
 
 
 def test_the_suggested_shots_triple_the_signal_over_the_noise():

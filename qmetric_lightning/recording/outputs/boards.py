@@ -8,7 +8,13 @@ from typing import Any
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.recording.hyperparameters import plain_items
 from qmetric_lightning.recording.outputs.run_files import is_trained
-from qmetric_lightning.report.record import Finding, Record
+from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.views.formatting import (
+    NO_CAUSE,
+    finding_heading,
+    folded_findings,
+    verdict_line,
+)
 from qmetric_lightning.report.views.picture import Picture
 
 _LINE_WIDTH = 100
@@ -43,13 +49,14 @@ class Boards:
             for summary in summaries:
                 writer.file_writer.add_summary(summary)
 
-    def add_findings(self, findings: Sequence[Finding], step: int) -> None:
-        paragraphs = [
-            f"{finding.severity}: {finding.code}{f' in {finding.layer}' if finding.layer else ''}\n"
-            + textwrap.fill(finding.message, _LINE_WIDTH)
-            for finding in findings
+    def add_findings(self, report: Record, step: int) -> None:
+        paragraphs = [textwrap.fill(verdict_line(report), _LINE_WIDTH)] + [
+            f"{finding_heading(finding)}\n{textwrap.fill(finding.message, _LINE_WIDTH)}"
+            for finding in folded_findings(report)
         ]
-        self.add_text("findings", "\n\n".join(paragraphs) or "No findings.", step)
+        if not report.findings:
+            paragraphs.append("No findings." if report.verdict.outcome == "learned" else NO_CAUSE)
+        self.add_text("findings", "\n\n".join(paragraphs), step)
 
     def add_figures(self, figures: Mapping[str, Picture], step: int) -> None:
         for writer in self.writers:

@@ -96,7 +96,7 @@ class Presenter:
                 if layer.drawing and self._is_new("drawing", name):
                     self._boards.add_text(report.layer_key("circuit", name), layer.drawing, step)
             if findings:
-                self._boards.add_findings(report.findings, step)
+                self._boards.add_findings(report, step)
 
     @contextmanager
     def _trying(self, what: str) -> Iterator[None]:

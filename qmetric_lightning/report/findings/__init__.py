@@ -1,5 +1,6 @@
-"""The rules that turn a record into findings."""
+"""The rules that turn a record into a verdict and findings."""
 
 from qmetric_lightning.report.findings.diagnosis import diagnose
+from qmetric_lightning.report.findings.verdict import judge
 
-__all__ = ["diagnose"]
+__all__ = ["diagnose", "judge"]

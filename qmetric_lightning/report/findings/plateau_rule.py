@@ -7,10 +7,11 @@ otherwise compares the gradient with the loss.
 
 import math
 from statistics import fmean
-from typing import Literal
 
-from qmetric_lightning.report.curves import finite_curve, has_learned, is_running, recent_fall
-from qmetric_lightning.report.record import Finding, LayerRecord, Record
+from qmetric_lightning.report.curves import finite_curve, is_running, recent_fall
+from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.findings.verdict import has_learned
+from qmetric_lightning.report.record import LayerRecord, Record
 
 # Outputs of a trainable circuit move by 0.1 to 1 of their size per radian. A random circuit's
 # parity moves by 2**(-n/2), which passes below this at 9 qubits.
@@ -39,7 +40,13 @@ _FLAT_REMEDY = (
 )
 
 
-def barren_plateau(report: Record, name: str) -> Finding | None:
+@rule(
+    "circuit",
+    Certainty.POSSIBLE,
+    "A local observable, fewer layers or qubits, weights near zero",
+    early=True,
+)
+def barren_plateau(report: Record, name: str) -> Found | None:
     """The layer's gradients vanish, and have from the start, while the loss is stuck."""
     layer = report.layers[name]
     gradients = _gradient_by_epoch(layer)
@@ -75,17 +82,17 @@ def barren_plateau(report: Record, name: str) -> Finding | None:
         )
         if stuck or vanished or sensitivity < HOPELESS_SENSITIVITY:
             hidden = "" if stuck else " The circuit has little part in any progress."
-            return _finding(name, "warning", f"{seen} {cause}{hidden} {_FLAT_REMEDY}")
+            return Found(f"{seen} {cause}{hidden} {_FLAT_REMEDY}")
         outlook = "The loss still fell, but more qubits or shot noise would stop it."
-        return _finding(name, "info", f"{seen} {cause} {outlook} {_FLAT_REMEDY}")
+        return Found(f"{seen} {cause} {outlook} {_FLAT_REMEDY}", warn=False)
     if sensitivity is None:
-        return _finding(name, "warning" if stuck else "info", f"{seen} {_FLAT_REMEDY}")
+        return Found(f"{seen} {_FLAT_REMEDY}", warn=stuck)
     if all((evidence.sensitivity or 0.0) < HOPELESS_SENSITIVITY for evidence in layer.evidence):
         cause = (
             "The circuit responds at other weights, so these began at a stationary point. Unless "
             "they were already trained, start from small random weights."
         )
-        return _finding(name, "info", f"{seen} {cause}")
+        return Found(f"{seen} {cause}", warn=False)
     cause = (
         f"The circuit itself responds to its weights ({sensitivity:.2g} of its outputs' size per "
         "radian), so the gradient is lost after it. Look for a saturated activation, dead ReLUs "
@@ -96,7 +103,7 @@ def barren_plateau(report: Record, name: str) -> Finding | None:
             f" A loss on a few of the {probabilities:,} probabilities is such a factor: use single "
             "qubits' probabilities instead."
         )
-    return _finding(name, "warning" if stuck else "info", f"{seen} {cause}")
+    return Found(f"{seen} {cause}", warn=stuck)
 
 
 def _gradient_by_epoch(layer: LayerRecord) -> list[float]:
@@ -131,7 +138,3 @@ def _largest_sensitivity(layer: LayerRecord) -> float | None:
         if value is not None
     ]
     return max(values, default=None)
-
-
-def _finding(layer: str, severity: Literal["warning", "info"], message: str) -> Finding:
-    return Finding(code="barren_plateau", severity=severity, message=message, layer=layer)

@@ -6,11 +6,18 @@ from dataclasses import dataclass
 
 from qmetric_lightning.catalog import CATALOG, MetricInfo
 from qmetric_lightning.report.curves import finite_curve
-from qmetric_lightning.report.record import Record, Run
+from qmetric_lightning.report.record import Finding, Record, Run
 
 BLIND_BINS = "nearly all Haar fidelities fall in the first bin, so 0 proves nothing. Use KL-Haar"
+NO_CAUSE = "No check found a fault, which does not show that the model learned."
 # Equal samples leave an error that is only rounding.
 _ROUNDING = 1e-12
+_OUTCOMES = {
+    "learned": "The model learned",
+    "partly": "The model learned only partly",
+    "not_learned": "The model did not learn",
+    "unknown": "It is not known whether the model learned",
+}
 _REFERENCE_NAMES = {
     "qce": "Haar",
     "entangling_capability": "Haar",
@@ -152,6 +159,23 @@ def describe_run(report: Record) -> str:
     if run.status != "finished":
         parts.append("unfinished" if run.status == "running" else run.status)
     return ", ".join(parts)
+
+
+def verdict_line(report: Record) -> str:
+    """The outcome in words, and its reason."""
+    return f"{_OUTCOMES[report.verdict.outcome]}. {report.verdict.message}"
+
+
+def finding_heading(finding: Finding) -> str:
+    """Such as "warning: encoding_wraps in qnn (encoding)"."""
+    kind = "symptom" if finding.cause else finding.severity
+    layer = f" in {finding.layer}" if finding.layer else ""
+    return f"{kind}: {finding.code}{layer}" + (f" ({finding.stage})" if finding.stage else "")
+
+
+def folded_findings(report: Record) -> list[Finding]:
+    """The findings with the likeliest cause's symptoms right after it."""
+    return report.findings[:1] + sorted(report.findings[1:], key=lambda each: not each.cause)
 
 
 def final_scores(report: Record) -> dict[str, str]:

@@ -11,31 +11,39 @@ from rich.text import Text
 
 from qmetric_lightning.report.record import Finding, Record
 from qmetric_lightning.report.views.formatting import (
+    NO_CAUSE,
     describe_run,
     final_scores,
+    finding_heading,
+    folded_findings,
     metric_rows,
     skipped_by_reason,
     title_of,
+    verdict_line,
 )
 
 _SEVERITY_STYLES = {"warning": "bold yellow", "info": "bold cyan"}
+_OUTCOME_STYLES = {"learned": "bold green", "not_learned": "bold red"}
 _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], " ")
 
 
 def print_report(report: Record, console: Console | None = None) -> None:
-    """Print the metrics, then what was skipped, then the findings, which so stay in view."""
+    """Print the verdict, the metrics, what was skipped, and the findings, which so stay in view."""
     console = console or Console()
     parts: list[RenderableType] = ["", _text(f"QMetric: {title_of(report)}", "bold", console)]
     if report.run:
+        style = _OUTCOME_STYLES.get(report.verdict.outcome, "bold yellow")
+        parts.append(_text(verdict_line(report), style, console))
         scores = ", ".join(f"{key} {value}" for key, value in final_scores(report).items())
         parts += [_text(line, "", console) for line in (describe_run(report), scores) if line]
     if report.metrics:
         parts.append(_metric_table(report, console))
     for reason, names in skipped_by_reason(report).items():
         parts.append(_text(f"Skipped {', '.join(names)}: {reason}", "dim", console))
-    parts += [_finding(finding, console) for finding in report.findings]
+    parts += [_finding(finding, console) for finding in folded_findings(report)]
     if report.run and not report.findings:
-        parts.append(Text("No findings.", "green"))
+        learned = report.verdict.outcome == "learned"
+        parts.append(Text("No findings.", "green") if learned else Text(NO_CAUSE, "yellow"))
     # At once, because Jupyter gives each print a block of its own.
     console.print(Group(*parts))
 
@@ -53,14 +61,13 @@ def print_finding(finding: Finding, console: Console | None = None) -> None:
     console.print(_finding(finding, console))
 
 
-def _finding(finding: Finding, console: Console) -> Group:
-    heading = f"{finding.severity}: {finding.code}"
-    if finding.layer:
-        heading += f" in {finding.layer}"
-    return Group(
-        _text(heading, _SEVERITY_STYLES[finding.severity], console),
+def _finding(finding: Finding, console: Console) -> RenderableType:
+    style = "yellow" if finding.cause else _SEVERITY_STYLES[finding.severity]
+    lines = Group(
+        _text(finding_heading(finding), style, console),
         Padding(_text(finding.message, "", console), (0, 0, 0, 2), expand=False),
     )
+    return Padding(lines, (0, 0, 0, 2), expand=False) if finding.cause else lines
 
 
 def _metric_table(report: Record, console: Console) -> Table:

@@ -1,0 +1,55 @@
+"""What sampling and noise do to the circuit."""
+
+import math
+
+from qmetric_lightning.report.findings.readout_rules import COLLAPSED_SPREAD, SPREAD_ROWS
+from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
+from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.views.formatting import count_of
+
+# Shots are suggested that make the derivative this many times its noise.
+WANTED_SIGNAL_TO_NOISE = 3.0
+# A fifth of the state is then lost; the case study loses a tenth under the default noise.
+NOISE_SENSITIVE_FIDELITY = 0.8
+
+
+@rule("device", Certainty.LIKELY, "Use the number of shots in the message", early=True)
+def shot_noise(report: Record, name: str) -> Found | str | None:
+    """Sampling noise exceeds the circuit's derivatives, or what its inputs do to its outputs."""
+    evidence = latest_evidence(report, name)
+    signal, noise = evidence.derivative, evidence.derivative_noise
+    spread, scatter = evidence.output_spread or 0.0, evidence.output_noise or 0.0
+    if signal and noise and evidence.shots and signal < noise:
+        shots = evidence.shots * (WANTED_SIGNAL_TO_NOISE * noise / signal) ** 2
+        message = (
+            f"An output's derivative by a weight is about {signal:.2g}, and sampling with "
+            f"{count_of(evidence.shots, 'shot')} adds noise of {noise:.2g} to it. Use about "
+            f"{float(f'{shots:.2g}'):,.0f} shots to make it {WANTED_SIGNAL_TO_NOISE:g} times the "
+            f"noise, or train on an exact simulation. With an estimator, set its own "
+            f"default_precision to {shots**-0.5:.2g}: the network's does not reach the gradients."
+        )
+    elif evidence.rows >= SPREAD_ROWS and COLLAPSED_SPREAD <= spread < scatter:
+        message = (
+            f"Across {evidence.rows} inputs the layer's exact output varies by {spread:.2g} of its "
+            f"size, and sampling adds noise of {scatter:.2g}. Use about "
+            f"{(WANTED_SIGNAL_TO_NOISE * scatter / spread) ** 2:,.0f} times the shots, divide the "
+            f"network's default_precision by {WANTED_SIGNAL_TO_NOISE * scatter / spread:.2g}, or "
+            "train on an exact simulation."
+        )
+    else:
+        return None
+    return message
+
+
+@rule("device", Certainty.POSSIBLE, "Use fewer two-qubit gates")
+def noise_sensitive(report: Record, name: str) -> Found | str | None:
+    """QCF is below 0.8. Always `info`."""
+    fidelity = report.metrics.get(report.layer_key("qcf", name), math.nan)
+    if not fidelity < NOISE_SENSITIVE_FIDELITY:
+        return None
+    message = (
+        f"Under noise the state keeps a fidelity (QCF) of {fidelity:.2f}, so noisy results will "
+        "differ from the ideal circuit's. Use fewer repetitions, or linear in place of "
+        "full entanglement, to save two-qubit gates."
+    )
+    return Found(message, warn=False)

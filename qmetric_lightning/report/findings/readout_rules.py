@@ -1,0 +1,84 @@
+"""Faults in what is measured."""
+
+from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
+from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.views.formatting import count_of, list_names
+
+# Below 1% of the outputs' size, 10,000 shots cannot tell two typical inputs apart.
+COLLAPSED_SPREAD = 0.01
+# Fewer rows may all be alike by chance.
+SPREAD_ROWS = 4
+
+
+@rule(
+    "readout",
+    Certainty.LIKELY,
+    "Check the circuit's classical registers and layout",
+    early=True,
+    despite_learning=True,
+)
+def output_mismatch(report: Record, name: str) -> Found | str | None:
+    """The real outputs are not the circuit's exact ones, or an observable ignores a transpiled
+    circuit's layout. `info` with a noise model or on hardware.
+    """
+    if stray := latest_evidence(report, name).stray_qubits:
+        message = (
+            f"An observable reads {count_of(len(stray), 'qubit')} of the device on which "
+            f"transpilation put none of yours: {list_names(list(map(str, stray)))}. EstimatorQNN's "
+            "default observable ignores the layout. Pass "
+            "observables=observable.apply_layout(circuit.layout)."
+        )
+        return message
+    for evidence in reversed(report.layers[name].evidence):
+        error, explained = evidence.output_error, evidence.explained_error
+        if not evidence.outputs_differ:
+            continue
+        message = (
+            f"The layer's outputs differ from its circuit's exact ones by {error:.2g} (RMS), and "
+            f"sampling and rounding explain {explained:.2g}. "
+        )
+        if evidence.device_noise:
+            message += (
+                f"The device's noise may be the cause ({evidence.device_noise}). The circuit and "
+                "feature metrics describe the ideal circuit; QCF shows what the noise costs."
+            )
+        else:
+            message += (
+                "So the circuit and feature metrics may not describe the function that is "
+                "trained. Give a SamplerQNN a circuit with no classical register of its own, or "
+                "one made by measure_all() and not moved by a layout; in your own layer, check "
+                "quantum_circuit()."
+            )
+        return Found(message, warn=not evidence.device_noise)
+    return None
+
+
+@rule(
+    "readout", Certainty.SYMPTOM, "The message says whether the inputs or the circuit are at fault"
+)
+def collapsed_features(report: Record, name: str) -> Found | str | None:
+    """The outputs vary across inputs by under 1% of their size."""
+    evidence = latest_evidence(report, name)
+    spread = evidence.output_spread
+    if spread is None or evidence.rows < SPREAD_ROWS:
+        return None
+    if not spread < COLLAPSED_SPREAD:
+        return None
+    message = (
+        f"Across {evidence.rows} inputs the layer's output varies by {spread:.2g} of its size, so "
+        "the layers after it see almost a constant. "
+    )
+    # An angle that covers a twentieth of a turn would move a responsive output well enough.
+    if evidence.input_spread == 0 or (evidence.angle_span or 1.0) < 0.05:
+        message += (
+            "The inputs hardly vary themselves (standard deviation "
+            f"{evidence.input_spread or 0:.2g}). Scale them up, and look for dead ReLUs or a "
+            "saturated activation before the circuit."
+        )
+    else:
+        message += (
+            "The inputs do vary, so the circuit loses them. Check that the encoding acts on the "
+            "state (RZ on |0> does not) and reaches a measured qubit; on a wide, deep circuit, "
+            "measure a local observable."
+        )
+    return message
