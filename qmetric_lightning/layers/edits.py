@@ -1,0 +1,141 @@
+"""Variants of a layer's circuit, for trials. The original is never changed.
+
+A variant lists the original's weights first and its own after them, so `padded_weights` carries
+trained or starting values over.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count, pairwise
+
+import torch
+from qiskit.circuit import CircuitInstruction, Parameter, ParameterExpression, QuantumCircuit
+from qiskit.quantum_info import SparsePauliOp
+from torch import Tensor
+
+from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.simulator import flatten, is_gate, logical_qubits
+
+# Added gates start near the identity, but not on it, where most of their gradients vanish.
+_NEW_WEIGHT_SPREAD = 0.3
+
+
+def rescaling(inputs: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """The `scale` and `shift` of each column that bring (rows, columns) to [low, high].
+
+    Outliers beyond three times the central 90% do not count.
+
+    >>> rescaling(torch.tensor([[10.0], [30.0]]), 0, 1)
+    (tensor([0.0500]), tensor([-0.5000]))
+    """
+    first, last = inputs.quantile(inputs.new_tensor([0.05, 0.95]), dim=0)
+    least, most = inputs.aminmax(dim=0)
+    has_outliers = (most - least > 3 * (last - first)) & (last > first)
+    least, most = least.where(~has_outliers, first), most.where(~has_outliers, last)
+    scale = ((high - low) / (most - least)).nan_to_num(0, 0, 0)
+    return scale, low - scale * least
+
+
+def with_scaled_inputs(layer: LayerCircuit, scale: Tensor, shift: Tensor) -> LayerCircuit:
+    """The circuit on `scale * inputs + shift`."""
+    parts = zip(layer.input_params, scale.tolist(), shift.tolist(), strict=True)
+    values = {x: a * x + b for x, a, b in parts}
+    return replace(layer, circuit=flatten(layer.circuit).assign_parameters(values, strict=False))
+
+
+def with_angle_encoding(layer: LayerCircuit) -> LayerCircuit:
+    """An RY gate for each input in place of the encoding; RZ and RY in turn if qubits run out."""
+    circuit, qubits = layer.circuit.copy_empty_like(), logical_qubits(layer.circuit)
+    for index, parameter in enumerate(layer.input_params):
+        turn, place = divmod(index, len(qubits))
+        (circuit.rz if turn % 2 else circuit.ry)(parameter, qubits[place])
+    gates = _gates(layer)
+    trained = [index for index, gate in enumerate(gates) if _uses(gate, layer.weight_params)]
+    for gate in gates[min(trained, default=len(gates)) :]:
+        if not _uses(gate, layer.input_params):
+            circuit.append(gate)
+    return replace(layer, circuit=circuit)
+
+
+def with_reuploading(layer: LayerCircuit, uploads: int = 3) -> LayerCircuit:
+    """The whole circuit so many times in a row, each time with weights of its own."""
+    once, weights = _circuit_of(layer, _gates(layer)), list(layer.weight_params)
+    circuit = once.copy()
+    for _ in range(uploads - 1):
+        own = {old: _new_weight(weights) for old in layer.weight_params}
+        circuit.compose(once.assign_parameters(own, strict=False), inplace=True)
+    return replace(layer, circuit=circuit, weight_params=weights)
+
+
+def with_more_depth(layer: LayerCircuit, blocks: int = 2) -> LayerCircuit:
+    """Trainable rotations of each qubit and of neighbours at the end. At 0 they do nothing."""
+    circuit, weights = _circuit_of(layer, _gates(layer)), list(layer.weight_params)
+    qubits = logical_qubits(layer.circuit)
+    for block in range(blocks + 1):
+        for qubit in qubits:
+            circuit.rz(_new_weight(weights), qubit)
+            circuit.ry(_new_weight(weights), qubit)
+        for pair in pairwise(qubits) if block < blocks else ():
+            for gate in (circuit.rxx, circuit.ryy, circuit.rzz):
+                gate(_new_weight(weights), *pair)
+    return replace(layer, circuit=circuit, weight_params=weights)
+
+
+def with_local_readouts(layer: LayerCircuit, bases: str = "XYZ") -> LayerCircuit:
+    """Each of `bases` measured on each qubit, in place of the readout."""
+    readout = [
+        SparsePauliOp.from_sparse_list([(basis, [qubit], 1)], layer.circuit.num_qubits)
+        for basis in bases
+        for qubit in logical_qubits(layer.circuit)
+    ]
+    return replace(layer, circuit=_circuit_of(layer, _gates(layer)), readout=readout)
+
+
+def encoding_only(layer: LayerCircuit) -> LayerCircuit:
+    """The circuit up to the last gate that takes an input."""
+    gates = _gates(layer)
+    encoding = [index for index, gate in enumerate(gates) if _uses(gate, layer.input_params)]
+    return replace(layer, circuit=_circuit_of(layer, gates[: max(encoding, default=-1) + 1]))
+
+
+def padded_weights(variant: LayerCircuit, weights: Tensor, generator: torch.Generator) -> Tensor:
+    """The original's `weights`, and small random ones for the gates that `variant` adds."""
+    added = torch.randn(len(variant.weight_params) - len(weights), generator=generator)
+    return torch.cat([weights, _NEW_WEIGHT_SPREAD * added.to(weights)])
+
+
+def _gates(layer: LayerCircuit) -> list[CircuitInstruction]:
+    """Opened down to standard gates, but for amplitude encoding, which has none until bound."""
+    gates = []
+    for item in filter(is_gate, layer.circuit.data):
+        alone = _circuit_of(layer, [item])
+        try:
+            opened = flatten(alone)
+        except UnsupportedCircuitError:
+            gates.append(item)
+            continue
+        for gate in opened.data:
+            qubits = [alone.qubits[opened.find_bit(qubit).index] for qubit in gate.qubits]
+            gates.append(gate.replace(qubits=qubits))
+    return gates
+
+
+def _circuit_of(layer: LayerCircuit, gates: Sequence[CircuitInstruction]) -> QuantumCircuit:
+    circuit = layer.circuit.copy_empty_like()
+    for gate in gates:
+        circuit.append(gate)
+    return circuit
+
+
+def _uses(gate: CircuitInstruction, parameters: Sequence[Parameter]) -> bool:
+    expressions = (value for value in gate.params if isinstance(value, ParameterExpression))
+    return any(not value.parameters.isdisjoint(parameters) for value in expressions)
+
+
+def _new_weight(weights: list[Parameter]) -> Parameter:
+    """Add a weight with a name of its own to `weights`."""
+    taken = {weight.name for weight in weights}
+    names = (f"added_{index}" for index in count(len(weights)))
+    weights.append(Parameter(next(name for name in names if name not in taken)))
+    return weights[-1]
