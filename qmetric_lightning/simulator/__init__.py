@@ -1,6 +1,7 @@
 """Compiles a Qiskit circuit into a batched, differentiable torch program.
 
-`circuit` reads the circuit into jobs, and `simulation` hands each to a method: `stages`, `kernel`.
+`circuit` reads the circuit into jobs, and `simulation` hands each to a method: `stages`, `kernel`
+or, with noise, `noisy`.
 """
 
 from qmetric_lightning.simulator.circuit.instructions import (
@@ -17,6 +18,7 @@ from qmetric_lightning.simulator.program import (
     Program,
     compile_angles,
     compile_expectations,
+    compile_paulis,
     compile_probabilities,
     compile_states,
 )
@@ -27,6 +29,7 @@ __all__ = [
     "Program",
     "compile_angles",
     "compile_expectations",
+    "compile_paulis",
     "compile_probabilities",
     "compile_states",
     "flatten",

@@ -153,6 +153,22 @@ def compile_expectations(
     return Program(parts, len(inputs), len(weights), len(observables), memory_budget)
 
 
+def compile_paulis(
+    circuit: QuantumCircuit,
+    input_params: Sequence[Parameter] = (),
+    weight_params: Sequence[Parameter] = (),
+    *,
+    qubits: Sequence[int],
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Program:
+    """The expectation of every Pauli string on `qubits`, `(rows, 4**qubits)`, with no gradient."""
+    inputs, weights, gates = _lower(circuit, input_params, weight_params)
+    measurand = Measurand("paulis", qubits, 4 ** len(qubits))
+    simulation = Simulation(SimulationJob(gates, inputs, weights, measurand), None, memory_budget)
+    parts = [torch.no_grad()(simulation.__call__)]
+    return Program(parts, len(inputs), len(weights), measurand.width, memory_budget)
+
+
 def compile_angles(
     circuit: QuantumCircuit,
     input_params: Sequence[Parameter] = (),

@@ -10,11 +10,13 @@ from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.differentiation import Executor, execute
 from qmetric_lightning.simulator.kernel.kernel_executor import KernelMethod
 from qmetric_lightning.simulator.method import Method, Precision
+from qmetric_lightning.simulator.noisy.density import DensityMethod
 from qmetric_lightning.simulator.stages.stage_executor import StageMethod
 
 METHODS: dict[str, type[Method]] = {
     "stages": StageMethod,
     "kernel": KernelMethod,
+    "density": DensityMethod,
 }
 """By the name that `method=` takes. If all refuse a job, the first one's reason is given."""
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from qiskit.circuit import Parameter, QuantumCircuit
-from qiskit.circuit.library import XGate, real_amplitudes
+from qiskit.circuit.library import real_amplitudes
 from qiskit.quantum_info import Operator, SparsePauliOp, Statevector
 from qiskit_machine_learning.circuit.library import raw_feature_vector
 
@@ -14,10 +14,8 @@ from qmetric_lightning.simulator import (
     compile_probabilities,
     compile_states,
 )
-from qmetric_lightning.simulator.circuit.gates import NoiseSite, Phase, lower
-from qmetric_lightning.simulator.circuit.job import Measurand, SimulationJob
-from qmetric_lightning.simulator.circuit.light_cone import light_cone
-from qmetric_lightning.simulator.simulation import Simulation
+from qmetric_lightning.simulator.circuit.channel import Channel
+from qmetric_lightning.simulator.circuit.gates import Phase
 from tests.simulator.circuits import random_circuit, random_values
 
 ZZZ = [SparsePauliOp("ZZZ")]
@@ -130,24 +128,9 @@ def test_a_new_method_takes_one_class_and_one_line(monkeypatch):
     )
 
 
-def test_noise_sites_keep_names_and_qubits_and_no_ideal_method_ignores_them():
-    angle, circuit = Parameter("angle"), QuantumCircuit(6, 1)
-    circuit.delay(9, 0)  # outside the light cone
-    circuit.ry(angle, 5)
-    circuit.append(XGate(label="slow"), [3])
-    circuit.cx(5, 3)
-    circuit.x(3)
-    circuit.delay(7, 3)
-    circuit.measure(3, 0)
-    gates = lower(circuit, {angle}, noisy={"ry", "cx", "slow", "delay", "measure"})
-    job = SimulationJob(light_cone(gates, [3]), [angle], [], Measurand("probabilities", [3], 2))
-    sites = [gate for gate in job.gates if isinstance(gate, NoiseSite)]
-    assert [(s.operation.name, s.circuit_qubits, s.qubits) for s in sites] == [
-        ("ry", (5,), (1,)),
-        ("x", (3,), (0,)),
-        ("cx", (5, 3), (1, 0)),
-        ("delay", (3,), (0,)),
-        ("measure", (3,), (0,)),
-    ]
+def test_no_ideal_method_ignores_a_channel():
+    circuit = QuantumCircuit(3)
+    circuit.append(Channel(np.diag([1, 0.5, 0.5, 0.5])), [0])
+    assert compile_expectations(circuit, observables=ZZZ)().item() == 0.5
     with pytest.raises(UnsupportedCircuitError, match="does not support noise"):
-        Simulation(job, "stages", 2**30)
+        compile_expectations(circuit, observables=ZZZ, method="stages")

@@ -21,8 +21,8 @@ from qiskit.quantum_info import SparsePauliOp
 from qiskit.synthesis import SuzukiTrotter
 
 from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.simulator.circuit.channel import Channel
 from qmetric_lightning.simulator.circuit.instructions import (
-    is_delay,
     is_gate,
     is_measurement,
     is_reset,
@@ -68,17 +68,16 @@ class Amplitudes:
 
 
 @dataclass(frozen=True, eq=False)
-class NoiseSite:
-    """Follows the gates of `operation`. A job renumbers `qubits`, but not `circuit_qubits`."""
+class Noise:
+    """A channel, by its Pauli transfer matrix."""
 
     qubits: tuple[int, ...]
-    circuit_qubits: tuple[int, ...]
-    operation: Operation
+    transfer: np.ndarray
     feature = "noise"
 
 
 Gate = Fixed | Phase
-Lowered = Gate | Amplitudes | NoiseSite
+Lowered = Gate | Amplitudes | Noise
 
 # The diagonal gate that each rotation equals, once each of its qubits is in the named basis.
 _ROTATIONS = {
@@ -99,19 +98,17 @@ _FLIPS = {XGate: "x", CXGate: "cx", SwapGate: "swap"}
 _WIDEST_EXACT_EVOLUTION = 10
 
 
-def lower(
-    circuit: QuantumCircuit, inputs: Set[Parameter], noisy: Set[str] = frozenset()
-) -> list[Lowered]:
-    """The gates in order, with a `NoiseSite` after those whose name or label is in `noisy`."""
+def lower(circuit: QuantumCircuit, inputs: Set[Parameter]) -> list[Lowered]:
+    """The gates and channels, in order."""
     gates: list[Lowered] = []
     touched: set[int] = set()
     measured: set[int] = set()
-    for instruction, qubits in walk(circuit, lambda op: is_delay(op) or _needs_own_lowering(op)):
+    for instruction, qubits in walk(circuit, _needs_own_lowering):
         name, operation = instruction.name, instruction.operation
         is_encoding, count = _is_amplitude_encoding(operation), len(gates)
         if is_measurement(operation):
             measured.update(qubits)
-        elif measured.intersection(qubits) and not is_delay(operation):
+        elif measured.intersection(qubits):
             raise UnsupportedCircuitError(
                 f"The circuit measures a qubit and then applies {name!r} to it, so it has no "
                 "single final state. Move the measurement to the end."
@@ -123,10 +120,10 @@ def lower(
             )
         elif is_encoding:
             gates.append(Amplitudes(qubits, tuple(instruction.params)))
+        elif isinstance(operation, Channel):
+            gates.append(Noise(qubits, operation.transfer))
         elif is_gate(operation):
             gates.extend(_lower_gate(operation, qubits, inputs))
-        if name in noisy or instruction.label in noisy:
-            gates.append(NoiseSite(qubits, qubits, operation))
         touched.update(qubits if len(gates) > count else ())
     return gates
 
@@ -137,7 +134,7 @@ def _needs_own_lowering(operation: Operation) -> bool:
         paulis = _hamiltonian(operation).paulis
         commute = len(paulis.commutes_with_all(paulis)) == len(paulis)
         return not (commute and isinstance(operation.synthesis, SuzukiTrotter))
-    return _is_amplitude_encoding(operation)
+    return isinstance(operation, Channel) or _is_amplitude_encoding(operation)
 
 
 def _is_amplitude_encoding(operation: Operation) -> bool:

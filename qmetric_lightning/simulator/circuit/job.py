@@ -27,7 +27,7 @@ class PauliTerm(NamedTuple):
 class Measurand(NamedTuple):
     """`width` values for each row, read from `qubits`."""
 
-    kind: Literal["states", "probabilities", "expectations"]
+    kind: Literal["states", "probabilities", "expectations", "paulis"]
     qubits: Sequence[int]
     width: int
     terms: Sequence[PauliTerm] = ()

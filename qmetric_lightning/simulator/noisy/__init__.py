@@ -1,0 +1,1 @@
+"""Circuits with noise channels: exactly, as a density matrix in the Pauli basis, or sampled."""

@@ -1,0 +1,193 @@
+"""The method "density": a noisy circuit's exact outputs, from its density matrix.
+
+The gates after the last that reads an input are the same for all rows. Where it pays, the
+observables are carried back through them once, and each row's state meets them there.
+"""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from math import inf
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qmetric_lightning.errors import MemoryBudgetError
+from qmetric_lightning.memory import require_memory
+from qmetric_lightning.simulator.circuit.job import PauliTerm, SimulationJob
+from qmetric_lightning.simulator.circuit.parities import signs
+from qmetric_lightning.simulator.method import Precision
+from qmetric_lightning.simulator.noisy.contraction import Array, Contraction
+from qmetric_lightning.simulator.noisy.factors import as_blocks, as_factors, split_at_last_inputs
+from qmetric_lightning.simulator.noisy.step_code import Call, compile_pass
+
+WIDEST_DENSITY_MATRIX = 12
+_VECTORS_WORTH_THREADS = 2**17
+
+
+class DensityMethod:
+    """Runs gates and channels as blocks of 16 × 16 on the 4ⁿ Pauli coefficients."""
+
+    supports: ClassVar = {"expectations", "probabilities", "paulis", "gates", "noise", "cpu"}
+
+    def __init__(self, job: SimulationJob, memory_budget: int) -> None:
+        self.job, self.memory_budget, self.num_qubits = job, memory_budget, max(2, job.num_qubits)
+        if self.num_qubits > WIDEST_DENSITY_MATRIX:
+            raise MemoryBudgetError(
+                f"A density matrix holds up to {WIDEST_DENSITY_MATRIX} qubits, and this circuit "
+                f"needs {self.num_qubits}."
+            )
+        self._terms, self.width = job.terms, job.measurand.width
+        if job.measurand.kind == "probabilities":  # from the expectation of each string of Z
+            bits = range(len(job.measurand.qubits))
+            strings = ({bit: "Z" for bit in bits if mask >> bit & 1} for mask in range(self.width))
+            self._terms = [PauliTerm(at, string, 1.0) for at, string in enumerate(strings)]
+        self._factors: list[Any] | None = None
+
+    def require_memory(self, real: torch.dtype, rows: int) -> None:
+        """A training step, which keeps the state before each block, is checked when it comes."""
+        work = f"A density matrix of {self.num_qubits} qubits"
+        require_memory(3 * real.itemsize * 4**self.num_qubits, self.memory_budget, work)
+
+    def cost(self, rows: int) -> float:
+        """Without noise, a state of 2ⁿ amplitudes always serves better."""
+        return 0.01 * len(self.job.gates) * 4**self.num_qubits if "noise" in self.job.needs else inf
+
+    def executor(self, precision: Precision) -> "DensityExecutor":
+        return DensityExecutor(self, precision.real)
+
+    def plan(self, rows: int, wanted: frozenset[str], itemsize: int) -> tuple[Contraction, Array]:
+        """The steps for so many rows, and the final state if the plan has one."""
+        self._factors = factors = self._factors or list(as_factors(self.job))
+        plan, n = Contraction(self.job, wanted), self.num_qubits
+        head, tail = split_at_last_inputs(factors)
+        back = as_blocks([factor.transposed() for factor in reversed(tail)], n)
+        held = self.width * itemsize * 4**n * (6 + len(back) * bool(wanted))
+        meets = self.width * (len(back) + n / 2 + rows / 4) < rows * (len(back) - n / 2)
+        meets &= bool(self._terms) and held < self.memory_budget
+        state = plan.evolve(plan.constant(np.ones(1)), as_blocks(head if meets else factors, n))
+        strings = defaultdict(list)
+        for observable, paulis, coefficient in self._terms:
+            digits = ("IXYZ".index(p) * 4 ** state.legs.index(q) for q, p in paulis.items())
+            strings[observable].append((sum(digits), coefficient))
+        dense = np.zeros((self.width, 4**n) if meets else 0, f"f{itemsize}")
+        for observable, entries in strings.items():
+            places, coefficients = map(np.array, zip(*entries, strict=True))
+            if meets:
+                np.add.at(dense[observable], places, coefficients)
+            else:
+                plan.read_strings(state, observable, places, coefficients)
+        if meets:
+            carried = plan.evolve(plan.constant(dense, state.legs), back)
+            plan.read(state, plan.reordered(carried, state.legs))
+        work = f"Training {len(factors)} gates and channels on a density matrix of {n} qubits"
+        require_memory(plan.size * itemsize, self.memory_budget, work)
+        return plan, state
+
+
+class _Machine:
+    """A contraction in the form that the compiled passes take, with memory for each thread."""
+
+    def __init__(self, method: DensityMethod, rows: int, wanted: frozenset[str], real: Any) -> None:
+        plan, self.state = method.plan(rows, wanted, real.itemsize)
+        shared, own = plan.steps.values()
+        steps = np.array(shared + own, np.int64)
+        self._tables = steps, np.concatenate(plan.indices), np.array(plan.slopes, np.float64)
+        sizes = len(shared), len(steps), len(method.job.per_row.columns()), method.width
+        self._fixed = *sizes, *(table.ctypes.data for table in self._tables)
+        self._constants, self._size, self._real = plan.constants, plan.size, real
+        shared_work, row_work = (sum(step.count for step in each) for each in (shared, own))
+        is_worth_threads = rows * row_work > max(_VECTORS_WORTH_THREADS, 2 * shared_work)
+        room = method.memory_budget // (plan.size * real.itemsize)
+        self.most_threads = room if is_worth_threads else 1
+        self.idle: list[Tensor] = []
+
+    def run(self, is_backward: bool, rows: int, *addresses: int) -> Tensor:
+        """Run a pass, and return the memory that it used."""
+        try:
+            memory = self.idle.pop()
+        except IndexError:
+            memory = torch.zeros(self._size, dtype=self._real, device="cpu")
+            numbers = memory.numpy()
+            for start, values in self._constants:
+                numbers[start : start + len(values)] = values
+        call = Call(*self._fixed, memory.data_ptr(), rows, *addresses)
+        compile_pass(self._real == torch.float64, is_backward)(call)
+        self.idle.append(memory)
+        return memory
+
+
+class DensityExecutor:
+    """Keeps nothing between the passes, so memory does not grow with the batch."""
+
+    def __init__(self, method: DensityMethod, real: torch.dtype) -> None:
+        self._method, self._real, self._kind = method, real, method.job.measurand.kind
+        self._machines: dict[tuple[int, frozenset[str]], _Machine] = {}
+
+    def forward(
+        self, per_row: Tensor, shared: Tensor, amplitudes: None, wanted: set[str]
+    ) -> tuple[Tensor, Any]:
+        rows = per_row.shape[0]
+        key = next(size for size in (1, 4, 32, 256) if rows <= 2 * size or size == 256)
+        machine = self._machines.get((key, frozenset(wanted)))
+        if machine is None:
+            machine = _Machine(self._method, key, frozenset(wanted), self._real)
+            self._machines[key, frozenset(wanted)] = machine
+        terms = [
+            np.array(each.numpy(force=True), np.float64, order="C") for each in (per_row, shared)
+        ]
+        outputs = np.zeros((rows, self._method.width))
+        if self._kind == "paulis":
+            self._copy_states(machine, *terms, outputs)
+        else:
+            self._run(machine, False, *terms, outputs)
+        if self._kind == "probabilities":
+            outputs = _walsh_transform(outputs).clip(min=0)
+        return torch.from_numpy(outputs).to(self._real), (machine, terms, wanted)
+
+    def backward(self, tape: Any, by_output: Tensor) -> list[Tensor | None]:
+        machine, (per_row, shared), wanted = tape
+        by_outputs = np.array(by_output.numpy(force=True), np.float64, order="C")
+        if self._kind == "probabilities":
+            by_outputs = _walsh_transform(by_outputs)
+        gradients = self._run(machine, True, per_row, shared, by_outputs)
+        pairs = zip(("per_row", "shared"), gradients, strict=True)
+        return [*(torch.from_numpy(each) if kind in wanted else None for kind, each in pairs), None]
+
+    def _run(
+        self, machine: _Machine, is_backward: bool, per_row: Any, shared: Any, outputs: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        rows = len(outputs)
+        threads = min(machine.most_threads, rows, torch.get_num_threads())
+        by_per_row, by_shared = np.zeros(per_row.shape), np.zeros((threads, len(shared)))
+
+        def run(thread: int) -> None:
+            first, end = rows * thread // threads, rows * (thread + 1) // threads
+            arrays = per_row[first:], shared, outputs[first:], by_per_row[first:], by_shared[thread]
+            addresses = (array.__array_interface__["data"][0] for array in arrays)
+            machine.run(is_backward, end - first, *addresses)
+
+        if threads == 1:
+            run(0)
+            return by_per_row, by_shared[0]
+        compile_pass(self._real == torch.float64, is_backward)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(run, range(threads)))
+        return by_per_row, by_shared.sum(0)
+
+    def _copy_states(self, machine: _Machine, per_row: Any, shared: Any, outputs: Any) -> None:
+        """Each Pauli string's expectation. On the other qubits the string has I."""
+        state, read = machine.state, len(self._method.job.measurand.qubits)
+        axes = [state.legs[::-1].index(qubit) for qubit in reversed(range(len(state.legs)))]
+        for row, output in zip(per_row, outputs, strict=True):
+            memory = machine.run(False, 1, row.ctypes.data, shared.ctypes.data).numpy()
+            entries = memory[state.start : state.start + state.size].reshape([4] * len(axes))
+            output[:] = entries.transpose(axes)[(0,) * (len(axes) - read)].ravel()
+
+
+def _walsh_transform(values: np.ndarray) -> np.ndarray:
+    """Probabilities from the expectations of all strings of Z. It is its own transpose."""
+    bits = values.shape[1].bit_length() - 1
+    high, low = (signs(size, np.arange(2**size)) for size in (bits // 2, bits - bits // 2))
+    return (high @ values.reshape(-1, len(high), len(low)) @ low).reshape(values.shape) / 2**bits
