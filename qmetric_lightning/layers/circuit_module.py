@@ -21,6 +21,22 @@ Weights = Tensor | Mapping[str, nn.Parameter]
 """Starting values for one parameter named ``weight``, or existing parameters by name, in order."""
 
 
+class _Compiled:
+    """A circuit and its program. Neither ever changes, so a module's copies share them."""
+
+    __slots__ = "circuit", "outputs", "settings"
+
+    def __init__(self, circuit: LayerCircuit, settings: tuple[int, str | None]) -> None:
+        self.circuit, self.settings = circuit, settings
+        self.outputs = circuit.compile_outputs(*settings)
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> "_Compiled":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Compiled, (self.circuit, self.settings)
+
+
 class CircuitModule(nn.Module):
     """The circuit's exact outputs, `(..., *shape)` for inputs `(..., inputs)`."""
 
@@ -40,7 +56,7 @@ class CircuitModule(nn.Module):
 
     def quantum_circuit(self) -> LayerCircuit:
         """A copy of the circuit, to edit and pass to `set_circuit`."""
-        return _own_copy(self._circuit)
+        return _own_copy(self._compiled.circuit)
 
     def set_circuit(self, circuit: LayerCircuit, weights: Weights | None = None) -> None:
         """Run `circuit` from now on. Without `weights` it takes the present parameters."""
@@ -55,8 +71,7 @@ class CircuitModule(nn.Module):
                 f"The circuit has {len(circuit.weight_params)} weight_params, and there are "
                 f"{count} weights. Pass weights with one value for each."
             )
-        self._outputs = circuit.compile_outputs(*self._settings)
-        self._circuit = _own_copy(circuit)
+        self._compiled = _Compiled(_own_copy(circuit), self._settings)
         for name in present:
             delattr(self, name)
         for name, parameter in weights.items():
@@ -65,7 +80,7 @@ class CircuitModule(nn.Module):
     @torch.compiler.disable  # the simulator has compiled the circuit already
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """The first tensor among the arguments holds the inputs."""
-        convention, width = self.convention, len(self._circuit.input_params)
+        convention, width = self.convention, len(self._compiled.circuit.input_params)
         weights = torch.cat([p.flatten() for p in self.parameters()] or [torch.zeros(0)])
         inputs = call_input(args, kwargs)
         inputs = weights.new_zeros(0) if inputs is None else torch.atleast_1d(inputs)
@@ -74,7 +89,7 @@ class CircuitModule(nn.Module):
         if not convention.input_gradients:
             inputs = inputs.detach()
         inputs, leading = inputs if width else inputs[..., :0], inputs.shape[:-1]
-        outputs = outputs_of_any_shape(self._outputs, width, inputs, weights)
+        outputs = outputs_of_any_shape(self._compiled.outputs, width, inputs, weights)
         shape = convention.shape
         if shape is not None and prod(shape) == prod(outputs.shape[len(leading) :]):
             outputs = outputs.reshape((*leading, *shape))
@@ -83,13 +98,6 @@ class CircuitModule(nn.Module):
         if isinstance(convention.dtype, torch.dtype):
             outputs = outputs.to(convention.dtype)
         return outputs.to_sparse() if convention.sparse else outputs
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_outputs": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._outputs = self._circuit.compile_outputs(*self._settings)
 
 
 class CircuitModuleLayer(QuantumLayer):

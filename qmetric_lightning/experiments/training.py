@@ -1,0 +1,181 @@
+"""Trains and scores copies of a user's LightningModule, with no effect on the original."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.experiments.feed import Feed, fresh, loaders
+from qmetric_lightning.experiments.fitting import fit, quietly
+from qmetric_lightning.experiments.predictions import Step, watch_step
+from qmetric_lightning.experiments.starts import default_modules, redraw
+from qmetric_lightning.layers.isolation import isolated_rng
+from qmetric_lightning.layers.replica import Replica
+from qmetric_lightning.recording.batches import batch_size
+from qmetric_lightning.task import TargetPointer, Task, find_targets
+
+Split = Literal["train", "val"]
+Rows = slice | Tensor
+
+_SCORED_ROWS = {"train": 512, "val": 4096}
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A model's outputs and the targets, `(rows, ...)` or None if there are none, and its loss."""
+
+    outputs: Tensor | None
+    targets: Tensor | None
+    loss: float
+    comparison: str
+    """The name of the torch loss that compared them, if one did."""
+
+
+class Workbench:
+    """A module and its data. It can be pickled, to run seeds in other processes.
+
+    ``bench.score(bench.fit(bench.start(seed).model, seed))`` is one trial; edit the replica that
+    `start` gives to make it a variant. Trials of one seed share starting weights and batches.
+
+    Args:
+        module: A LightningModule. Its present weights are the start of seed 0.
+        train: A loader, or a DataModule. By default the module's own loaders.
+        val: A loader. Without one, scores are of training rows.
+        max_epochs: The length of a trial.
+        targets: Where a batch holds its targets, as for `QMetric`.
+        **trainer_options: Further arguments of `Trainer`, such as ``gradient_clip_val``.
+    """
+
+    def __init__(
+        self,
+        module: LightningModule,
+        train: Any = None,
+        val: Iterable[Any] | None = None,
+        *,
+        max_epochs: int,
+        targets: TargetPointer = None,
+        **trainer_options: Any,
+    ) -> None:
+        if not hasattr(module, "automatic_optimization"):
+            raise TypeError(f"module must be a LightningModule, not a {type(module).__name__}.")
+        if isinstance(max_epochs, bool) or not isinstance(max_epochs, int) or max_epochs < 1:
+            raise ValueError(f"max_epochs must be a whole number from 1 up, not {max_epochs!r}.")
+        self.max_epochs, self._pointer, self.trainer_options = max_epochs, targets, trainer_options
+        replica = Replica(module, train, val)
+        with isolated_rng(0), quietly():
+            self._train, self._val = loaders(replica.model.cpu(), replica.train, replica.val)
+            self.has_validation = self._val is not None
+            self._feeds: dict[int, Feed] = {}
+            self.batches: dict[Split, list[Any]] = {
+                "train": _first_rows(self._train, "train"),
+                "val": _first_rows(self._train if self._val is None else self._val, "val"),
+            }
+            self.unsimulated = replica.simulate(lambda m: self.step(m, self.batches["train"][0]))
+        self.model = replica.model
+        """The module with its circuits on the simulator. Copy it with `start`."""
+        self._defaults = default_modules(self.model)
+        self.task = _task_of(self.predict(self.model, "train"), self.predict(self.model))
+        """None if the loss compares no predictions with targets."""
+
+    @property
+    def metric(self) -> str:
+        """What `score` gives."""
+        return self.task.metric if self.task else "negative loss"
+
+    def start(self, seed: int = 0) -> Replica[LightningModule]:
+        """An untrained copy: with the user's own weights for seed 0, else with new ones."""
+        replica = Replica(self.model)
+        if seed:
+            with isolated_rng(seed):
+                redraw(replica.model, self._defaults)
+        return replica
+
+    def fit(self, model: LightningModule, seed: int = 0, **options: Any) -> LightningModule:
+        """A trained copy of `model`. `options`, such as ``max_epochs``, are the Trainer's."""
+        if seed not in self._feeds:
+            self._feeds = dict(list(self._feeds.items())[-3:]) | {seed: Feed(self._train, seed)}
+        options = {"max_epochs": self.max_epochs, **self.trainer_options, **options}
+        val = self.batches["val"] if self.has_validation else None
+        with isolated_rng(seed):
+            return fit(model, self._feeds[seed].rewind(), val and fresh(val), **options)
+
+    def step(self, model: LightningModule, batch: Any) -> Step:
+        """The model's `training_step` on one of `batches`, without the update."""
+        batch = fresh(batch)
+        return watch_step(model, batch, find_targets(batch, self._pointer), self.max_epochs)
+
+    def predict(self, model: LightningModule, split: Split = "val") -> Predictions:
+        """Outputs in evaluation mode, on the first 4096 validation or 512 training rows."""
+        batches = self.batches[split]
+        with isolated_rng(0), quietly(), torch.no_grad(), evaluating(model):
+            steps = [self.step(model, batch) for batch in batches]
+        losses = [
+            (float(step.loss.mean()), batch_size(batch))
+            for step, batch in zip(steps, batches, strict=True)
+            if step.loss is not None
+        ]
+        total = sum(rows for _, rows in losses)
+        loss = sum(value * rows for value, rows in losses) / total if total else math.nan
+        pairs = [
+            (_by_row(step.outputs, rows), _by_row(step.targets, rows))
+            for step, rows in zip(steps, map(batch_size, batches), strict=True)
+            if step.outputs is not None and step.targets is not None
+            if step.outputs.numel() % rows == step.targets.numel() % rows == 0
+        ]
+        if not pairs:
+            return Predictions(None, None, loss, "")
+        outputs, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
+        return Predictions(outputs, targets, loss, next(s.comparison for s in steps))
+
+    def score(self, model: LightningModule | Predictions, rows: Rows = slice(None)) -> float:
+        """`metric`, of which more is better, on these validation `rows`."""
+        found = model if isinstance(model, Predictions) else self.predict(model)
+        if self.task is None:
+            return -math.inf if math.isnan(found.loss) else -found.loss
+        if found.outputs is None or found.targets is None:
+            raise NotMeasurableError("The model's loss no longer compares it with the targets.")
+        return self.task.score(found.outputs[rows], found.targets[rows])
+
+
+def _task_of(train: Predictions, val: Predictions) -> Task | None:
+    if train.outputs is None or train.targets is None or val.targets is None:
+        return None
+    task = Task.of(torch.cat([train.targets, val.targets]), train.outputs)
+    try:
+        task.read(train.outputs, train.targets)
+    except NotMeasurableError:
+        return None
+    return task
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module is back in its own."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _by_row(values: Tensor, rows: int) -> Tensor:
+    return values.detach().to_dense().reshape(rows, -1).cpu()
+
+
+def _first_rows(loader: Iterable[Any], split: Split) -> list[Any]:
+    batches, rows = [], 0
+    for batch in Feed(loader, 0):
+        batches.append(batch)
+        if (rows := rows + batch_size(batch)) >= _SCORED_ROWS[split]:
+            break
+    if not batches:
+        raise ValueError(f"The {split} loader gave no batch.")
+    return batches
