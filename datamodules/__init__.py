@@ -1,5 +1,6 @@
-"""MNIST digits reduced to a few principal components, for the bundled models."""
+"""Data for the bundled models: MNIST digits, or a table of the user's own."""
 
 from .mnist import MNISTDataModule
+from .table import TableDataModule
 
-__all__ = ["MNISTDataModule"]
+__all__ = ["MNISTDataModule", "TableDataModule"]

@@ -1,31 +1,27 @@
 """The DataModule of the case study."""
 
 import hashlib
-import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader
 
 from . import sources
 from .projection import Projection
 from .sources import Digits
+from .splits import SplitDataModule, without_home
 
 PAPER_COUNTS = {0: 229, 1: 271}
 """How many of each are among the first 500 zeros and ones of MNIST, which the paper uses."""
 
 _DEFAULT_COUNT = 250
-_EVALUATION_BATCH_SIZE = 512
-_STATE_FORMAT = 1
 
 
-class MNISTDataModule(LightningDataModule):
+class MNISTDataModule(SplitDataModule):
     """MNIST digits, reduced by PCA and scaled. Both are fitted on the training split only.
 
     Args:
@@ -45,6 +41,8 @@ class MNISTDataModule(LightningDataModule):
         mirror: The address to fetch them from.
     """
 
+    split_options = ("digits", "counts", *SplitDataModule.split_options)
+
     def __init__(
         self,
         digits: Sequence[int] = (0, 1),
@@ -58,21 +56,17 @@ class MNISTDataModule(LightningDataModule):
         download: bool = False,
         mirror: str = sources.MIRROR,
     ) -> None:
-        super().__init__()
+        super().__init__(input_range, val_fraction, batch_size, seed)
         self.digits = list(digits)
         self.counts = _counts_per_digit(self.digits, counts)
         self.n_components = n_components
-        self.input_range = None if input_range is None else [float(end) for end in input_range]
-        self.val_fraction = val_fraction
-        self.batch_size = batch_size
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.data_dir = None if data_dir is None else Path(data_dir).expanduser()
         self.download, self.mirror = download, mirror
         self._check_options()
         # Resolved and plain, so that a checkpoint gives the same split and loads safely.
-        folder = None if self.data_dir is None else _without_home(self.data_dir.absolute())
+        folder = without_home(self.data_dir)
         self.save_hyperparameters(
-            {**self._split_options(), "batch_size": batch_size, "data_dir": folder}
+            {**self._split_values(), "batch_size": batch_size, "data_dir": folder}
         )
         self.projection: Projection | None = None
 
@@ -102,20 +96,14 @@ class MNISTDataModule(LightningDataModule):
         self.train_images = Digits(images[train], classes[train])
         self.val_images = Digits(images[val], classes[val])
         if self.projection is None:
-            self.projection = Projection.fit(images[train], self.n_components, self.input_range)
+            pixels = images[train] / 255
+            self.projection = Projection.fit(pixels, self.n_components, self.input_range)
 
     def train_dataloader(self) -> DataLoader:
-        rows = self._rows(self.train_images)
-        ranks, rank = (
-            (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
-        )
-        # Its order depends only on the seed and the epoch, so both models see the same batches,
-        # and so does a resumed run.
-        sampler = DistributedSampler[int](rows, ranks, rank, seed=self.seed)
-        return DataLoader(rows, self.batch_size, sampler=sampler, collate_fn=tuple)
+        return self._training_loader(*self._rows(self.train_images))
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self._rows(self.val_images), _EVALUATION_BATCH_SIZE, collate_fn=tuple)
+        return self._evaluation_loader(*self._rows(self.val_images))
 
     def test_dataloader(self) -> DataLoader:
         if self.data_dir is None:
@@ -125,32 +113,14 @@ class MNISTDataModule(LightningDataModule):
             )
         images, labels = sources.read_folder(self.data_dir, "t10k")
         chosen, classes = np.nonzero(labels[:, None] == self.digits)
-        rows = self._rows(Digits(images[chosen], classes))
-        return DataLoader(rows, _EVALUATION_BATCH_SIZE, collate_fn=tuple)
+        return self._evaluation_loader(*self._rows(Digits(images[chosen], classes)))
 
     def state_dict(self) -> dict[str, Any]:
-        if self.projection is None:
-            return {}
-        return {
-            "format": _STATE_FORMAT,
-            "options": self._split_options(),
-            "projection": self.projection._asdict(),
-        }
+        return {} if self.projection is None else self._state(projection=self.projection._asdict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["format"] > _STATE_FORMAT:
-            raise ValueError("A newer qmetric-lightning wrote this checkpoint. Upgrade to load it.")
-        for name, value in self._split_options().items():
-            if (saved := state_dict["options"][name]) != value:
-                raise ValueError(
-                    f"The checkpoint's PCA was fitted with {name}={saved}, but the data now has "
-                    f"{name}={value}. Use the checkpoint's value, or start a new run."
-                )
+        self._require_same_split(state_dict)
         self.projection = Projection(**state_dict["projection"])
-
-    def _split_options(self) -> dict[str, Any]:
-        names = ("digits", "counts", "n_components", "input_range", "val_fraction", "seed")
-        return {name: getattr(self, name) for name in names}
 
     def _validation_size(self) -> int:
         return round(self.val_fraction * sum(self.counts))
@@ -174,18 +144,12 @@ class MNISTDataModule(LightningDataModule):
         classes = np.repeat(np.arange(len(self.digits)), self.counts)
         return Digits(images[np.concatenate(chosen)], classes)
 
-    def _rows(self, split: Digits) -> TensorDataset:
+    def _rows(self, split: Digits) -> tuple[Tensor, Tensor]:
         # Projected here and not in `setup`, which runs before a checkpoint is restored.
         assert self.projection is not None, "call setup() first"
-        return _BatchedRows(self.projection(split.images), torch.tensor(split.labels))
+        return self.projection(split.images), torch.tensor(split.labels)
 
     def _check_options(self) -> None:
-        if (ends := self.input_range) is not None and not (
-            len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf
-        ):
-            raise ValueError(f"input_range must be [low, high] with low < high, not {ends}.")
-        if not 0 < self.val_fraction < 1:
-            raise ValueError(f"val_fraction must lie between 0 and 1, not {self.val_fraction}.")
         validation = self._validation_size()
         training = sum(self.counts) - validation
         if min(training, validation) < len(self.digits):
@@ -199,24 +163,8 @@ class MNISTDataModule(LightningDataModule):
                 f"n_components must be from 1 to {most} with {training} training images, not "
                 f"{self.n_components}."
             )
-        if not 0 <= self.seed < 2**32:
-            raise ValueError(f"seed must be from 0 to 2**32 - 1, not {self.seed}.")
-        if self.batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
         if self.download and self.data_dir is None:
             raise ValueError("download needs a folder to save to. Set data_dir too.")
-
-
-class _BatchedRows(TensorDataset):
-    """Gives a DataLoader a whole batch by one indexing, where it would stack row after row."""
-
-    def __getitems__(self, indices: list[int]) -> tuple[Tensor, ...]:
-        return self[torch.tensor(indices)]
-
-
-def _without_home(path: Path) -> str:
-    """Hyperparameters reach checkpoints and TensorBoard, which people share."""
-    return str("~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path)
 
 
 def _counts_per_digit(digits: list[int], counts: int | Sequence[int] | None) -> list[int]:

@@ -12,7 +12,7 @@ class ClassicalClassifier(Classifier):
 
     Args:
         n_features: The width of the input.
-        n_classes: The number of classes.
+        n_classes: The number of classes, or None (null) for a regression.
         hidden_width: The units in each hidden layer.
         hidden_layers: The number of hidden layers; 0 gives logistic regression.
         learning_rate: Adam's learning rate.
@@ -21,7 +21,7 @@ class ClassicalClassifier(Classifier):
     def __init__(
         self,
         n_features: int = 3,
-        n_classes: int = 2,
+        n_classes: int | None = 2,
         hidden_width: int = 10,
         hidden_layers: int = 1,
         learning_rate: float = 0.01,

@@ -25,6 +25,12 @@ def find_checkpoint(path: Path) -> Path:
     return max(steps, key=steps.__getitem__)
 
 
+def saved_config(checkpoint: Path) -> Path | None:
+    """Lightning's layout is RUN/config.yaml and RUN/checkpoints/NAME.ckpt."""
+    config = checkpoint.parent.parent / "config.yaml"
+    return config if checkpoint.parent.name == "checkpoints" and config.is_file() else None
+
+
 def read_checkpoint(file: Path | str) -> dict[str, Any]:
     """The content of a checkpoint that `qmetric train` wrote."""
     import torch  # late, so that a mistyped option does not wait seconds for its answer
@@ -37,7 +43,7 @@ def read_checkpoint(file: Path | str) -> dict[str, Any]:
         content = torch.load(file, "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
         raise problem from error
-    needed = {"global_step", "hyper_parameters", "loops", "MNISTDataModule"}
+    needed = {"global_step", "hyper_parameters", "loops"}
     if not (isinstance(content, dict) and needed <= content.keys()):
         raise problem
     return content

@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from qmetric_lightning.cli.data_choice import data_section, is_options
+
 MODELS = {
     "hybrid": "qmetric_lightning.models.HybridClassifier",
     "classical": "qmetric_lightning.models.ClassicalClassifier",
@@ -30,6 +32,8 @@ def model_class_path(model: str) -> str:
 def read_config(path: Path) -> str:
     """The file's options as YAML text that LightningCLI accepts, wherever it runs."""
     config = _load(path)
+    if isinstance(data := config.get("data"), str) and not is_options(data):
+        config["data"] = data_section(data, path.parent)
     for section in _SECTIONS:
         # A section may have a file of its own, which is named relative to this one.
         if isinstance(name := config.get(section), str) and (path.parent / name).is_file():
@@ -40,6 +44,17 @@ def read_config(path: Path) -> str:
     if isinstance(model, dict) and isinstance(model.get("class_path"), str):
         model["class_path"] = model_class_path(model["class_path"])
     return yaml.safe_dump(config, sort_keys=False)
+
+
+def read_data_option(value: str) -> str:
+    """`--data VALUE` as the YAML text of a config file."""
+    if not is_options(value):
+        section: Any = data_section(value)
+    elif value.lstrip().startswith("{"):
+        section = _parse(value, "--data")
+    else:
+        section = _load(Path(value).expanduser())
+    return yaml.safe_dump({"data": section}, sort_keys=False)
 
 
 def given_options(arguments: list[str]) -> dict[str, Any]:
@@ -75,11 +90,16 @@ def flattened(config: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]
 def _load(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8") as file:
-            config = yaml.load(file, _UniqueKeyLoader)
+            return _parse(file, path)
     except FileNotFoundError as error:
         raise ValueError(f"The config file {path} does not exist.") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
+
+
+def _parse(text: Any, path: Path | str) -> dict[str, Any]:
+    try:
+        config = yaml.load(text, _UniqueKeyLoader)
     except yaml.YAMLError as error:
         raise ValueError(
             f"{path} is not valid YAML: {error}. Indent with plain spaces, and put one after "

@@ -63,7 +63,7 @@ def _check_sources(options: argparse.Namespace) -> None:
 def _load(options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
     # Imported late, so that --help does not wait seconds for Qiskit and torch.
     from qmetric_lightning.analysis.rank_circuits import free_angles
-    from qmetric_lightning.cli.circuit_files import read_circuits
+    from qmetric_lightning.analysis.circuit_files import read_circuits
 
     circuits: dict[str, QuantumCircuit] = {}
     for source in options.sources:
@@ -80,7 +80,7 @@ def _load(options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
 def _build(name: str, options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
     from qiskit.circuit import library
 
-    from qmetric_lightning.cli.circuit_files import require_inspectable
+    from qmetric_lightning.analysis.circuit_files import require_inspectable
 
     circuits = {}
     patterns = options.entanglement if LIBRARY[name] and options.entanglement else [None]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Each name is a module of this package with a `run(argv)`. It is imported only when called,
 # because torch, Lightning and Qiskit take seconds to load.
 COMMANDS = {
-    "train": "train the hybrid or the classical model on MNIST, with every metric",
+    "train": "train the hybrid or the classical model on MNIST or a table, with every metric",
     "study": "train both models over several seeds and tabulate the results",
     "compare": "put finished runs side by side",
     "report": "print a run's summary and rebuild its HTML page",

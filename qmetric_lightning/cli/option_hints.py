@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 # What other tools call them.
 _SYNONYMS = {"epochs": "max_epochs", "lr": "learning_rate", "reps": "ansatz_reps"}
 _SYNONYMS |= dict.fromkeys(("qubits", "n_qubits", "num_qubits"), "n_components")
+_SYNONYMS |= {"label": "target", "test": "test_path", "test_file": "test_path", "sep": "separator"}
 
 
 def explain(error: BaseException, given: Mapping[str, object], known: Collection[str]) -> str:

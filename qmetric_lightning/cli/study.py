@@ -26,6 +26,10 @@ def run(argv: list[str]) -> None:
         raise ValueError("--seeds and --jobs must be at least 1.")
     arguments = {model: _arguments_for(model, shared) for model in MODELS}
 
+    # A table's range follows the hybrid's encoding, and both models must get the same inputs.
+    ranges = [each for each in arguments["hybrid"] if each.startswith("--data.input_range=")]
+    arguments["classical"] = [*arguments["classical"], *ranges[-1:]]
+
     # Imported late, so that --help does not wait seconds for torch.
     from rich.console import Console
     from rich.progress import Progress
@@ -56,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="qmetric study",
         description="Train the hybrid and the classical model on the same splits, once for each "
         "seed, and write the paper's Tables 3 to 5. Repeat the command to continue a study.",
-        epilog="Every other option goes to `qmetric train`: --paper, --config, --data.*, "
+        epilog="Every other option goes to `qmetric train`: --paper, --config, --data, --data.*, "
         "--trainer.*, --qmetric.*, and --model.* for both models. --hybrid.* and --classical.* "
         "set one model's options, as in --hybrid.ansatz_reps 2.",
         allow_abbrev=False,

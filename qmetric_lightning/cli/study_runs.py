@@ -47,7 +47,7 @@ def resolve_settings(arguments: Mapping[str, list[str]]) -> StudySettings:
         values = cli.parser.dump(cli.config, format="json", skip_none=False)
         defaults = json.dumps(cli.parser.get_defaults().as_dict(), default=str)
         # A folder's name does not say what is in it. Studies saved with no checksum pass.
-        images = {"data.checksum": cli.datamodule.checksum()}
+        images = {"data.checksum": getattr(cli.datamodule, "checksum", lambda: None)()}
         for options, text in zip(settings, (values, defaults), strict=True):
             options |= {f"{model}/{k}": v for k, v in flattened(json.loads(text) | images)}
             del options[f"{model}/seed_everything"]

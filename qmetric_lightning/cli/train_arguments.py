@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from qmetric_lightning.cli.checkpoints import find_checkpoint
-from qmetric_lightning.cli.config_files import model_class_path, read_config
+from qmetric_lightning.cli.checkpoints import find_checkpoint, saved_config
+from qmetric_lightning.cli.config_files import MODELS, given_options, model_class_path, read_config, read_data_option
+from qmetric_lightning.cli.data_choice import table_defaults
 from qmetric_lightning.cli.main import CommandParser
 
 PAPER_PROTOCOL = ("--data.input_range=null", "--qmetric.features=outputs")
@@ -13,6 +14,7 @@ def expand_arguments(argv: list[str]) -> list[str]:
     """Order the arguments from weakest to strongest, with model names and --paper spelled out.
 
     The order is: the settings of the run being resumed, config files, --paper, other options.
+    A table's defaults fill in what none of them sets.
 
     >>> expand_arguments(["--data.input_range", "[0,1]", "--paper"])[::2]
     ['--data.input_range=null', '--data.input_range']
@@ -21,6 +23,7 @@ def expand_arguments(argv: list[str]) -> list[str]:
     parser.add_argument("-c", "--config", type=Path, action="append", default=[])
     parser.add_argument("--ckpt_path", type=Path)
     parser.add_argument("--model", action="append", default=[])
+    parser.add_argument("--data", action="append", default=[])
     parser.add_argument("--paper", action="store_true")
     short, others = parser.parse_known_args(argv)
 
@@ -28,14 +31,16 @@ def expand_arguments(argv: list[str]) -> list[str]:
     if short.ckpt_path is not None:
         checkpoint = find_checkpoint(short.ckpt_path.expanduser().absolute())
         resuming = [f"--ckpt_path={checkpoint}"]
-        # Lightning's layout is RUN/config.yaml and RUN/checkpoints/NAME.ckpt.
-        saved = checkpoint.parent.parent / "config.yaml"
-        if checkpoint.parent.name == "checkpoints" and saved.is_file():
+        if saved := saved_config(checkpoint):
             configs = [saved, *configs]
-    return [
+    arguments = [
         *(f"--config={read_config(config.expanduser())}" for config in configs),
         *(f"--model={model_class_path(model)}" for model in short.model),
+        *(f"--config={read_data_option(data)}" for data in short.data),
         *(PAPER_PROTOCOL if short.paper else ()),
         *resuming,
         *others,
     ]
+    given = given_options(arguments)
+    model = given.get("model") or given.get("model.class_path") or MODELS["hybrid"]
+    return [*arguments, *table_defaults(given, str(model))]

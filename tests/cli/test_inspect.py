@@ -7,7 +7,7 @@ from qiskit import QuantumCircuit, qasm2, qasm3, qpy
 from qiskit.circuit.library import efficient_su2, real_amplitudes
 
 from qmetric_lightning import expressibility_kl, inspect_circuit
-from qmetric_lightning.cli.circuit_files import MOST_BYTES, read_circuits
+from qmetric_lightning.analysis.circuit_files import MOST_BYTES, read_circuits
 from qmetric_lightning.cli.main import main
 from qmetric_lightning.report.tables import IntervalCell
 
@@ -140,6 +140,11 @@ BROKEN = {
     "has no gates": QASM2.encode(),
     "OpenQASM 2: line 5,0: 'foo' is not defined": f"{QASM2}// é\nfoo q[0];".encode(),
     "OpenQASM 3: line 6: unexpected 'x'": f"{QASM3}h q[0]\nx q[1];".encode(),
+    "line 7: unexpected 'r'": f"{QASM3}gate g r {{\nh r;\nh r r; }}".encode(),
+    "line 5: unexpected '<EOF>'": f"{QASM3}gate g r {{ h r;".encode(),
+    "line 5: token recognition error": f"{QASM3}h q[0]§;".encode(),
+    "importer lacks a feature that it uses (line 5": f"{QASM3}rx(sin(a)) q[0];".encode(),
+    "not supported). Save the circuit as QPY": f"{QASM3}const int n = 1; h q[n];".encode(),
     "'foo' is not defined": f"{QASM3}foo q[0];".encode(),
     "save it as UTF-8": CLEAN[2].encode("utf-16"),
     "QPY file is damaged": qpy_bytes(real_amplitudes(2))[:-40],

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
+from qiskit.circuit import library
 from qiskit.quantum_info import Pauli, Statevector
 from qmetric_lightning.datamodules import MNISTDataModule
 from qmetric_lightning.models import ClassicalClassifier, HybridClassifier
@@ -135,3 +136,38 @@ def test_a_resumed_run_continues_the_unbroken_ones_curve(model_class, tmp_path):
 def test_a_wrong_option_is_named(model_class, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         model_class(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("encoding", "ansatz", "readout"),
+    [
+        ("angle", "efficient_su2", "z"),
+        ("z", "real_amplitudes", "probabilities"),
+        ("amplitude", "real_amplitudes", "pairs"),
+        ("reuploading", "real_amplitudes", "parity"),
+    ],
+)
+def test_the_circuits_options_give_what_qiskit_computes(encoding, ansatz, readout):
+    options = {"encoding": encoding, "ansatz": ansatz, "readout": readout, "ansatz_reps": 2}
+    model, row = HybridClassifier(3, None, **options), [0.3, -0.7, 0.5]
+    weights, build = model.quantum.weight.tolist(), getattr(library, ansatz)
+    if encoding == "amplitude":
+        state = Statevector(np.array([*row, 1]) / np.linalg.norm([*row, 1]))
+    elif encoding == "z":
+        state = Statevector(library.z_feature_map(3, reps=1).assign_parameters(row))
+    else:
+        turns = library.real_amplitudes(3, reps=0).assign_parameters(row)
+        state = Statevector(turns)
+    if encoding == "reuploading":
+        first, second = (build(3, reps=1).assign_parameters(w) for w in (weights[:6], weights[6:]))
+        state = state.evolve(first).evolve(turns).evolve(second)
+    else:
+        state = state.evolve(build(state.num_qubits, reps=2).assign_parameters(weights))
+    paulis = {"z": ["IIZ", "IZI", "ZII"], "pairs": ["IZ", "ZI", "ZZ"], "parity": ["ZZZ"]}
+    values = [state.expectation_value(Pauli(each)).real for each in paulis.get(readout, ())]
+    expected = model.head(torch.tensor(values or state.probabilities()).float()).item()
+    stock = HybridClassifier(3, None, engine="qiskit", **options)
+    stock.load_state_dict(model.state_dict())
+    for each in (model, stock):
+        assert each(torch.tensor([row])).item() == pytest.approx(expected, abs=1e-5)

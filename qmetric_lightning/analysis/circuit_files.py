@@ -7,13 +7,14 @@ import struct
 from itertools import islice
 from pathlib import Path
 
-from qiskit import QuantumCircuit, qasm2, qasm3, qpy
+from qiskit import QuantumCircuit, qasm2, qpy
 
+from qmetric_lightning.analysis.openqasm3_text import MissingFeatureError, read_openqasm3
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.simulator.circuit.instructions import is_measurement, walk
 
 MOST_BYTES = 4 * 2**20
-MOST_QASM3_CHARACTERS = 2**16  # its parser takes milliseconds a line
+MOST_QASM3_CHARACTERS = 2**16  # its parser is written in Python
 MOST_BITS = 10_000
 MOST_GATES = 20_000
 
@@ -33,8 +34,17 @@ def read_circuits(path: Path) -> dict[str, QuantumCircuit]:
     Raises:
         ValueError: The file is broken or too large; the message names it and the cause.
     """
+    return parse_circuits(read_limited(path), path)
+
+
+def read_limited(path: Path) -> bytes:
+    """The file's content, cut off just past the size that `parse_circuits` accepts."""
     with path.open("rb") as file:
-        content = file.read(MOST_BYTES + 1)
+        return file.read(MOST_BYTES + 1)
+
+
+def parse_circuits(content: bytes, path: Path) -> dict[str, QuantumCircuit]:
+    """`read_circuits` for a file whose content has been read already."""
     try:
         if len(content) > MOST_BYTES:
             raise ValueError(f"it is larger than the limit of {MOST_BYTES // 2**20} MiB")
@@ -110,18 +120,12 @@ def _read_qasm(content: bytes, folder: Path) -> QuantumCircuit:
             # Qiskit writes gates that qelib1.inc lacks. A file's own definition comes first.
             known = [gate for gate in qasm2.LEGACY_CUSTOM_INSTRUCTIONS if gate.name not in defined]
             return qasm2.loads(text, include_path=[folder], custom_instructions=known)
-        with contextlib.redirect_stderr(io.StringIO()):  # its parser also prints its errors
-            return qasm3.loads(text)
+        return read_openqasm3(text)
+    except MissingFeatureError:
+        raise
     except Exception as error:  # the parsers raise errors of many kinds
-        raise ValueError(f"not valid OpenQASM {version}: {_explain(error)}") from error
-
-
-def _explain(error: BaseException) -> str:
-    # The OpenQASM 3 parser leaves the place of a syntax error in the error's cause.
-    reasons = error.__cause__.args if error.__cause__ else ()
-    token = getattr(reasons[0], "offendingToken", None) if reasons else None
-    message = getattr(error, "message", str(error)).replace("<input>:", "line ")
-    return f"line {token.line}: unexpected {token.text!r}" if token else message
+        cause = getattr(error, "message", str(error)).replace("<input>:", "line ")
+        raise ValueError(f"not valid OpenQASM {version}: {cause}") from error
 
 
 def _require_small_program(text: str) -> None:
