@@ -67,7 +67,9 @@ def print_scores(published: Path, seeds: int, folder: Path) -> None:
         for part, file in zip(parts, files, strict=True):
             part.to_csv(file, index=False)
         train, test = ((part.iloc[:, :-1], part.iloc[:, -1]) for part in parts)
-        linear = make_pipeline(StandardScaler(), Ridge() if name == "diabetes" else LogisticRegression())
+        linear = make_pipeline(
+            StandardScaler(), Ridge() if name == "diabetes" else LogisticRegression()
+        )
         print_row(name, files, seeds, "linear model", linear.fit(*train).score(*test))
 
 

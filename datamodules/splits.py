@@ -1,4 +1,4 @@
-"""What the bundled DataModules share: a seeded split, its loaders, and its place in a checkpoint."""
+"""What the bundled DataModules share: a seeded split, its loaders and its saved state."""
 
 import math
 import os

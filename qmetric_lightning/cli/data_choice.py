@@ -14,8 +14,8 @@ DATA_CLASSES: dict[DataKind, str] = {
 }
 HYBRID_FOR_TABLES = {"encoding": "angle", "readout": "pairs", "ansatz_reps": 1}
 _RATE_FOR_TABLES = 0.03
-# The other encodings take the table's own default.
-_INPUT_RANGES = {"zz": "[0,0.5]", "amplitude": "[0.1,1]"}
+# Qiskit's feature maps double their inputs, and amplitudes cannot tell x from -x.
+_INPUT_RANGES = {"z": "[0,1.5]", "zz": "[0,0.5]", "amplitude": "[0.1,1]"}
 _CLASS_PATH = re.compile(r"(\w+\.)+_?[A-Z]\w*[a-z]\w*")
 
 
@@ -51,7 +51,7 @@ def table_defaults(given: Mapping[str, Any], model: str) -> list[str]:
         defaults = {f"model.{name}": value for name, value in HYBRID_FOR_TABLES.items()}
         defaults["model.learning_rate"] = _RATE_FOR_TABLES
         encoding = str(given.get("model.encoding"))
-        if encoding == "reuploading":
+        if encoding in ("reuploading", "amplitude"):
             del defaults["model.ansatz_reps"]
         if encoding in _INPUT_RANGES and data_kind(given) == "table":
             defaults["data.input_range"] = _INPUT_RANGES[encoding]

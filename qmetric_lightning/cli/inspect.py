@@ -62,8 +62,8 @@ def _check_sources(options: argparse.Namespace) -> None:
 
 def _load(options: argparse.Namespace) -> dict[str, "QuantumCircuit"]:
     # Imported late, so that --help does not wait seconds for Qiskit and torch.
-    from qmetric_lightning.analysis.rank_circuits import free_angles
     from qmetric_lightning.analysis.circuit_files import read_circuits
+    from qmetric_lightning.analysis.rank_circuits import free_angles
 
     circuits: dict[str, QuantumCircuit] = {}
     for source in options.sources:

@@ -3,7 +3,13 @@
 from pathlib import Path
 
 from qmetric_lightning.cli.checkpoints import find_checkpoint, saved_config
-from qmetric_lightning.cli.config_files import MODELS, given_options, model_class_path, read_config, read_data_option
+from qmetric_lightning.cli.config_files import (
+    MODELS,
+    given_options,
+    model_class_path,
+    read_config,
+    read_data_option,
+)
 from qmetric_lightning.cli.data_choice import table_defaults
 from qmetric_lightning.cli.main import CommandParser
 

@@ -103,7 +103,9 @@ def test_a_run_is_resumed_and_rebuilt_from_any_folder(iris, monkeypatch, capsys)
 def test_a_study_gives_both_models_the_same_inputs(iris):
     options = ["--hybrid.encoding=zz", "--trainer.max_epochs=2", "--seeds=1", "--jobs=1"]
     main(["study", "--out=study", *IRIS, *options])
-    hybrid, classical = (load_report(f"study/{name}/seed_0").run for name in ("hybrid", "classical"))
+    hybrid, classical = (
+        load_report(f"study/{name}/seed_0").run for name in ("hybrid", "classical")
+    )
     assert hybrid.data_hyperparameters == classical.data_hyperparameters
     assert hybrid.data_hyperparameters["input_range"] == [0, 0.5]
 

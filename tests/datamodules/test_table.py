@@ -41,7 +41,9 @@ FORMS = {
     "NumPy's header": "# " + CLEAN,
     "pandas's index": pd.read_csv(io.StringIO(CLEAN)).to_csv(),
     "quotes": "".join('"' + row.replace(",", '","') + '"\n' for row in CLEAN.split()),
-    "numbers as labels": CLEAN.replace(",a\n", ",-1\n", 2).replace(",a", ",-1.0").replace(",b", ",1"),
+    "numbers as labels": CLEAN.replace(",a\n", ",-1\n", 2)
+    .replace(",a", ",-1.0")
+    .replace(",b", ",1"),
 }
 
 
