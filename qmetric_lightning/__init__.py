@@ -10,8 +10,12 @@ if TYPE_CHECKING:
         effective_dimension as effective_dimension,
     )
     from qmetric_lightning.analysis.fisher import fisher_spectrum as fisher_spectrum
+    from qmetric_lightning.analysis.fourier_spectrum import fourier_spectrum as fourier_spectrum
     from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
+    from qmetric_lightning.analysis.lie_dimension import lie_dimension as lie_dimension
+    from qmetric_lightning.analysis.loss_landscape import loss_landscape as loss_landscape
     from qmetric_lightning.analysis.plateau import plateau_scan as plateau_scan
+    from qmetric_lightning.analysis.quantum_kernel import quantum_kernel as quantum_kernel
     from qmetric_lightning.callbacks import CircuitMonitor as CircuitMonitor
     from qmetric_lightning.callbacks import FeatureSpaceMonitor as FeatureSpaceMonitor
     from qmetric_lightning.callbacks import GradientMonitor as GradientMonitor
@@ -47,10 +51,14 @@ _HOMES = {
     "entangling_capability": "quantities.expressibility",
     "expressibility_kl": "quantities.expressibility",
     "fisher_spectrum": "analysis.fisher",
+    "fourier_spectrum": "analysis.fourier_spectrum",
     "inspect_circuit": "analysis.inspection",
+    "lie_dimension": "analysis.lie_dimension",
     "load_report": "report.report",
+    "loss_landscape": "analysis.loss_landscape",
     "measure_expressibility": "quantities.expressibility",
     "plateau_scan": "analysis.plateau",
+    "quantum_kernel": "analysis.quantum_kernel",
 }
 _SUBPACKAGES = ("functional", "metrics")
 

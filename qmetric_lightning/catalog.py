@@ -70,6 +70,15 @@ _METRICS = (
         "exactly twice EEE.",
     ),
     MetricInfo(
+        "vee",
+        "VEE",
+        "Visible entanglement entropy",
+        "Circuit",
+        "0 to 1 bit",
+        "Entanglement without the gates that cannot change the outputs. At 0 the readout sees "
+        "none, whatever EEE is.",
+    ),
+    MetricInfo(
         "expressibility_kl",
         "KL",
         "Expressibility, equal-width bins",

@@ -9,7 +9,9 @@ from qiskit.circuit import Parameter
 
 from qmetric_lightning.analysis.fisher import fisher_spectrum
 from qmetric_lightning.analysis.inspection import LAYER_NAME, measure_circuit
+from qmetric_lightning.analysis.lie_dimension import lie_dimension
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.parameter_roles import assign_roles
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.expressibility import EXPRESSIBILITY_KEYS
@@ -20,6 +22,7 @@ from qmetric_lightning.report.storage import library_versions
 from qmetric_lightning.simulator import flatten, is_measurement, logical_qubits
 from qmetric_lightning.simulator.circuit.instructions import walk
 
+_LIE_LIMIT = 20_000  # every algebra of up to 7 qubits, in about a second at worst
 _BOUND = "Its angles are all numbers. With --free-angles, each counts as a parameter."
 
 
@@ -77,6 +80,14 @@ def _measure(
     if not circuit.num_parameters:
         row.skipped |= dict.fromkeys(("qce", "qvc", *EXPRESSIBILITY_KEYS), _BOUND)
         return row
+    try:
+        dimension = lie_dimension(
+            LayerCircuit(circuit, [], circuit.parameters, []), limit=_LIE_LIMIT
+        )
+    except NotMeasurableError as error:
+        row.skipped["lie_dimension"] = str(error)
+    else:
+        row.lie_dimension, row.lie_dimension_is_exact = int(dimension), dimension.is_exact
     try:
         spectrum = fisher_spectrum(circuit, **shared)
     except NotMeasurableError as error:

@@ -5,13 +5,18 @@ shape or kind raises a ValueError.
 """
 
 from qmetric_lightning.functional.diversity import qlad, qlad_across
-from qmetric_lightning.functional.entanglement import eee, eee_and_qmi, pairwise_qmi, qmi
+from qmetric_lightning.functional.entanglement import eee, eee_and_qmi, pairwise_qmi, qmi, vee
 from qmetric_lightning.functional.fidelity import haar_qce, qce, qcf
 from qmetric_lightning.functional.fisher import effective_dimension, quantum_fisher_information
 from qmetric_lightning.functional.gradients import bpi, qgn
 from qmetric_lightning.functional.haar_divergence import (
     expressibility_kl,
     expressibility_kl_haar_bins,
+)
+from qmetric_lightning.functional.kernels import (
+    geometric_difference,
+    kernel_concentration,
+    target_alignment,
 )
 from qmetric_lightning.functional.meyer_wallach import entangling_capability, meyer_wallach
 from qmetric_lightning.functional.sensitivity import qos
@@ -40,7 +45,9 @@ __all__ = [
     "feature_spectrum",
     "fmcr",
     "fmcr_from_spectrum",
+    "geometric_difference",
     "haar_qce",
+    "kernel_concentration",
     "meyer_wallach",
     "pairwise_qmi",
     "qce",
@@ -55,6 +62,8 @@ __all__ = [
     "qvc",
     "rqlsi",
     "rqtei",
+    "target_alignment",
     "tei",
     "tsi",
+    "vee",
 ]

@@ -95,6 +95,26 @@ def pairwise_qmi(states: Values) -> Tensor:
     return matrix + matrix.T
 
 
+def vee(states: Values) -> Tensor:
+    """The entropy of each state's most entangled qubit, averaged. Only product states give 0.
+
+    It is the visible entanglement entropy if the states were made without the gates that commute
+    with the readout.
+
+    Args:
+        states: Shape (N, 2**n) or (2**n,), each of length 1.
+
+    Returns:
+        A scalar, in bits. NaN for empty or non-finite states.
+
+    >>> vee([0.5**0.5, 0, 0, 0.5**0.5, 0, 0, 0, 0])
+    tensor(1.0000, dtype=torch.float64)
+    """
+    rows = as_states(states)
+    entropies = [_entropies(rows, [qubit]) for qubit in range(_count_qubits(rows))]
+    return _drop_rounding(torch.stack(entropies).amax(0).mean())
+
+
 def split_qubits(
     n_qubits: int, subsystem: Sequence[int] | None = None, other: Sequence[int] | None = None
 ) -> tuple[list[int], list[int]]:
@@ -132,6 +152,10 @@ def _mutual_information(first: Tensor, second: Tensor, joint: Tensor) -> Tensor:
 
 
 def _mean_entropy(states: Tensor, qubits: list[int]) -> Tensor:
+    return _drop_rounding(_entropies(states, qubits).mean())
+
+
+def _entropies(states: Tensor, qubits: list[int]) -> Tensor:
     n_qubits = _count_qubits(states)
     rest = [qubit for qubit in range(n_qubits) if qubit not in qubits]
     # Both sides of a pure state have the same entropy, and the smaller has the smaller matrix.
@@ -141,9 +165,9 @@ def _mean_entropy(states: Tensor, qubits: list[int]) -> Tensor:
     split = split.reshape(len(states), 2 ** len(kept), 2 ** len(traced))
     reduced = split @ split.mH
     if not math.isfinite(reduced.sum().real):
-        return undefined(states)
+        return undefined(states).expand(len(states))
     eigenvalues = torch.linalg.eigvalsh(reduced).clamp_(min=0)
-    return _drop_rounding(torch.special.entr(eigenvalues).sum(1).mean() / math.log(2))
+    return torch.special.entr(eigenvalues).sum(1) / math.log(2)
 
 
 def _drop_rounding(bits: Tensor) -> Tensor:

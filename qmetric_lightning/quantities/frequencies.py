@@ -142,7 +142,7 @@ class AllowedFrequencies:
         """The circuit with a parameter of its own in the place of each nonlinear angle."""
 
         def variable(angle: ParameterExpression) -> ParameterExpression:
-            parameters = getattr(angle, "parameters", set())
+            parameters = set(getattr(angle, "parameters", ()))
             if parameters <= self._values.keys() or self._is_linear(angle):
                 return angle
             bound = self._bound(angle)

@@ -1,5 +1,6 @@
 """One circuit's entry in a ranking."""
 
+import math
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
@@ -32,6 +33,10 @@ class RankedCircuit(BaseModel):
     fisher_eigenvalues: list[Number] = []
     """At a random point, largest first."""
     redundant_parameters: int | None = None
+    lie_dimension: int | None = None
+    """Of the generators of all gates with a parameter."""
+    lie_dimension_is_exact: bool = True
+    """If not, it is a lower bound."""
     fidelity_counts: list[int] = []
     """The pairs in each bin of equal width."""
     haar_bin_counts: list[int] = []
@@ -50,6 +55,12 @@ class RankedCircuit(BaseModel):
         if isinstance(cell, IntervalCell) and not with_interval:
             return float(cell.round(cell.value))
         return cell
+
+    def lie_cell(self) -> Cell:
+        """The Lie dimension for a table."""
+        if self.lie_dimension is None or self.lie_dimension_is_exact:
+            return self.lie_dimension
+        return IntervalCell(math.nan, self.lie_dimension, math.inf, "bound")
 
     def sizes(self) -> list[Cell]:
         """Its qubits, parameters, redundant parameters and depth."""

@@ -24,6 +24,7 @@ RANK_KEY = "expressibility_kl_haar_bins"
 OTHER_KEYS = ("qce", "qcf", "qlr", "qvc", "eee", "qmi")
 _SAMPLED_KEYS = (RANK_KEY, "expressibility_kl", "entangling_capability")
 _REDUNDANT = "Redundant: the parameters beyond the rank of the quantum Fisher information."
+_LIE = "Lie: the dimension of the algebra that the gates generate, of at most 4^qubits − 1."
 _SIZES = ("Qubits", "Parameters", "Redundant", "Depth")
 
 
@@ -61,12 +62,12 @@ class Ranking(Result, BaseModel):
             ]
             for c in self.circuits
         ]
-        sizes = [[c.name, *c.sizes()] for c in self.circuits]
+        sizes = [[c.name, *c.sizes(), c.lie_cell()] for c in self.circuits]
         others = [[c.name, *(c.cell(key, False) for key in OTHER_KEYS)] for c in self.circuits]
         title = "Most expressive first, with 95% intervals"
         return [
             Table(title, ["Rank", "Circuit", *_acronyms(_SAMPLED_KEYS)], ranks, self._notes()),
-            Table("Size", ["Circuit", *_SIZES], sizes, [_REDUNDANT]),
+            Table("Size", ["Circuit", *_SIZES, "Lie"], sizes, [_REDUNDANT, _LIE]),
             Table("Other circuit metrics", ["Circuit", *_acronyms(OTHER_KEYS)], others),
         ]
 
@@ -78,11 +79,13 @@ class Ranking(Result, BaseModel):
                 *(c.rank, c.name, *c.sizes()),
                 *(c.cell(key, True) for key in keys),
                 *(c.references.get(key) for key in floors),
+                c.lie_cell(),
             ]
             for c in self.circuits
         ]
         columns = ["rank", "circuit", *map(str.lower, _SIZES), *keys]
-        return Table("Circuits", columns + [f"{key} floor" for key in floors], rows)
+        columns += [f"{key} floor" for key in floors]
+        return Table("Circuits", [*columns, "lie_dimension"], rows)
 
     def _notes(self) -> list[str]:
         ranked, notes = [circuit for circuit in self.circuits if circuit.rank], []

@@ -123,7 +123,7 @@ class _Derivative(torch.autograd.Function):
             return gradient, outputs
         units = torch.stack([d / (f or 1) for d, f in zip(directions, frequencies, strict=True)])
         step = _ROUNDING ** (1 / (order + 4))  # where truncation and rounding balance
-        for (multiple, share), *signs in product(_EXTRAPOLATION, *[(1, -1)] * order):
+        for (multiple, share), signs in product(_EXTRAPOLATION, product((1, -1), repeat=order)):
             shifts = flat.new_tensor(signs).mul_(multiple * step)
             weight = share * prod(signs) * prod(f / (2 * multiple * step) for f in frequencies)
             own = point.run(torch.addmv(flat, units.T, shifts), by_output)

@@ -15,7 +15,7 @@ from qmetric_lightning.layers.parameter_roles import assign_roles
 from qmetric_lightning.quantities.random_states import measure_qce
 from qmetric_lightning.report.storage import save_report
 
-CIRCUIT_KEYS = {key for key, info in CATALOG.items() if info.group == "Circuit"}
+CIRCUIT_KEYS = {key for key, info in CATALOG.items() if info.group == "Circuit"} - {"vee"}
 QUICK = {"draws": 20, "pairs": 20}
 
 

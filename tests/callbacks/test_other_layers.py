@@ -43,7 +43,7 @@ def test_one_qubit_through_the_protocol():
     angles = runs.data(12, 1, seed=1)[0] + model.quantum.weight.item()
     assert report.metrics["qos"] == pytest.approx(angles.sin().square().mean().item(), rel=0.02)
     assert report.metrics["qlad"] == pytest.approx(angles.cos().square().mean().item() / 4)
-    assert set(report.skipped) == {"eee", "qmi"}
+    assert set(report.skipped) == {"eee", "qmi", "vee"}
 
 
 def test_a_module_declared_by_name_gets_the_output_metrics_and_is_left_alone():

@@ -1,10 +1,10 @@
 """A fitted Qiskit classifier or regressor, such as `VQC` or `VQR`, as a torch module."""
 
+import sys
 from typing import Any
 
 import numpy as np
 import torch
-from qiskit_machine_learning.algorithms import NeuralNetworkClassifier, TrainableModel
 from qiskit_machine_learning.exceptions import QiskitMachineLearningError
 from scipy import sparse
 from torch import Tensor, nn
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.qiskit.networks import describe_network
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
+
+# Never imported here, since it loads scikit-learn. Whoever has an estimator has imported it.
+_ALGORITHMS = "qiskit_machine_learning.algorithms"
 
 
 class FittedEstimator(nn.Module):
@@ -25,9 +28,7 @@ class FittedEstimator(nn.Module):
         classes: A classifier's label for each class, in order; None for a regressor.
     """
 
-    def __init__(
-        self, estimator: TrainableModel, memory_budget: int = DEFAULT_MEMORY_BUDGET
-    ) -> None:
+    def __init__(self, estimator: Any, memory_budget: int = DEFAULT_MEMORY_BUDGET) -> None:
         super().__init__()
         try:
             weights = torch.tensor(estimator.weights, dtype=torch.float64).flatten()
@@ -37,7 +38,7 @@ class FittedEstimator(nn.Module):
             ) from None
         circuit = describe_network(estimator.neural_network)
         self.quantum = CircuitModule(circuit, weights, memory_budget=memory_budget)
-        is_classifier = isinstance(estimator, NeuralNetworkClassifier)
+        is_classifier = isinstance(estimator, sys.modules[_ALGORITHMS].NeuralNetworkClassifier)
         self.classes = _classes(estimator) if is_classifier else None
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -67,10 +68,10 @@ class FittedEstimator(nn.Module):
 
 def is_estimator(value: object) -> bool:
     """Whether it is one of Qiskit Machine Learning's classifiers or regressors on a network."""
-    return isinstance(value, TrainableModel)
+    return _ALGORITHMS in sys.modules and isinstance(value, sys.modules[_ALGORITHMS].TrainableModel)
 
 
-def _classes(classifier: NeuralNetworkClassifier) -> list[Any]:
+def _classes(classifier: Any) -> list[Any]:
     encoder = classifier._target_encoder  # fitted only if the labels needed it
     if hasattr(encoder, "categories_"):
         return encoder.categories_[0].tolist()

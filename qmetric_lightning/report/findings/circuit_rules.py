@@ -37,18 +37,17 @@ def dead_parameters(report: Record, name: str) -> Found | str | None:
 
 @rule("circuit", Certainty.POSSIBLE, "Add two-qubit gates, if entanglement is meant")
 def no_entanglement(report: Record, name: str) -> Found | str | None:
-    """EEE and every pair's mutual information are below 0.0001 bits. Always `info`."""
-    layer = report.layers[name]
-    entropy = report.metrics.get(report.layer_key("eee", name), math.nan)
-    if len(layer.pairwise_qmi) < 2:
-        return None
+    """VEE is below 0.0001 bits, or EEE and every pair's QMI are. Always `info`."""
+    eee, vee = (report.metrics.get(report.layer_key(k, name), math.nan) for k in ("eee", "vee"))
     # One cut misses entanglement within its sides, and pairs miss what only many qubits share.
-    pairs = max(value for i, row in enumerate(layer.pairwise_qmi) for value in row[:i])
-    if not (entropy < NO_ENTANGLEMENT_BITS and pairs < NO_ENTANGLEMENT_BITS):
+    pairs = [value for i, row in enumerate(report.layers[name].pairwise_qmi) for value in row[:i]]
+    is_product = pairs and all(bits < NO_ENTANGLEMENT_BITS for bits in (eee, *pairs))
+    if not (is_product or vee < NO_ENTANGLEMENT_BITS):
         return None
+    unseen = f" EEE is {eee:.2g}, but from gates that change no output."
     message = (
-        f"EEE and the mutual information of every pair of the {len(layer.pairwise_qmi)} qubits "
-        f"are below {NO_ENTANGLEMENT_BITS:g} bits, so a classical model of one qubit at a time "
-        "does the same. If entanglement is meant, put two-qubit gates between the rotations."
+        f"The readout sees less than {NO_ENTANGLEMENT_BITS:g} bits of entanglement, so a classical "
+        f"model of one qubit at a time does the same.{unseen * (eee >= NO_ENTANGLEMENT_BITS)} If "
+        "entanglement is meant, put two-qubit gates between the rotations."
     )
     return Found(message, warn=False)

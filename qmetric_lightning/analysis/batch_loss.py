@@ -1,0 +1,86 @@
+"""A model's loss on one batch as a function of its quantum weights, on a copy."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.circuit_module import CircuitModule
+from qmetric_lightning.layers.description import CallConvention
+from qmetric_lightning.layers.discovery import find_nested_layers
+from qmetric_lightning.layers.isolation import isolated_rng
+from qmetric_lightning.layers.layer import component_names
+from qmetric_lightning.layers.replica import Replica
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+class BatchLoss:
+    """The loss on one batch, of a copy that runs on the simulator, in evaluation mode."""
+
+    def __init__(self, module: nn.Module, batch: Any, loss: Loss | None, budget: int) -> None:
+        self._loss, replica = loss, Replica(module)
+        self._batch = apply_to_collection(batch, Tensor, lambda t: t.detach().cpu().clone())
+        replica.model.cpu()
+        if loss is None:  # there is no Trainer to log to
+            vars(replica.model).update(log=_ignore, log_dict=_ignore)
+        reasons = replica.simulate(self._run, budget)
+        self._model = replica.model.eval().requires_grad_(False)
+        self.parameters: dict[Tensor, None] = {}
+        for name, layer in replica.layers.items():
+            if isinstance(layer.module, CircuitModule):
+                # Or the weights of a circuit that feeds this one would seem to do nothing.
+                layer.module.convention = replace(layer.module.convention, input_gradients=True)
+                self.parameters |= {p.requires_grad_(): None for p in layer.parameters()}
+            elif not any(map(find_nested_layers, layer.module.children())):
+                raise NotMeasurableError(f"The landscape needs the simulator. {reasons[name]}")
+        self.start = torch.cat([p.detach().flatten() for p in self.parameters] or [torch.zeros(0)])
+        returned = [getattr(m, "convention", None) for m in self._model.modules()]
+        self.is_double = self.start.dtype == torch.float64 and not any(
+            isinstance(each, CallConvention) and each.dtype == torch.float32 for each in returned
+        )
+        own = {p: name for name, p in self._model.named_parameters()}
+        self.names = [n for p in self.parameters for n in component_names(own[p], p.shape)]
+
+    def _run(self, model: Any) -> Tensor:
+        batch = apply_to_collection(self._batch, Tensor, Tensor.clone)  # a step may change it
+        if self._loss is not None:
+            result = self._loss(model(batch[0]), batch[1])
+        else:
+            takes_index = len(inspect.signature(model.training_step).parameters) > 1
+            # A step may take derivatives of its own, as a physics-informed one does.
+            with torch.enable_grad():
+                result = model.training_step(*(batch, 0)[: 1 + takes_index])
+        result = result.get("loss") if isinstance(result, dict) else result
+        if not isinstance(result, Tensor) or result.numel() != 1:
+            raise TypeError(
+                "The loss must be a tensor of one number. Return it from training_step, or pass "
+                "loss=, a function of the outputs and the targets."
+            )
+        return result.reshape(())
+
+    def __call__(self, offset: Tensor) -> Tensor:
+        """The loss with `offset` added to the quantum weights."""
+        parts = (self.start + offset).split([p.numel() for p in self.parameters])
+        with torch.no_grad():
+            for parameter, part in zip(self.parameters, parts, strict=True):
+                parameter.copy_(part.view_as(parameter))
+        with isolated_rng(0):  # a step that draws gets the same numbers each time
+            return self._run(self._model)
+
+    def derivative(self, value: Tensor, create_graph: bool = False) -> Tensor:
+        if not value.requires_grad:
+            return torch.zeros_like(self.start)
+        parts = torch.autograd.grad(
+            value, list(self.parameters), None, True, create_graph, materialize_grads=True
+        )
+        return torch.cat([part.flatten() for part in parts])
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
