@@ -7,11 +7,13 @@ several times more than the arithmetic done on them.
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _LARGEST_POOL_BYTES = 192 * 2**20
 _MOST_SHAPES = 256
+_LARGE_BYTES, _CACHE_LINE = 2**22, 64
 
 _Views = dict[Any, Tensor]
 _pool: defaultdict[Any, list[_Views]] = defaultdict(list)
@@ -33,7 +35,7 @@ class Buffer:
             self._views = free.pop()
         except IndexError:
             _limit_pool()
-            self._views = {None: like.new_empty(height, width)}
+            self._views = {None: _empty(height, width, like)}
         self._free = free
         self.tensor, self.height, self.width = self._views[None], height, width
 
@@ -53,6 +55,22 @@ class Buffer:
             view = (torch.view_as_real(self.tensor) if real else self.tensor).view(shape)
             view = self._views[key] = view.mH if adjoint else view
         return view
+
+
+def zeros(height: int, width: int, dtype: torch.dtype) -> Tensor:
+    """On the CPU. NumPy asks for huge pages where torch does not, and those fault far less."""
+    size = height * width * dtype.itemsize
+    if size < _LARGE_BYTES:
+        return torch.zeros(height, width, dtype=dtype, device="cpu")
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    # Not a view, which autograd would not let the caller write to.
+    return torch.frombuffer(aligned.data, dtype=dtype).resize_(height, width)
+
+
+def _empty(height: int, width: int, like: Tensor) -> Tensor:
+    is_large = like.is_cpu and height * width * like.itemsize >= _LARGE_BYTES
+    return zeros(height, width, like.dtype) if is_large else like.new_empty(height, width)
 
 
 def _limit_pool() -> None:

@@ -1,5 +1,6 @@
 """Hands an executor's own backward pass to autograd."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +11,10 @@ from qmetric_lightning.simulator.transforms import require_eager
 
 
 class Executor(Protocol):
-    """A program in one precision on one device."""
+    """A program in one precision on one device.
+
+    It may have a twin `fused`, whose `forward` takes the inputs and weights in place of terms.
+    """
 
     def forward(
         self, per_row: Tensor, shared: Tensor, amplitudes: Any, wanted: set[str]
@@ -56,8 +60,10 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
         require_eager(by_output)
         if torch.is_grad_enabled():  # create_graph=True
-            found = differentiable_gradients(ctx.source, ctx.saved_tensors, ctx.wanted, by_output)
-            return *found, None, None
+            find = (
+                _through_terms if getattr(ctx.executor, "is_fused", 0) else differentiable_gradients
+            )
+            return *find(ctx.source, ctx.saved_tensors, ctx.wanted, by_output), None, None
         if torch.is_autocast_enabled(by_output.device.type):
             with torch.autocast(by_output.device.type, enabled=False):
                 return _Differentiable.backward(ctx, by_output)
@@ -66,3 +72,19 @@ class _Differentiable(torch.autograd.Function):
         tape = ctx.tape or ctx.executor.forward(*ctx.saved_tensors, ctx.wanted)[1]
         ctx.tape = None
         return *ctx.executor.backward(tape, by_output), None, None
+
+
+def _through_terms(
+    source: Source, tensors: Sequence[Any], wanted: set[str], by_output: Tensor
+) -> list[Tensor | None]:
+    """The gradients of a fused executor, in a form that can be differentiated again."""
+    job, executor = source.in_double(by_output.device, len(by_output))
+    # Views of their own, in case one tensor was computed from another.
+    views: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
+    inputs, weights, amplitudes = views
+    outputs = execute(executor, *job.term_values(inputs, weights), amplitudes, source)
+    varied = {kind: view for kind, view in zip(KINDS, views, strict=True) if kind in wanted}
+    found = torch.autograd.grad(
+        outputs, list(varied.values()), by_output.to(outputs), create_graph=True, allow_unused=True
+    )
+    return list(map(dict(zip(varied, found, strict=True)).get, KINDS))

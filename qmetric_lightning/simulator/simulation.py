@@ -39,15 +39,13 @@ class Simulation:
         is_repeated = rows > 1 and not job.rows_differ
         if is_repeated:
             inputs = inputs[:1]
-        amplitudes = None
-        for encoding in job.encodings:
-            own = encoding.values(inputs, weights, torch.float64).T
-            own = own / torch.linalg.vector_norm(own, dim=0)
-            amplitudes = own if amplitudes is None else (own[:, None] * amplitudes).flatten(0, 1)
+        amplitudes = job.amplitudes(inputs, weights) if job.encodings else None
         call = real, inputs.device, inputs.shape[0]
         executor = self._chosen.get(call) or self._chosen.setdefault(call, self._choose(*call))
-        terms = job.per_row.terms(inputs, weights), job.shared.evaluate(weights)
-        outputs = execute(executor, *terms, amplitudes, self)
+        if fused := getattr(executor, "fused", None):
+            outputs = execute(fused, inputs, weights, amplitudes, self)
+        else:
+            outputs = execute(executor, *job.term_values(inputs, weights), amplitudes, self)
         return outputs.repeat(rows, 1) if is_repeated else outputs
 
     def in_double(self, device: torch.device, rows: int) -> tuple[SimulationJob, Executor]:

@@ -339,8 +339,8 @@ def test_a_method_is_used_or_refused_and_survives_a_copy():
         assert accelerate(layer).engine.method == method
         torch.testing.assert_close(layer(inputs), stock(inputs))
     amplitudes = TorchConnector(network(encoding=raw_feature_vector(4)))
-    with pytest.raises(UnsupportedCircuitError, match="kernel"):
-        accelerate(amplitudes, method="kernel")
+    with pytest.raises(UnsupportedCircuitError, match="density"):
+        accelerate(amplitudes, method="density")
     with pytest.raises(ValueError, match="stages"):
         accelerate(stock, method="fast")
 

@@ -12,14 +12,9 @@ STANDARD_GATES = {
     name: gate for name, gate in get_standard_gate_name_mapping().items() if isinstance(gate, Gate)
 }
 COMMON_GATES = ["rx", "ry", "rz", "p", "h", "x", "cx", "cx", "cz", "swap", "crx", "rzz"]
-# Unless an angle of theirs varies.
-WITHOUT_PAULI_ROTATIONS = {
-    *("ch", "csx", "ccx", "cswap", "rccx", "c3sx", "rcccx", "crx", "cry", "cu", "cu3"),
-    *("rxx", "ryy", "rzx", "xx_plus_yy", "xx_minus_yy"),
-}
 
 
-def random_circuit(seed, num_qubits, length, method=None):
+def random_circuit(seed, num_qubits, length):
     """A circuit of standard gates whose angles mix constants, 2 inputs and 3 weights."""
     rng = np.random.default_rng(seed)
     x, w = ParameterVector("x", 2), ParameterVector("w", 3)
@@ -31,8 +26,7 @@ def random_circuit(seed, num_qubits, length, method=None):
         template = STANDARD_GATES[name]
         gate = template.base_class(*(angles[rng.integers(len(angles))] for _ in template.params))
         qubits = rng.permutation(num_qubits)[: gate.num_qubits].tolist()
-        if method != "kernel" or name not in WITHOUT_PAULI_ROTATIONS or gate.is_parameterized():
-            circuit.append(gate, qubits)
+        circuit.append(gate, qubits)
     return circuit, list(x), list(w)
 
 

@@ -46,7 +46,7 @@ def test_every_standard_gate_with_inputs_and_with_weights(name):
 @settings(max_examples=40)
 @given(seeds, st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
 def test_random_circuits(method, seed, num_qubits, length, rows):
-    circuit, inputs, weights = random_circuit(seed, num_qubits, length, method)
+    circuit, inputs, weights = random_circuit(seed, num_qubits, length)
     x, w = random_values(seed, rows, inputs, weights)
     states = qiskit_states(circuit, inputs, weights, x, w)
     observables = random_observables(seed, num_qubits)

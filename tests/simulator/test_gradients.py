@@ -28,7 +28,7 @@ def assert_gradients_match_differences(program, x, w):
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.integers(1, 11), st.integers(0, 60), st.sampled_from([1, 2, 5]))
 def test_random_circuits(method, seed, num_qubits, length, rows):
-    circuit = random_circuit(seed, num_qubits, length, method)
+    circuit = random_circuit(seed, num_qubits, length)
     x, w = random_values(seed, rows, *circuit[1:])
     x.requires_grad_(seed % 2 == 0), w.requires_grad_(seed % 4 != 0)
     compilers = {
@@ -120,7 +120,7 @@ def test_autocast_does_not_lower_the_precision(method, case_study, device):
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 37])
 def test_the_kernels_threads_change_no_bit(rows):
-    circuit = random_circuit(1, 9, 80, "kernel")
+    circuit = random_circuit(1, 9, 80)
     program = compile_expectations(*circuit, observables=random_observables(3, 9), method="kernel")
     values = [v.float().requires_grad_() for v in random_values(0, rows, *circuit[1:])]
 

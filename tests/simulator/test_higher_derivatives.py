@@ -33,7 +33,7 @@ def cosines(method, angles):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", ["kernel", "stages", "probabilities", "states"])
 def test_random_circuits(kind, seed):
-    circuit = random_circuit(seed, 3, 25, kind)
+    circuit = random_circuit(seed, 3, 25)
     expectations = partial(compile_expectations, observables=random_observables(7, 3), method=kind)
     compiler = {"states": compile_states, "probabilities": compile_probabilities}
     x, w = random_values(seed, 3, *circuit[1:])

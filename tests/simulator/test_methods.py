@@ -4,19 +4,17 @@ import torch
 from qiskit.circuit import Parameter, QuantumCircuit
 from qiskit.circuit.library import real_amplitudes
 from qiskit.quantum_info import Operator, SparsePauliOp, Statevector
-from qiskit_machine_learning.circuit.library import raw_feature_vector
 
 from qmetric_lightning.errors import MemoryBudgetError, UnsupportedCircuitError
 from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator import (
     METHODS,
     compile_expectations,
-    compile_probabilities,
     compile_states,
 )
 from qmetric_lightning.simulator.circuit.channel import Channel
 from qmetric_lightning.simulator.circuit.gates import Phase
-from tests.simulator.circuits import random_circuit, random_values
+from tests.simulator.circuits import entangled, random_circuit, random_values
 
 ZZZ = [SparsePauliOp("ZZZ")]
 
@@ -42,26 +40,26 @@ def test_the_named_method_runs(method, built, case_study):
     assert built == [method]
 
 
-def test_the_cheapest_runs_while_it_has_the_memory(built, case_study):
-    options = {"observables": ZZZ, "memory_budget": 2**18}
-    program = compile_expectations(*case_study, **options)
-    x, w = random_values(0, 1000, *case_study[1:])
+def test_the_cheapest_runs_while_it_has_the_memory(built, case_study, monkeypatch):
+    def room_for_ten_rows(self, real, rows):
+        require_memory(rows, 10, f"Running {rows} rows")
+
+    monkeypatch.setattr(METHODS["kernel"], "require_memory", room_for_ten_rows)
+    program = compile_expectations(*case_study, observables=ZZZ)
+    x, w = random_values(0, 20, *case_study[1:])
     torch.testing.assert_close(program(x[:2], w), program(x, w)[:2])
     assert built == ["kernel", "stages"]
-    with pytest.raises(MemoryBudgetError, match="1000 rows on the kernel"):
-        compile_expectations(*case_study, **options, method="kernel")(x, w)
+    with pytest.raises(MemoryBudgetError, match="Running 20 rows"):
+        compile_expectations(*case_study, observables=ZZZ, method="kernel")(x, w)
 
 
 def test_a_method_that_cannot_run_the_job_says_why(case_study):
     with pytest.raises(ValueError, match=r"one of .*'stages'.* but is 'fast'"):
         compile_states(*case_study, method="fast")
-    with pytest.raises(UnsupportedCircuitError, match="'kernel' does not support probabilities"):
-        compile_probabilities(*case_study, method="kernel")
-    encoding, toffoli = raw_feature_vector(8), QuantumCircuit(3)
-    toffoli.ccx(0, 1, 2)
-    for circuit, reason in ((encoding, "amplitude encoding"), (toffoli, "nor a Clifford gate")):
-        with pytest.raises(UnsupportedCircuitError, match=reason):
-            compile_expectations(circuit, circuit.parameters, observables=ZZZ, method="kernel")
+    with pytest.raises(UnsupportedCircuitError, match="'density' does not support states"):
+        compile_states(*case_study, method="density")
+    with pytest.raises(UnsupportedCircuitError, match="nor a Clifford gate"):
+        compile_states(entangled(3), method="kernel")
 
 
 def test_each_method_checks_its_own_memory():

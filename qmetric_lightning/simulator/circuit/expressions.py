@@ -182,6 +182,16 @@ class TermTable:
         computed = (term for _, terms in self._batches() for term in terms)
         return [*range(len(self._parameters)), *computed]
 
+    def products(self) -> dict[int, list[Form]] | None:
+        """Each computed term's two factors, if all are products of forms over the parameters."""
+        factors: dict[int, list[Form]] = {}
+        for (depth, function, fixed), terms in self._operations.items():
+            is_square = (function, fixed) == (torch.pow, (2,))
+            if depth > 1 or not (is_square or function is torch.mul):
+                return None
+            factors |= {term: [forms[0], forms[-1]] for term, forms in terms.items()}
+        return factors
+
     def evaluate(self, parameters: Tensor) -> Tensor:
         """All terms, `(..., terms)`, from the parameters' values, `(rows, n)` or `(n,)`."""
         if not self._operations:

@@ -5,7 +5,7 @@ change back. The matrices come from Qiskit, so no gate is defined a second time 
 """
 
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -13,7 +13,10 @@ from qiskit.circuit import Operation, Parameter, ParameterExpression, QuantumCir
 from qiskit.circuit.library import (
     CXGate,
     PauliEvolutionGate,
+    PhaseGate,
+    RYGate,
     SwapGate,
+    UnitaryGate,
     XGate,
     get_standard_gate_name_mapping,
 )
@@ -36,7 +39,19 @@ class Fixed:
 
     qubits: tuple[int, ...]
     matrix: np.ndarray
+    standard: Operation | None = field(default=None, kw_only=True)
+    """The standard gate that it is, if Qiskit has an exact definition of that."""
     feature = "gates"
+
+    def parts(self) -> Iterator["Gate"]:
+        """The gates that define the `standard` gate."""
+        assert self.standard is not None
+        return _lower_definition(self.standard, self.qubits, frozenset())
+
+
+@dataclass(frozen=True, eq=False)
+class BasisChange(Fixed):
+    """Comes before the phase of a rotation whose angle varies, and its inverse after."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,9 +170,9 @@ def _lower_gate(gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]
         diagonal, bases = _ROTATIONS[name]
         pairs = zip(qubits, bases, strict=False)
         changes = [((qubit,), _EIGENVECTORS[basis]) for qubit, basis in pairs if basis != "Z"]
-        yield from (Fixed(on, vectors.conj().T) for on, vectors in changes)
+        yield from (BasisChange(on, vectors.conj().T) for on, vectors in changes)
         yield phase(qubits, _generator(diagonal), angle)
-        yield from (Fixed(on, vectors) for on, vectors in changes)
+        yield from (BasisChange(on, vectors) for on, vectors in changes)
 
     if not qubits:
         yield phase((), np.ones(1), gate.params[0])
@@ -172,11 +187,17 @@ def _lower_gate(gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]
         yield from rotation(gate.name, gate.params[0])
     elif gate.name == "u":
         theta, phi, lam = gate.params
-        for name, angle in (("p", lam), ("ry", theta), ("p", phi)):
-            yield from rotation(name, angle)
+        for part in (PhaseGate(lam), RYGate(theta), PhaseGate(phi)):
+            yield from _lower_gate(part, qubits, inputs)
     else:
-        for instruction, inner_qubits in walk(gate.definition, qubits=qubits):
-            yield from _lower_gate(instruction.operation, inner_qubits, inputs)
+        yield from _lower_definition(gate, qubits, inputs)
+
+
+def _lower_definition(
+    gate: Operation, qubits: tuple[int, ...], inputs: Set[Parameter]
+) -> Iterator[Gate]:
+    for instruction, inner_qubits in walk(gate.definition, qubits=qubits):
+        yield from _lower_gate(instruction.operation, inner_qubits, inputs)
 
 
 def _constant_gate(gate: Operation, qubits: tuple[int, ...]) -> Gate:
@@ -186,7 +207,7 @@ def _constant_gate(gate: Operation, qubits: tuple[int, ...]) -> Gate:
     diagonal = matrix.diagonal()
     if np.count_nonzero(matrix) == np.count_nonzero(diagonal):
         return Phase(qubits, np.angle(diagonal))
-    return Fixed(qubits, matrix)
+    return Fixed(qubits, matrix, standard=None if isinstance(gate, UnitaryGate) else gate)
 
 
 @cache

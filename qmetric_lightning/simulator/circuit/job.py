@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -40,19 +41,27 @@ class RowExpressions(TermTable):
         self, expressions: Sequence[Any], inputs: Sequence[Parameter], weights: Sequence[Parameter]
     ) -> None:
         used = {p for expression in expressions for p in getattr(expression, "parameters", ())}
-        self._has_weights = not used.isdisjoint(weights)
-        super().__init__([*inputs, *weights] if self._has_weights else inputs)
+        self.has_weights = not used.isdisjoint(weights)
+        super().__init__([*inputs, *weights] if self.has_weights else inputs)
         self.forms = [self.form(expression) for expression in expressions]
+        # Amplitude encoding has thousands of expressions, each of them the next input.
+        first = next(iter(self.forms[0]), 0) if self.forms else 0
+        is_run = all(form == {at: 1.0} for at, form in enumerate(self.forms, first))
+        is_run &= first >= 0 and first + len(self.forms) <= len(inputs)
+        self._run = slice(first, first + len(self.forms)) if is_run else None
         self._to_values: dict[torch.device, LinearMap] = {}
 
     def terms(self, inputs: Tensor, weights: Tensor) -> Tensor:
         """`(rows, terms)`."""
-        if self._has_weights:
+        if self.has_weights:
             inputs = torch.cat([inputs, weights.expand(len(inputs), -1)], 1)
         return self.evaluate(inputs)
 
     def values(self, inputs: Tensor, weights: Tensor, real: torch.dtype) -> Tensor:
         """`(rows, expressions)`."""
+        if self._run:
+            is_all = len(self.forms) == inputs.shape[1]
+            return (inputs if is_all else inputs[:, self._run]).to(real, copy=True)
         if inputs.device not in self._to_values:
             self._to_values[inputs.device] = self.linear_map(self.forms, inputs.device)
         return self._to_values[inputs.device](self.terms(inputs, weights).double().T).T.to(real)
@@ -74,6 +83,7 @@ class SimulationJob:
         others = {qubit for gate in gates for qubit in gate.qubits}.difference(measurand.qubits)
         bit = {qubit: at for at, qubit in enumerate([*measurand.qubits, *sorted(others)])}
         self.num_qubits, self.measurand = max(1, len(bit)), measurand
+        self.num_inputs, self.num_weights = len(inputs), len(weights)
         self.terms = [
             term._replace(paulis={bit[qubit]: letter for qubit, letter in term.paulis.items()})
             for term in measurand.terms
@@ -92,6 +102,16 @@ class SimulationJob:
         self.angles = {gate: self.shared.form(gate.angle) for gate in varying if not gate.per_row}
         self.angles.update(zip(per_row, self.per_row.forms, strict=True))
         self.rows_differ = bool(per_row or encodings)
+
+    def term_values(self, inputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The per-row terms `(rows, n)`, and the shared ones `(n,)`."""
+        return self.per_row.terms(inputs, weights), self.shared.evaluate(weights)
+
+    def amplitudes(self, inputs: Tensor, weights: Tensor) -> Tensor:
+        """The state of the `encoded_qubits`, `(2**qubits, rows)`."""
+        parts = [encoding.values(inputs, weights, torch.float64) for encoding in self.encodings]
+        parts = [part / torch.linalg.vector_norm(part, dim=1, keepdim=True) for part in parts]
+        return reduce(lambda low, high: (high[:, :, None] * low[:, None]).flatten(1), parts).T
 
 
 def _place(gate: Lowered, bit: dict[int, int]) -> Lowered:

@@ -1,6 +1,6 @@
 """A diagonal gate's phase as a sum of ±coefficient, each signed by the parity of some bits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -21,7 +21,9 @@ def _walsh_transform(num_bits: int) -> np.ndarray:
     return signs(num_bits, np.arange(2**num_bits)) / 2**num_bits
 
 
-def parity_terms(gate: Phase, wires: Sequence[Wire]) -> Iterator[tuple[int, float]]:
+def parity_terms(
+    gate: Phase, wires: Sequence[Wire] | Mapping[int, Wire]
+) -> Iterator[tuple[int, float]]:
     """The gate's generator as (mask, coefficient) terms, given its qubits' wires."""
     subsets = [(0, 0)]
     for qubit in gate.qubits:

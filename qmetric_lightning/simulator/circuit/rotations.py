@@ -6,7 +6,6 @@ applied: it only renames the axes of the later rotations, and the observables.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -16,11 +15,13 @@ from qiskit.synthesis import OneQubitEulerDecomposer
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.simulator.circuit.expressions import ONE, Form, combine
-from qmetric_lightning.simulator.circuit.gates import Gate, Phase
+from qmetric_lightning.simulator.circuit.gates import BasisChange, Flip, Gate, Phase
 from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.circuit.parities import parity_terms, signs
 
 _WIDEST_CLIFFORD = 2
+_CONSTANT = {ONE: 1.0}
+_EULER = OneQubitEulerDecomposer("ZYZ")
 
 
 class Axis(NamedTuple):
@@ -40,6 +41,9 @@ class Axis(NamedTuple):
         return -1 if self.turns >= 2 else 1
 
 
+_IDENTITY = Axis(0, 0)
+
+
 class Rotation(NamedTuple):
     """exp(i · angle · axis), with the axis's sign moved into the angle."""
 
@@ -48,70 +52,99 @@ class Rotation(NamedTuple):
     per_row: bool
 
 
-@dataclass
 class RotationCircuit:
-    """Rotations of |0…0⟩, and the axes that stand for the observables' terms after them.
+    """The job's gates as `rotations` of the first state, followed by one Clifford gate C.
 
-    `layout` has the x and z masks of all these axes in a basis of its own, and how many of the
-    first amplitudes can be nonzero after each.
+    With `keeps_basis`, C only reorders the basis states and turns their phases, so that amplitudes
+    can be read without applying it. That takes a rotation for each gate such as H.
+
+    Attributes:
+        frame: C† X C and C† Z C for each qubit.
+        observed: The axis that stands for each of the observables' terms.
+        phases: With `keeps_basis`, the global phase that `rotations` leave out, and that of C|0…0⟩:
+            the part that the rows share, and the part that they do not.
     """
 
-    rotations: list[Rotation]
-    observed: list[Axis]
-    layout: list[tuple[int, int, int]]
+    def __init__(self, job: SimulationJob, keeps_basis: bool) -> None:
+        qubits = range(job.num_qubits)
+        self._angles, self._keeps_basis = job.angles, keeps_basis
+        self.frame = [(Axis(1 << qubit, 0), Axis(0, 1 << qubit)) for qubit in qubits]
+        self.rotations: list[Rotation] = []
+        self._phases: tuple[list[tuple[float, Form]], ...] = [], []
+        for gate in _late_single_qubit_gates(job.gates):
+            self._apply(gate)
+        self.phases = [combine(parts) for parts in self._phases]
+        masks = [(term.mask("XY"), term.mask("YZ")) for term in job.terms]
+        self.observed = [
+            self.renamed(Axis(x, z, (x & z).bit_count() % 4), qubits) for x, z in masks
+        ]
 
-    @property
-    def height(self) -> int:
-        """The amplitudes of the state once it has stopped growing."""
-        return self.layout[-1][2] if self.layout else 1
+    def renamed(self, axis: Axis, qubits: Sequence[int]) -> Axis:
+        """C† · axis · C, for an axis on `qubits`."""
+        (x, z, turns), result = axis, _IDENTITY
+        for qubit in qubits:
+            if x & 1:
+                result = result.times(self.frame[qubit][0])
+            if z & 1:
+                result = result.times(self.frame[qubit][1])
+            x, z = x >> 1, z >> 1
+        return Axis(result.x, result.z, (result.turns + turns) % 4) if turns else result
 
-    @property
-    def work(self) -> int:
-        """The amplitudes that one row's rotations and terms visit."""
-        return sum(height for _, _, height in self.layout)
+    def _apply(self, gate: Gate) -> None:
+        if self._absorb(gate):
+            return
+        if isinstance(gate, Phase):
+            angle = self._angles.get(gate, _CONSTANT)
+            for mask, factor in parity_terms(
+                gate, {q: (1 << at, 0) for at, q in enumerate(gate.qubits)}
+            ):
+                if mask:
+                    self._rotate(Axis(0, mask), gate.qubits, factor, angle, gate.per_row)
+                else:
+                    self._phases[gate.per_row].append((factor, angle))
+        elif len(gate.qubits) == 1:
+            theta, phi, lam, phase = _EULER.angles_and_phase(gate.matrix.astype(complex))
+            self._apply(Phase(gate.qubits, np.array([-lam, lam]) / 2))
+            self._rotate(Axis(1, 1, 1), gate.qubits, -0.5, {ONE: theta})
+            self._apply(Phase(gate.qubits, np.array([-phi, phi]) / 2 + phase))
+        elif gate.standard is not None:
+            for part in gate.parts():
+                self._apply(part)
+        else:
+            raise UnsupportedCircuitError(
+                f"A matrix on {len(gate.qubits)} qubits is neither diagonal nor a Clifford gate, "
+                "so it has no Pauli rotations. Transpile it to cx and u, or use method='stages'."
+            )
+
+    def _rotate(
+        self, axis: Axis, qubits: Sequence[int], factor: float, angle: Form, per_row: bool = False
+    ) -> None:
+        axis = self.renamed(axis, qubits)
+        self.rotations.append(Rotation(axis, combine([(factor * axis.sign, angle)]), per_row))
+
+    def _absorb(self, gate: Gate) -> bool:
+        """Make the gate a part of C, if it may be."""
+        qubits = gate.qubits
+        if len(qubits) > _WIDEST_CLIFFORD or (isinstance(gate, Phase) and gate.angle is not None):
+            return False
+        matrix = np.diag(np.exp(1j * gate.generator)) if isinstance(gate, Phase) else gate.matrix
+        if not (images := _images_under(matrix.astype(complex).tobytes(), len(qubits))):
+            return False
+        if self._keeps_basis and not isinstance(gate, BasisChange | Flip):
+            if any(z.x for _, z in images):
+                return False
+            # C|0…0⟩ is a basis state, so the gate multiplies it by one entry of its matrix.
+            column = sum((self.frame[q][1].sign < 0) << at for at, q in enumerate(qubits))
+            self._phases[False].append((np.angle(matrix[:, column].sum()), _CONSTANT))
+        new = [(self.renamed(x, qubits), self.renamed(z, qubits)) for x, z in images]
+        for qubit, pair in zip(qubits, new, strict=True):
+            self.frame[qubit] = pair
+        return True
 
 
 def as_rotations(job: SimulationJob) -> RotationCircuit:
-    """The job's gates and observed terms, but for a global phase."""
-    qubits = range(job.num_qubits)
-    frame = [(Axis(1 << qubit, 0), Axis(0, 1 << qubit)) for qubit in qubits]
-    wires = [(1 << qubit, 0) for qubit in qubits]
-    rotations = []
-
-    def renamed(axis: Axis, on: Sequence[int]) -> Axis:
-        result = Axis(0, 0, axis.turns)
-        for bit, qubit in enumerate(on):
-            for mask, image in zip(axis[:2], frame[qubit], strict=True):
-                if mask >> bit & 1:
-                    result = result.times(image)
-        return result
-
-    def rotate(axis: Axis, factor: float, angle: Form, per_row: bool = False) -> None:
-        rotations.append(Rotation(axis, combine([(factor * axis.sign, angle)]), per_row))
-
-    for gate in _late_single_qubit_gates(job.gates):
-        if images := _clifford_images(gate):
-            new = [(renamed(x, gate.qubits), renamed(z, gate.qubits)) for x, z in images]
-            for qubit, pair in zip(gate.qubits, new, strict=True):
-                frame[qubit] = pair
-        elif isinstance(gate, Phase):
-            for mask, factor in parity_terms(gate, wires):
-                if mask:
-                    angle = job.angles.get(gate, {ONE: 1.0})
-                    rotate(renamed(Axis(0, mask), qubits), factor, angle, gate.per_row)
-        elif len(gate.qubits) == 1:
-            theta, phi, lam = OneQubitEulerDecomposer("ZYZ").angles(gate.matrix.astype(complex))
-            for axis, value in ((Axis(0, 1), lam), (Axis(1, 1, 1), theta), (Axis(0, 1), phi)):
-                rotate(renamed(axis, gate.qubits), -0.5, {ONE: value})
-        else:
-            raise UnsupportedCircuitError(
-                f"A gate on {len(gate.qubits)} qubits is neither diagonal nor a Clifford gate, so "
-                "it has no Pauli rotations. Transpile it to cx and u, or use method='stages'."
-            )
-    masks = [(term.mask("XY"), term.mask("YZ")) for term in job.terms]
-    observed = [renamed(Axis(x, z, (x & z).bit_count() % 4), qubits) for x, z in masks]
-    layout = _growing_layout([*(rotation.axis for rotation in rotations), *observed])
-    return RotationCircuit(rotations, observed, layout)
+    """The job's gates and observed terms, but for a global phase, with no Clifford gate applied."""
+    return RotationCircuit(job, keeps_basis=False)
 
 
 def _late_single_qubit_gates(gates: Sequence[Gate]) -> Iterator[Gate]:
@@ -127,39 +160,6 @@ def _late_single_qubit_gates(gates: Sequence[Gate]) -> Iterator[Gate]:
             yield from waiting.pop(qubit, ())
         yield gate
     yield from chain(*waiting.values())
-
-
-def _growing_layout(axes: Sequence[Axis]) -> list[tuple[int, int, int]]:
-    """Make each new direction in which an axis flips the state the next bit of its index.
-
-    The state then starts with one amplitude and doubles as needed, so early rotations cost little.
-    """
-    directions: list[int] = []
-    reduced: list[tuple[int, int]] = []  # an echelon form of them, each with its new mask
-    flips = []
-    for axis in axes:
-        rest, x = axis.x, 0
-        for old, new in reduced:
-            if rest ^ old < rest:
-                rest, x = rest ^ old, x ^ new
-        if rest:
-            bit = 1 << len(directions)
-            directions.append(axis.x)
-            reduced.append((rest, x ^ bit))
-            x = bit
-        flips.append((x, 2 ** len(directions)))
-
-    def z_mask(axis: Axis) -> int:
-        return sum(((axis.z & old).bit_count() % 2) << at for at, old in enumerate(directions))
-
-    return [(x, z_mask(axis), height) for axis, (x, height) in zip(axes, flips, strict=True)]
-
-
-def _clifford_images(gate: Gate) -> list[tuple[Axis, Axis]] | None:
-    if len(gate.qubits) > _WIDEST_CLIFFORD or (isinstance(gate, Phase) and gate.angle is not None):
-        return None
-    matrix = np.diag(np.exp(1j * gate.generator)) if isinstance(gate, Phase) else gate.matrix
-    return _images_under(matrix.astype(complex).tobytes(), len(gate.qubits))
 
 
 @lru_cache(maxsize=256)

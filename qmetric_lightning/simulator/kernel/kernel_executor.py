@@ -1,129 +1,178 @@
-"""Runs a `RotationCircuit` on the compiled kernel."""
+"""Runs a job on the compiled kernel."""
 
-from itertools import accumulate
-from math import inf
-from typing import ClassVar, NamedTuple
+from collections.abc import Set
+from ctypes import memmove
+from functools import cached_property
+from math import ceil
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import require_memory
-from qmetric_lightning.simulator.buffers import Buffer
-from qmetric_lightning.simulator.circuit.expressions import ONE
+from qmetric_lightning.simulator.buffers import Buffer, zeros
 from qmetric_lightning.simulator.circuit.job import SimulationJob
-from qmetric_lightning.simulator.circuit.rotations import RotationCircuit, as_rotations
-from qmetric_lightning.simulator.kernel.kernel_writer import LANES, Arguments
-from qmetric_lightning.simulator.kernel.machine_code import compile_kernel
+from qmetric_lightning.simulator.kernel.columns import Columns
+from qmetric_lightning.simulator.kernel.machine_code import Target, this_processor
+from qmetric_lightning.simulator.kernel.passes import Call, Passes
+from qmetric_lightning.simulator.kernel.real_circuit import RealCircuit
+from qmetric_lightning.simulator.kernel.steps import Arguments
+from qmetric_lightning.simulator.kernel.tables import Tables
 from qmetric_lightning.simulator.method import Precision
+from qmetric_lightning.simulator.openmp import MICROSECONDS_TO_START
 
-# The kernel makes one pass for each rotation, which pays while a state fits the cache.
-_TALLEST_STATE = 2**16
-_AMPLITUDES_WORTH_THREADS = 2**12
-_MOST_QUBITS = 64
+# Costs count the vectors that a rotation passes over in a training step.
+_VECTOR_MICROSECONDS = 1.4e-3
+_AXIS_VECTORS = 30  # what an axis costs beside its pass
+_TALLEST_FOR_ROWS_IN_LANES = 2**9
+_SHORTEST_SHARED_BYTES = 2**19
+_MOST_PASSES = 64
+_BYTES = torch.zeros(0, dtype=torch.uint8)
 
 
 class KernelMethod:
-    """Runs the circuit as Pauli rotations in one compiled loop."""
+    """Runs the circuit as Pauli rotations in machine code."""
 
-    supports: ClassVar = {"expectations", "gates", "cpu"}
+    supports: ClassVar = {
+        *("states", "probabilities", "expectations"),
+        *("gates", "amplitude encoding", "cpu"),
+    }
 
     def __init__(self, job: SimulationJob, memory_budget: int) -> None:
-        if job.num_qubits > _MOST_QUBITS:
-            raise UnsupportedCircuitError(f"The kernel runs on up to {_MOST_QUBITS} qubits.")
-        self._job, self._memory_budget, self._circuit = job, memory_budget, as_rotations(job)
+        self.job, self.memory_budget, self.circuit = job, memory_budget, RealCircuit(job)
+        axes = self.circuit.rotations + self.circuit.terms
+        self._count, self._work = len(axes), sum(2**axis.bits for axis in axes)
+
+    def team_bytes(self, real_bytes: int) -> int:
+        """A state, its adjoint, and the sums of its probabilities."""
+        sums = self.circuit.width * (self.job.measurand.kind == "probabilities")
+        return (2 * real_bytes << self.circuit.bits) + 8 * sums
 
     def require_memory(self, real: torch.dtype, rows: int) -> None:
-        """Every row's final state is kept, in at most half of the budget."""
-        states = rows + LANES * (1 + torch.get_num_threads())
-        needed = 32 * (states * self._circuit.height + rows * len(self._circuit.layout))
-        require_memory(needed, self._memory_budget, f"Running {rows} rows on the kernel")
+        """The rows do not count: if their states do not fit, the backward pass simulates again."""
+        places = 16 << self.circuit.bits if self.job.measurand.kind != "expectations" else 0
+        needed = 2 * self.team_bytes(real.itemsize) + places
+        require_memory(needed, self.memory_budget, f"Simulating {self.job.num_qubits} qubits")
+
+    def vectors(self, rows: int, lanes: int) -> dict[int, float]:
+        """The cost of a step, by the rows in a group."""
+        overhead = _AXIS_VECTORS * self._count
+        costs = {1: rows * (self._work / lanes + overhead)}
+        if 2**self.circuit.bits <= _TALLEST_FOR_ROWS_IN_LANES:
+            costs[lanes] = ceil(rows / lanes) * (self._work + overhead)
+        return costs
 
     def cost(self, rows: int) -> float:
-        return 0.007 * self._circuit.work if self._circuit.height <= _TALLEST_STATE else inf
+        lanes = Target(this_processor(), is_double=False).lanes
+        return min(self.vectors(32, lanes).values()) * _VECTOR_MICROSECONDS / 2
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        is_needed = self.job.measurand.kind != "expectations"
+        return self.circuit.places() if is_needed else np.zeros(0)
 
     def executor(self, precision: Precision) -> "KernelExecutor":
-        return KernelExecutor(self._circuit, self._job, precision)
+        return KernelExecutor(self, precision.real)
 
-
-class _KernelTape(NamedTuple):
-    """Also keeps alive the memory that the arguments point to."""
-
-    arguments: Arguments
-    threads: int
-    wanted: set[str]
-    values: Tensor
-    states: Buffer
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "places"}
 
 
 class KernelExecutor:
-    """Expectation values in one precision on the CPU."""
+    """One precision on the CPU. If `fused`, it takes inputs and weights in place of terms."""
 
-    def __init__(self, circuit: RotationCircuit, job: SimulationJob, precision: Precision) -> None:
-        rotations, terms, self._width = circuit.rotations, job.terms, job.measurand.width
-        self._kernel = compile_kernel(precision.real == torch.float64)
-        self._like = torch.zeros(0, dtype=precision.real, device=precision.device)
-        self._height = circuit.height
-        self._is_worth_threads = circuit.work >= _AMPLITUDES_WORTH_THREADS
-        kinds = ["per_row" if rotation.per_row else "shared" for rotation in rotations]
-        self._first = {kind: [*kinds, kind].index(kind) for kind in ("per_row", "shared")}
+    def __init__(self, method: KernelMethod, real: torch.dtype, fused: bool = False) -> None:
+        job = method.job
+        self._method, self._real, self._columns = method, real, Columns(job, fused)
+        self.is_fused, self._target = fused, Target(this_processor(), real == torch.float64)
+        self._width, self._is_state = job.measurand.width, job.measurand.kind == "states"
+        self._tables: dict[int, Tables] = {}
+        self._passes: dict[tuple[Any, ...], Passes] = {}
+        products = job.per_row.products(), job.shared.products()
+        if not fused and None not in products and (any(products) or job.per_row.has_weights):
+            self.fused = KernelExecutor(method, real, fused=True)
 
-        # Each row of values holds its own terms, and then the shared ones.
-        self._own_columns = len(job.per_row.columns())
-        columns = {
-            "per_row": {term: at for at, term in enumerate(job.per_row.columns())},
-            "shared": {term: at for at, term in enumerate(job.shared.columns(), self._own_columns)},
-        }
-        entries = [
-            [(columns[kind][term], factor) for term, factor in each.angle.items() if term != ONE]
-            for kind, each in zip(kinds, rotations, strict=True)
-        ] + [
-            [(term.observable, term.coefficient * axis.sign)]
-            for term, axis in zip(terms, circuit.observed, strict=True)
-        ]
-        starts = accumulate(map(len, entries), initial=0)
-        axes = zip([*circuit.layout, (0, 0, 0)], starts, strict=True)
-        self._tables = (
-            np.array([(*axis, start) for axis, start in axes], np.int64),
-            np.array([rotation.angle.get(ONE, 0) for rotation in rotations], np.float64),
-            np.array([column for own in entries for column, _ in own], np.int64),
-            np.array([factor for own in entries for _, factor in own], np.float64),
-        )
-        addresses = [table.ctypes.data for table in self._tables]
-        self._fixed = self._height, len(rotations), len(entries), *addresses
+    def _plan(self, rows: int, wanted: Set[str], dtype: torch.dtype, threads: int) -> Passes:
+        method, target = self._method, self._target
+        costs = method.vectors(rows, target.lanes)
+        group_rows = min(costs, key=costs.__getitem__)
+        if group_rows not in self._tables:
+            self._tables[group_rows] = Tables(method.circuit, self._columns, target, group_rows)
+        tables, groups = self._tables[group_rows], ceil(rows / group_rows)
+        height, half = tables.state_bytes(method.circuit.bits), method.memory_budget // 2
 
-    def _states(self, count: int) -> Buffer:
-        return Buffer(count, self._height * 2 * LANES, self._like)
+        microseconds = costs[group_rows] * _VECTOR_MICROSECONDS / 4  # of the forward pass
+        threads = max(1, min(threads, int(microseconds / MICROSECONDS_TO_START)))
+        teams, parts = max(1, min(threads, groups, half // method.team_bytes(target.real_bytes))), 1
+        # Threads share a state if taking a row each would leave many of them idle.
+        if height >= _SHORTEST_SHARED_BYTES and ceil(groups / teams) * threads >= 1.5 * groups:
+            teams, parts = 1, threads
+        keeps_states = bool(wanted) and groups * height <= half
+        call = Call(rows, wanted, dtype == torch.float64, teams, parts, keeps_states)
+        passes = Passes(method.circuit, self._columns, tables, target, call)
+        passes.arguments.places = method.places.ctypes.data
+        if len(self._passes) >= _MOST_PASSES:
+            self._passes.clear()
+        return passes
 
     def forward(
-        self, per_row: Tensor, shared: Tensor, amplitudes: None, wanted: set[str]
-    ) -> tuple[Tensor, _KernelTape]:
-        rows = per_row.shape[0]
-        groups = -(-rows // LANES)
-        threads = torch.get_num_threads() if self._is_worth_threads and groups > 1 else 1
-        values = torch.cat([per_row, shared.expand(rows, -1)], 1).double().contiguous()
-        outputs, states = values.new_zeros(rows, self._width), self._states(groups)
-        tables = values.data_ptr(), values.shape[1], outputs.data_ptr(), self._width
-        arguments = Arguments(rows, *self._fixed, *tables, states.tensor.data_ptr())
-        self._kernel.run("forward", arguments, threads)
-        return outputs.to(dtype=self._like.dtype), _KernelTape(
-            arguments, threads, wanted, values, states
+        self, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, wanted: Set[str]
+    ) -> tuple[Tensor, Any]:
+        dtype, rows = per_row.dtype, per_row.shape[0]
+        if dtype != shared.dtype or dtype not in (torch.float32, torch.float64):
+            per_row, shared, dtype = per_row.double(), shared.double(), torch.float64
+        per_row, shared = _plain(per_row), _plain(shared)
+        key = rows, frozenset(wanted), dtype, torch.get_num_threads()
+        passes = self._passes.get(key) or self._passes.setdefault(key, self._plan(*key))
+        memory, arguments = (
+            Buffer(passes.memory_bytes, 1, _BYTES),
+            Arguments.from_buffer_copy(passes.arguments),
         )
+        arguments.memory = memory.tensor.data_ptr()
+        arguments.per_row, arguments.shared = per_row.data_ptr(), shared.data_ptr()
+        if wanted:  # the caller may overwrite the rows before the backward pass
+            saved = arguments.memory + passes.saved_rows
+            arguments.per_row = memmove(saved, arguments.per_row, per_row.nbytes)
+        if amplitudes is not None:
+            amplitudes = amplitudes.T.to(self._real).contiguous()
+            arguments.amplitudes = amplitudes.data_ptr()
+        if self._is_state:
+            outputs = zeros(rows, self._width, self._real.to_complex())
+        else:
+            outputs = per_row.new_empty((rows, self._width), dtype=self._real)
+        arguments.outputs = outputs.data_ptr()
+        passes.forward.run(arguments)
+        # The tape also keeps alive the memory that the arguments point to.
+        return outputs, (passes, arguments, shared, amplitudes, memory)
 
-    def backward(self, tape: _KernelTape, by_output: Tensor) -> list[Tensor | None]:
-        # A copy, since a gradient may have no memory of its own, as that of sgn() has none.
-        by_output = by_output.to(
-            dtype=torch.float64, copy=True, memory_format=torch.contiguous_format
-        )
-        arguments = tape.arguments
-        by_value, adjoints = torch.zeros_like(tape.values), self._states(tape.threads)
-        arguments.first = min(self._first[kind] for kind in tape.wanted)
-        arguments.outputs, arguments.gradients = by_output.data_ptr(), by_value.data_ptr()
-        arguments.adjoints = adjoints.tensor.data_ptr()
-        self._kernel.run("backward", arguments, tape.threads)
-        return [
-            by_value[:, : self._own_columns] if "per_row" in tape.wanted else None,
-            by_value.sum(0)[self._own_columns :] if "shared" in tape.wanted else None,
-            None,
-        ]
+    def backward(self, tape: Any, by_output: Tensor) -> list[Tensor | None]:
+        passes, arguments, like, amplitudes, _ = tape
+        rows, wanted, _, teams, _, _ = passes.call
+        by_output = _plain(by_output.to(self._real.to_complex() if self._is_state else self._real))
+        arguments.outputs = by_output.data_ptr()
+        by_per_row = by_shared = by_amplitudes = None
+        if "per_row" in wanted:
+            by_per_row = like.new_empty((rows, len(self._columns.per_row)))
+            arguments.by_per_row = by_per_row.data_ptr()
+        if "shared" in wanted:
+            by_shared = (
+                like.new_empty(like.shape)
+                if teams == 1
+                else like.new_empty((teams, len(like)), dtype=torch.float64)
+            )
+            arguments.by_shared = by_shared.data_ptr()
+        if "amplitudes" in wanted:
+            by_amplitudes = torch.empty_like(amplitudes).T
+            arguments.by_amplitudes = by_amplitudes.data_ptr()
+        passes.backward.run(arguments)
+        if by_shared is not None and teams > 1:
+            by_shared = by_shared.sum(0)
+        return [by_per_row, by_shared, by_amplitudes]
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """With its values in memory, in order. The gradient of sgn(), for one, has no memory."""
+    if tensor.is_contiguous() and tensor.data_ptr() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)

@@ -1,94 +1,123 @@
-"""Machine code for Pauli rotations on a CPU, compiled once for each precision.
+"""Turns the kernel's functions into machine code for this CPU, each when it is first needed.
 
-On a small state a torch operation costs more to start than to do, and a step needs about a hundred.
-This kernel does the whole step in two calls. It knows no gates, only `Axis`. LLVM is used directly
-since that compiles in a fifth of a second, where Numba takes seconds.
+LLVM is used directly since that compiles a function in milliseconds, where Numba takes seconds.
 """
 
-import ctypes
+from collections.abc import Callable
 from functools import cache
+from threading import Lock
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.kernel_writer import INT, LANES, Arguments, PassWriter
-from qmetric_lightning.simulator.openmp import run_in_parallel
+from qmetric_lightning.simulator.kernel.emitter import DOUBLE, FLOAT, WORD, Value
+
+_BYTE = ir.IntType(8)
+# By a CPU's feature: the bytes of a vector, the instruction that reorders one, and what it moves.
+_REORDERING = {
+    "avx512f": (64, "llvm.x86.avx512.permvar.sf.512", FLOAT),
+    "avx2": (32, "llvm.x86.avx2.permps", FLOAT),
+    "ssse3": (16, "llvm.x86.ssse3.pshuf.b.128", _BYTE),
+    "neon": (16, "llvm.aarch64.neon.tbl1.v16i8", _BYTE),
+}
+_COMPILING = Lock()
+_ENGINES: list[llvm.ExecutionEngine] = []  # which own the machine code
 
 
-def _write_forward(w: PassWriter) -> None:
-    args, b = w.args, w.b
-    for row, state in w.each_state():
-        w.clear(state)
-        w.store(state, [INT(0)], [(w.one, w.zero)])
-        with w.loop(INT(0), args.num_rotations) as rotation:
-            cos, sin = w.cos_and_sin(rotation, row)
-            for indices, sign, apply in w.each_pair(rotation):
-                psi = w.load(state, indices)
-                w.store(state, indices, w.mix(cos, psi, b.fmul(sign, sin), apply(psi, 1)))
-        with (
-            w.loop(args.num_rotations, args.num_axes) as axis,
-            w.adding_to(args.outputs, args.outputs_width, axis, row),
-        ):
-            for indices, sign, apply in w.each_pair(axis):
-                psi = w.load(state, indices)
-                w.add_overlap(psi, sign, apply(psi, 0))
+class Processor(NamedTuple):
+    """A kind of CPU, in LLVM's words."""
 
+    triple: str
+    name: str
+    features: str
 
-def _write_backward(w: PassWriter) -> None:
-    args, b = w.args, w.b
-    adjoints = w.take("adjoints", b.mul(w.row_bytes, INT(LANES)))
-    for row, state in w.each_state():
-        w.clear(adjoints)
-        with w.loop(args.num_rotations, args.num_axes) as axis:
-            weight = b.fmul(w.by_term(axis, row), w.vector(2.0))
-            for indices, sign, apply in w.each_pair(axis):
-                psi, adjoint = w.load(state, indices), w.load(adjoints, indices)
-                adjoint = w.mix(w.one, adjoint, b.fmul(sign, weight), apply(psi, 0))
-                w.store(adjoints, indices, adjoint)
-        last = b.sub(args.num_rotations, INT(1))
-        with w.loop(INT(0), b.sub(args.num_rotations, args.first)) as undone:
-            rotation = b.sub(last, undone)
-            cos, sin = w.cos_and_sin(rotation, row)
-            with w.adding_to(args.gradients, args.values_width, rotation, row):
-                for indices, sign, apply in w.each_pair(rotation):
-                    psi, adjoint = w.load(state, indices), w.load(adjoints, indices)
-                    back = b.fmul(sign, b.fneg(sin))
-                    w.add_overlap(adjoint, sign, apply(psi, 1))
-                    w.store(state, indices, w.mix(cos, psi, back, apply(psi, 1)))
-                    w.store(adjoints, indices, w.mix(cos, adjoint, back, apply(adjoint, 1)))
+    @property
+    def _reordering(self) -> tuple[int, str | None, ir.Type]:
+        features = set(self.features.split(","))
+        if self.triple.startswith(("aarch64", "arm64")):  # where macOS lists none
+            features.add("+neon")
+        elif not self.triple.startswith("x86"):
+            features.clear()
+        found = (way for feature, way in _REORDERING.items() if f"+{feature}" in features)
+        return next(found, (16, None, FLOAT))
 
+    @property
+    def vector_bytes(self) -> int:
+        return self._reordering[0]
 
-class Kernel:
-    """The compiled passes."""
+    def lane_swap(self, distance: Value) -> Callable[[Value], Value]:
+        """A function that moves each byte of a vector from place i to place i ^ distance."""
+        size, instruction, unit = self._reordering
+        b, count = distance.b, size if unit == _BYTE else size // 4
+        units, places = (ir.VectorType(k, count) for k in (unit, _BYTE if unit == _BYTE else WORD))
+        order = (distance // (size // count)).emit("trunc", places.element).spread(places)
+        order ^= list(range(count))
 
-    def __init__(self, is_double: bool) -> None:
-        module, real = ir.Module(), ir.DoubleType() if is_double else ir.FloatType()
-        _write_forward(PassWriter(module, "forward", real))
-        _write_backward(PassWriter(module, "backward", real))
+        def swap(vector: Value) -> Value:
+            old, new = b.bitcast(vector.ir, units), units(None)
+            if instruction:
+                signature = ir.FunctionType(units, [units, places])
+                new = b.call(
+                    b.module.declare_intrinsic(instruction, (), signature), [old, order.ir]
+                )
+            for at in map(WORD, range(0 if instruction else count)):
+                new = b.insert_element(
+                    new, b.extract_element(old, b.extract_element(order.ir, at)), at
+                )
+            return Value(b, b.bitcast(new, vector.ir.type))
 
+        return swap
+
+    def machine(self) -> llvm.TargetMachine:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-        )
-        code = llvm.parse_assembly(str(module))
-        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
-        passes.getModulePassManager().run(code, passes)
-        self._engine = llvm.create_mcjit_compiler(code, machine)  # owns the machine code
-        self._engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, ctypes.POINTER(Arguments))
-        self._passes = {
-            name: signature(self._engine.get_function_address(name))
-            for name in ("forward", "backward")
-        }
-
-    def run(self, name: str, arguments: Arguments, threads: int) -> None:
-        """Run the pass "forward" or "backward" on at most `threads` threads."""
-        arguments.next_row = 0
-        if threads > 1 and run_in_parallel:
-            run_in_parallel(self._passes[name], ctypes.byref(arguments), threads, 0)
-        else:
-            self._passes[name](arguments)
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.name, self.features, opt=1, jit=True)
 
 
-compile_kernel = cache(Kernel)
+@cache
+def this_processor() -> Processor:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems do not tell
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+class Target(NamedTuple):
+    """What code is written for."""
+
+    processor: Processor
+    is_double: bool
+
+    @property
+    def real(self) -> ir.Type:
+        return DOUBLE if self.is_double else FLOAT
+
+    @property
+    def real_bytes(self) -> int:
+        return 8 if self.is_double else 4
+
+    @property
+    def lanes(self) -> int:
+        return self.processor.vector_bytes // self.real_bytes
+
+
+def optimised(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """The module with its variables in registers. Other passes would cost more than they gain."""
+    code, passes = llvm.parse_assembly(str(module)), llvm.create_new_module_pass_manager()
+    code.verify()  # LLVM would end the process
+    passes.add_sroa_pass()
+    passes.run(code, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+    return code
+
+
+def function_address(module: ir.Module, name: str, processor: Processor) -> int:
+    """Compile the module. The function stays for as long as the process."""
+    with _COMPILING:
+        machine = processor.machine()
+        engine = llvm.create_mcjit_compiler(optimised(module, machine), machine)
+        engine.finalize_object()
+        _ENGINES.append(engine)
+        return engine.get_function_address(name)
