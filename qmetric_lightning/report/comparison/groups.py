@@ -16,7 +16,7 @@ from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import target_of
 
 # They say where results go, what is shown, or which seed this is; the experiment is the same.
-_INCIDENTAL = {"html", "memory_budget", "num_workers", "output_dir", "verbose"}
+_INCIDENTAL = {"targets", "trials", "html", "memory_budget", "num_workers", "output_dir", "verbose"}
 _LONGEST_LABEL = 60
 
 

@@ -45,6 +45,7 @@ _FLAT_REMEDY = (
     Certainty.POSSIBLE,
     "A local observable, fewer layers or qubits, weights near zero",
     early=True,
+    despite_learning=True,
 )
 def barren_plateau(report: Record, name: str) -> Found | None:
     """The layer's gradients vanish, and have from the start, while the loss is stuck."""
