@@ -12,6 +12,7 @@ from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.functional.entanglement import split_qubits
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.layer import QuantumLayer
+from qmetric_lightning.layers.output_noise import Noise
 from qmetric_lightning.layers.parameter_roles import (
     ParameterRoles,
     ParameterValues,
@@ -20,7 +21,6 @@ from qmetric_lightning.layers.parameter_roles import (
 )
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.quantities.expressibility import expressibility
-from qmetric_lightning.quantities.noise.fidelity import Noise
 from qmetric_lightning.quantities.quantity import quantities_of
 from qmetric_lightning.quantities.random_states import random_parameters, usual_draws
 from qmetric_lightning.quantities.sample import Sample

@@ -1,6 +1,7 @@
 """A plain torch module that runs any `LayerCircuit` on the simulator."""
 
 from collections.abc import Mapping
+from copy import copy, deepcopy
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -14,7 +15,10 @@ from qmetric_lightning.layers.description import (
     Outcomes,
     outputs_of_any_shape,
 )
+from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.layer import QuantumLayer, call_input
+from qmetric_lightning.layers.noise.noisy_outputs import NoisyOutputs
+from qmetric_lightning.layers.output_noise import NO_NOISE, OutputNoise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 Weights = Tensor | Mapping[str, nn.Parameter]
@@ -24,21 +28,30 @@ Weights = Tensor | Mapping[str, nn.Parameter]
 class _Compiled:
     """A circuit and its program. Neither ever changes, so a module's copies share them."""
 
-    __slots__ = "circuit", "outputs", "settings"
+    __slots__ = "circuit", "engine", "outputs", "own"
 
-    def __init__(self, circuit: LayerCircuit, settings: tuple[int, str | None]) -> None:
-        self.circuit, self.settings = circuit, settings
-        self.outputs = circuit.compile_outputs(*settings)
+    def __init__(self, circuit: LayerCircuit, engine: Engine, own: OutputNoise) -> None:
+        self.circuit, self.engine, self.own = circuit, engine, own
+        self.outputs = engine.compile(circuit, own)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "_Compiled":
-        return self
+        twin = object.__new__(_Compiled)
+        twin.circuit, twin.own, twin.outputs = self.circuit, self.own, self.outputs
+        twin.engine = deepcopy(self.engine, copies)
+        if isinstance(self.outputs, NoisyOutputs):  # only its draws are copied
+            twin.outputs = deepcopy(self.outputs, copies)
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Compiled, (self.circuit, self.settings)
+        return _Compiled, (self.circuit, self.engine, self.own)
 
 
 class CircuitModule(nn.Module):
-    """The circuit's exact outputs, `(..., *shape)` for inputs `(..., inputs)`."""
+    """The circuit's outputs, `(..., *shape)` for inputs `(..., inputs)`.
+
+    They are exact until `set_engine` or `accelerate` asks for noise. `own_noise` is that of the
+    layer for which the module stands.
+    """
 
     def __init__(
         self,
@@ -48,10 +61,11 @@ class CircuitModule(nn.Module):
         *,
         method: str | None = None,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
+        own_noise: OutputNoise = NO_NOISE,
     ) -> None:
         super().__init__()
         self.convention = convention or CallConvention()
-        self._settings = memory_budget, method
+        self.engine, self.own_noise = Engine(memory_budget, method, ignore_noise=True), own_noise
         self.set_circuit(circuit, weights)
 
     def quantum_circuit(self) -> LayerCircuit:
@@ -71,11 +85,17 @@ class CircuitModule(nn.Module):
                 f"The circuit has {len(circuit.weight_params)} weight_params, and there are "
                 f"{count} weights. Pass weights with one value for each."
             )
-        self._compiled = _Compiled(_own_copy(circuit), self._settings)
+        self._compiled = _Compiled(_own_copy(circuit), self.engine, self.own_noise)
         for name in present:
             delattr(self, name)
         for name, parameter in weights.items():
             self.register_parameter(name.replace(".", "_"), parameter)
+
+    def set_engine(self, engine: Engine) -> None:
+        """Simulate in this way from now on."""
+        self._compiled = _Compiled(self._compiled.circuit, engine, self.own_noise)
+        self.engine = engine
+        engine.attach(self)
 
     @torch.compiler.disable  # the simulator has compiled the circuit already
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -108,6 +128,15 @@ class CircuitModuleLayer(QuantumLayer):
     @property
     def passes_input_gradients(self) -> bool:
         return self.module.convention.input_gradients
+
+    def noise(self) -> OutputNoise:
+        return self.module.engine.simulated(self.module.own_noise)
+
+    def accelerated(self, engine: Engine) -> nn.Module:
+        twin = copy(self.module)
+        twin._modules = dict(twin._modules)
+        twin.set_engine(engine.after(twin.engine))
+        return twin
 
     def output_rows(self, output: Any, rows: int) -> Tensor:
         convention = self.module.convention

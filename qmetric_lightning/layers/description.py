@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
-from qmetric_lightning.simulator import Program, compile_expectations, compile_probabilities
+from qmetric_lightning.simulator import compile_expectations, compile_probabilities
 
 Outputs = Callable[[Tensor | None, Tensor | None], Tensor]
 """Maps inputs `(rows, inputs)` and flat weights to a value for each row."""
@@ -73,7 +73,8 @@ class LayerCircuit:
         probabilities = compile_probabilities(
             *circuit, qubits=self.readout.qubits, memory_budget=memory_budget, method=method
         )
-        return _InterpretedOutcomes(probabilities, self.readout, memory_budget)
+        interpret = Interpreter(self.readout, memory_budget)
+        return lambda inputs, weights: interpret(probabilities(inputs, weights))
 
 
 def outputs_of_any_shape(outputs: Outputs, width: int, inputs: Tensor, weights: Tensor) -> Tensor:
@@ -95,11 +96,12 @@ def outputs_of_any_shape(outputs: Outputs, width: int, inputs: Tensor, weights: 
     return result if result.dtype == weights.dtype else result.to(weights.dtype)
 
 
-class _InterpretedOutcomes:
-    def __init__(self, probabilities: Program, outcomes: Outcomes, memory_budget: int) -> None:
+class Interpreter:
+    """Turns outcomes' probabilities `(..., outcomes)` into a layer's outputs `(..., *shape)`."""
+
+    def __init__(self, outcomes: Outcomes, memory_budget: int) -> None:
         own_columns = torch.arange(2 ** len(outcomes.qubits))
         columns = own_columns if outcomes.columns is None else torch.tensor(list(outcomes.columns))
-        self.probabilities = probabilities
         self.shape = outcomes.shape or (int(columns.max()) + 1,)
         self.width = prod(self.shape)
         require_memory(8 * self.width, memory_budget, f"An output of shape {self.shape}")
@@ -112,9 +114,8 @@ class _InterpretedOutcomes:
         is_identity = self.width == len(columns) and torch.equal(columns, own_columns)
         self.columns = None if is_identity else columns
 
-    def __call__(self, inputs: Tensor | None, weights: Tensor | None) -> Tensor:
-        outputs = self.probabilities(inputs, weights)
+    def __call__(self, outputs: Tensor) -> Tensor:
         if self.columns is not None:
-            totals = outputs.new_zeros(len(outputs), self.width)
-            outputs = totals.index_add(1, self.columns.to(outputs.device), outputs)
-        return outputs.unflatten(1, self.shape)
+            totals = outputs.new_zeros(*outputs.shape[:-1], self.width)
+            outputs = totals.index_add(-1, self.columns.to(outputs.device), outputs)
+        return outputs.unflatten(-1, self.shape)

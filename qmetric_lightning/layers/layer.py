@@ -112,6 +112,10 @@ class QuantumLayer:
         """How the layer's outputs differ from its circuit's exact ones."""
         return OutputNoise()
 
+    def configured_noise(self) -> OutputNoise:
+        """As `noise`, for the primitive or device that the user set up, even once accelerated."""
+        return self.noise()
+
     def misreading(self) -> str | None:
         """A known fault by which the framework returns other values than the circuit's."""
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
@@ -18,6 +19,7 @@ from qmetric_lightning.layers.discovery import (
 )
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 from qmetric_lightning.layers.layer import QuantumLayer, call_input
+from qmetric_lightning.layers.noise.draws import Draws
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -50,6 +52,24 @@ class Replica(Generic[ModuleT]):
         layer = self.layers.get(name)
         old = layer.module if layer else self.model.get_submodule(name)
         self.model = cast(ModuleT, replace_module(self.model, old, module))
+
+    def restore_noise(self, seed: int = 0) -> dict[str, str]:
+        """After `simulate`: give each layer the shots and noise that it had, still simulated.
+
+        Returns:
+            For each layer whose device's noise is left out, the reason.
+        """
+        reasons = {}
+        for stream, (name, layer) in enumerate(self.layers.items()):
+            if isinstance(module := layer.module, CircuitModule):
+                engine = replace(module.engine, shots="own", draws=Draws(seed, stream))
+                try:
+                    module.own_noise = replace(module.own_noise, is_hardware=False)
+                    module.set_engine(replace(engine, ignore_noise=False))
+                except NotMeasurableError as error:
+                    module.set_engine(engine)
+                    reasons[name] = str(error)
+        return reasons
 
     def simulate(
         self,
@@ -144,7 +164,9 @@ def _stand_in(layer: QuantumLayer, args: Any, kwargs: Any, memory_budget: int) -
     circuit = layer.describe(None if inputs is None else layer.rows(args, kwargs))
     weights = dict(module.named_parameters(remove_duplicate=False))
     convention = layer.call_convention(inputs)
-    stand_in = CircuitModule(circuit, weights, convention, memory_budget=memory_budget)
+    stand_in = CircuitModule(
+        circuit, weights, convention, memory_budget=memory_budget, own_noise=layer.noise()
+    )
     # Torch has no public way to a module's hooks, which may change its outputs.
     vars(stand_in).update({name: hooks for name, hooks in vars(module).items() if "_hook" in name})
     return stand_in

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from qmetric_lightning.functional.haar_divergence import DEFAULT_BINS
+from qmetric_lightning.layers.output_noise import describe_noise, require_noise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
-from qmetric_lightning.quantities.noise.fidelity import describe_noise, require_noise
 
 Features = Literal["probabilities", "outputs"]
 Mode = Literal["max", "min"]

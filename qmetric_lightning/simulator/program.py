@@ -20,6 +20,7 @@ from qmetric_lightning.simulator.circuit.instructions import logical_qubits
 from qmetric_lightning.simulator.circuit.job import Measurand, RowExpressions, SimulationJob
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
 from qmetric_lightning.simulator.circuit.observables import expectation_jobs
+from qmetric_lightning.simulator.noisy.trajectories import Trajectories
 from qmetric_lightning.simulator.simulation import Simulation
 from qmetric_lightning.simulator.transforms import require_eager
 
@@ -167,6 +168,19 @@ def compile_paulis(
     simulation = Simulation(SimulationJob(gates, inputs, weights, measurand), None, memory_budget)
     parts = [torch.no_grad()(simulation.__call__)]
     return Program(parts, len(inputs), len(weights), measurand.width, memory_budget)
+
+
+def compile_trajectories(
+    circuit: QuantumCircuit,
+    input_params: Sequence[Parameter] = (),
+    weight_params: Sequence[Parameter] = (),
+    *,
+    qubits: Sequence[int],
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+) -> Trajectories:
+    """As `compile_probabilities`, for samples of a circuit with channels."""
+    *roles, gates = _lower(circuit, input_params, weight_params)
+    return Trajectories(light_cone(gates, qubits), roles, qubits, memory_budget)
 
 
 def compile_angles(

@@ -8,7 +8,7 @@ from qiskit.circuit.library import real_amplitudes, zz_feature_map
 from qiskit.providers.fake_provider import GenericBackendV2
 from qiskit.transpiler import CouplingMap
 from qiskit_aer.noise import NoiseModel, depolarizing_error
-from qiskit_ibm_runtime.fake_provider import FakeManilaV2
+from qiskit_ibm_runtime.fake_provider import FakeCairoV2, FakeGuadalupeV2, FakeManilaV2
 from qiskit_machine_learning.circuit.library import raw_feature_vector
 
 from qmetric_lightning.errors import NotMeasurableError
@@ -43,9 +43,11 @@ def test_one_seeded_transpilation_of_the_unbound_circuit_serves_every_row(seed):
     assert estimate.value == pytest.approx(np.mean(expected))
 
 
-def test_a_devices_noise_model_gives_about_what_the_device_gives(device):
+@pytest.mark.parametrize("kind", [FakeGuadalupeV2, FakeCairoV2])
+def test_a_devices_noise_model_gives_about_what_the_device_gives(kind):
+    device = kind()
     estimate = measure_qcf(BOUND, noise=NoiseModel.from_backend(device))
-    assert 1 - estimate.value == pytest.approx(1 - measure_qcf(BOUND, noise=device).value, rel=0.2)
+    assert 1 - estimate.value == pytest.approx(1 - measure_qcf(BOUND, noise=device).value, rel=0.05)
     assert "transpiling" in estimate.noise
 
 

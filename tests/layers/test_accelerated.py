@@ -249,19 +249,17 @@ def noisy(where):
 
 
 @pytest.mark.parametrize(
-    ("build", "reason"),
+    "build",
     [
-        (lambda: network(estimator=EstimatorV2(**noisy("backend_options"))), "noise model"),
-        (lambda: network(SamplerQNN, sampler=SamplerV2(**noisy("run_options"))), "noise model"),
-        (lambda: network(estimator=BackendEstimatorV2(backend=GenericBackendV2(2))), "hardware"),
+        lambda: network(estimator=EstimatorV2(**noisy("backend_options"))),
+        lambda: network(SamplerQNN, sampler=SamplerV2(**noisy("run_options"))),
+        lambda: network(estimator=BackendEstimatorV2(backend=GenericBackendV2(2, seed=0))),
     ],
 )
-def test_device_noise_is_refused_unless_ignored(build, reason):
-    model = nn.ModuleDict({"ideal": TorchConnector(network()), "noisy": TorchConnector(build())})
-    with pytest.raises(UnsupportedCircuitError, match=f"'noisy'.*{reason}.*ignore_noise=True"):
-        accelerate(model)
-    assert type(model["ideal"]) is TorchConnector
-    assert type(accelerate(model, ignore_noise=True)["noisy"]) is AcceleratedConnector
+def test_simulated_noise_is_kept_unless_ignored(build):
+    stock, inputs = TorchConnector(build(), [1, 2, 3, 4.0]), torch.tensor([[0.1, 0.5]])
+    kept, ideal = accelerate(stock)(inputs), accelerate(stock, ignore_noise=True)(inputs)
+    assert 1e-4 < (kept - ideal).abs().max() < 0.2
 
 
 def test_code_that_would_be_lost_is_refused():

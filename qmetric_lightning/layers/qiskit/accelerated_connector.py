@@ -11,10 +11,11 @@ from torch import Tensor
 from qmetric_lightning.layers.description import outputs_of_any_shape
 from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.qiskit.networks import describe_network, readout_state
+from qmetric_lightning.layers.qiskit.primitives import network_noise
 
 
 class AcceleratedConnector(TorchConnector):
-    """A `TorchConnector` that gives its network's exact outputs without calling its primitive.
+    """A `TorchConnector` that gives its network's outputs without calling its primitive.
 
     It shares the parameters, and so the `state_dict`, of the connector that it is made from.
     """
@@ -28,11 +29,12 @@ class AcceleratedConnector(TorchConnector):
             if name != "forward" or getattr(value, "__func__", None) is not type(connector).forward
         )
         self.engine = engine
+        engine.attach(self)
         self._compile()
 
     def _compile(self) -> None:
         circuit = describe_network(self.neural_network)
-        self._outputs = self.engine.compile(circuit)
+        self._outputs = self.engine.compile(circuit, network_noise(self.neural_network))
         self._readout = readout_state(self.neural_network)
 
     @torch.compiler.disable  # the simulator has compiled the circuit already
@@ -63,6 +65,6 @@ class AcceleratedConnector(TorchConnector):
     def __setstate__(self, state: dict[str, Any]) -> None:
         network = cloudpickle.loads(state["_neural_network"])
         if "engine" not in state:  # a pickle of version 0.1
-            state["engine"] = Engine(state.pop("memory_budget"))
+            state["engine"] = Engine(state.pop("memory_budget"), ignore_noise=True)
         super().__setstate__({**state, "_neural_network": network})
         self._compile()

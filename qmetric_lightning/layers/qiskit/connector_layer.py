@@ -42,9 +42,12 @@ class ConnectorLayer(QuantumLayer):
         return [parameter.name for parameter in weight_params]
 
     def noise(self) -> OutputNoise:
-        if isinstance(self.module, AcceleratedConnector):
-            return OutputNoise()
-        return network_noise(self.module.neural_network)
+        own, module = network_noise(self.module.neural_network), self.module
+        return module.engine.simulated(own) if isinstance(module, AcceleratedConnector) else own
+
+    def configured_noise(self) -> OutputNoise:
+        noise = self.noise()
+        return noise if noise.is_sampled else network_noise(self.module.neural_network)
 
     def misreading(self) -> str | None:
         is_stock = not isinstance(self.module, AcceleratedConnector)
@@ -53,11 +56,10 @@ class ConnectorLayer(QuantumLayer):
 
     def accelerated(self, engine: Engine) -> nn.Module:
         module = self.module
-        if isinstance(module, AcceleratedConnector) and engine.method in (
-            None,
-            module.engine.method,
-        ):
-            return module
+        if isinstance(module, AcceleratedConnector):
+            if not engine.chooses_noise and engine.method in (None, module.engine.method):
+                return module
+            engine = engine.after(module.engine)
         if type(module) not in (TorchConnector, AcceleratedConnector):
             raise UnsupportedCircuitError(
                 f"Replacing it would lose what {type(module).__name__} adds to TorchConnector. "

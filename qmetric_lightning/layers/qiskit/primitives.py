@@ -5,6 +5,7 @@ that a test fails when one goes away.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,9 @@ def network_noise(network: NeuralNetwork) -> OutputNoise:
         return OutputNoise(device=f"{type(network).__name__} is an unknown kind of network")
     device, source = _device_noise(primitive)
     gain = _gain(network.gradient)
-    return OutputNoise(precision, shots, device, source, gradient_precision, gradient_shots, gain)
+    noise = OutputNoise(precision, shots, device, source, gradient_precision, gradient_shots, gain)
+    is_hardware = isinstance(source, BackendV2) and not _is_simulation(source)
+    return replace(noise, is_hardware=is_hardware, measures=shots is not None)
 
 
 def _estimator_sampling(estimator: Any, asked: float | None) -> tuple[float, int | None]:
@@ -114,6 +117,8 @@ def _device_noise(primitive: Any) -> tuple[str | None, Any]:
         source = model if backend.coupling_map is None else backend
     elif isinstance(backend, BasicSimulator) or _is_generic_without_noise(backend):
         return None, None
+    elif _is_simulation(backend):
+        return f"{name} runs on the simulated device {backend.name}", backend
     else:
         return unknown, backend
     if model is None or model.is_ideal():
@@ -132,6 +137,11 @@ def _backend(primitive: Any) -> Any:
 
 def _run_options(primitive: Any) -> dict[str, Any]:
     return getattr(getattr(primitive, "options", None), "run_options", None) or {}
+
+
+def _is_simulation(backend: BackendV2) -> bool:
+    kinds = {kind.__name__ for kind in type(backend).mro()}
+    return not kinds.isdisjoint({"AerSimulator", "FakeBackendV2", "GenericBackendV2"})
 
 
 def _is_generic_without_noise(backend: BackendV2) -> bool:

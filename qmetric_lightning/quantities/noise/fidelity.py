@@ -6,26 +6,30 @@ Importing this module does not load Aer; measuring does.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import torch
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
-from qiskit.providers import BackendV2
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import require_count
-from qmetric_lightning.layers.output_noise import Channels, OutputNoise
+from qmetric_lightning.layers.output_noise import (
+    Channels,
+    Noise,
+    OutputNoise,
+    describe_noise,
+    require_noise,
+)
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator import compile_angles
 
 if TYPE_CHECKING:
     from qiskit_aer.noise import NoiseModel
 
-    from qmetric_lightning.quantities.noise.noisy_circuit import NoisyCircuit
+    from qmetric_lightning.layers.noise.noisy_circuit import NoisyCircuit
 
-Noise: TypeAlias = "NoiseModel | BackendV2 | None"
 
 # Work is counted in updates of one amplitude by one gate. A gate also has a fixed cost in Python.
 # The usual amounts take about a second. They are counts, not times, so that results repeat.
@@ -94,8 +98,8 @@ def measure_qcf(
         NotMeasurableError: If the noise cannot be read or touches no gate, or the circuit is out
             of reach.
     """
-    from qmetric_lightning.quantities.noise.gate_noise import GateNoise
-    from qmetric_lightning.quantities.noise.noisy_circuit import Translation, with_channels
+    from qmetric_lightning.layers.noise.gate_noise import GateNoise
+    from qmetric_lightning.layers.noise.noisy_circuit import Translation, with_channels
     from qmetric_lightning.quantities.noise.noisy_runs import exact_fidelities, sampled_fidelities
 
     require_noise(noise)
@@ -139,28 +143,6 @@ def measure_qcf(
     error, sampled = _standard_error(fidelities), shots and shots * n_rows
     words += ", after transpiling for its couplings" if first.is_routed else ""
     return QcfEstimate(value, error, n_rows, sampled, gates, noisy_gates, words)
-
-
-def require_noise(noise: object) -> None:
-    """Refuse a value that `measure_qcf` cannot take as its `noise`."""
-    if noise is None or isinstance(noise, BackendV2):
-        return
-    from qiskit_aer.noise import NoiseModel
-
-    if not isinstance(noise, NoiseModel):
-        raise ValueError(
-            "noise must be a qiskit_aer.noise.NoiseModel, a Qiskit backend, or None for the "
-            f"default depolarizing noise; got {type(noise).__name__}"
-        )
-
-
-def describe_noise(noise: Noise) -> str:
-    """A few words on `noise`, for a report's settings."""
-    if noise is None:
-        return "default depolarizing"
-    if isinstance(noise, BackendV2):
-        return f"backend {noise.name}"
-    return f"noise model on {', '.join(noise.noise_instructions) or 'nothing'}"
 
 
 def _choose_noise(noise: Noise, own: OutputNoise) -> tuple["Noise | Channels", str]:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qmetric_lightning import functional
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.quantities.noise.noisy_circuit import NoisyCircuit
+from qmetric_lightning.layers.noise.noisy_circuit import NoisyCircuit
 
 _LABEL = "state"
 

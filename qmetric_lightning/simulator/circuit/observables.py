@@ -22,13 +22,13 @@ def expectation_jobs(
     observables: Sequence[SparsePauliOp],
 ) -> Iterator[SimulationJob]:
     """Jobs whose results add up to the observables' expectation values."""
-    for terms in _divide(gates, _terms(observables)):
+    for terms in _divide(gates, pauli_terms(observables)):
         cone = _cone(gates, terms)
         measurand = Measurand("expectations", sorted(_qubits(cone, terms)), len(observables), terms)
         yield SimulationJob(cone, inputs, weights, measurand)
 
 
-def _terms(observables: Sequence[SparsePauliOp]) -> list[PauliTerm]:
+def pauli_terms(observables: Sequence[SparsePauliOp]) -> list[PauliTerm]:
     terms = []
     for number, observable in enumerate(observables):
         if observable.coeffs.dtype == object:

@@ -22,7 +22,7 @@ from qmetric_lightning.simulator.noisy.contraction import Array, Contraction
 from qmetric_lightning.simulator.noisy.factors import as_blocks, as_factors, split_at_last_inputs
 from qmetric_lightning.simulator.noisy.step_code import Call, compile_pass
 
-WIDEST_DENSITY_MATRIX = 12
+WIDEST_DENSITY_MATRIX = 11
 _VECTORS_WORTH_THREADS = 2**17
 
 

@@ -7,7 +7,7 @@ both of Aer's methods can run.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -20,9 +20,8 @@ from qiskit_aer import AerSimulator
 from qiskit_aer.noise import NoiseModel
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.output_noise import CircuitPair
-from qmetric_lightning.quantities.noise.gate_noise import GateNoise
-from qmetric_lightning.quantities.noise.placed_gates import (
+from qmetric_lightning.layers.noise.gate_noise import GateNoise
+from qmetric_lightning.layers.noise.placed_gates import (
     PlacedGate,
     assemble,
     encodes_amplitudes,
@@ -30,13 +29,15 @@ from qmetric_lightning.quantities.noise.placed_gates import (
     unroll,
     working_qubits,
 )
-from qmetric_lightning.quantities.noise.routing import STANDARD_GATES, fits, implied_device, route
+from qmetric_lightning.layers.noise.routing import STANDARD_GATES, fits, implied_device, route
+from qmetric_lightning.layers.output_noise import CircuitPair
 from qmetric_lightning.simulator import logical_qubits
 
 # Both methods have these, and apply them without a matrix product.
 _FAST_IN_AER = frozenset({"cx", "cz", "p", "rz", "x"})
 # A gate that Aer has stays whole, up to the width at which its matrix would be a burden.
 _WIDEST_WHOLE_GATE = 10
+_NO_DEVICE = 2**20
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class NoisyCircuit:
     """Whether it had to be transpiled for the device."""
     ideal_gates: list[PlacedGate] | None = None
     """The circuit without its noise, if the noise is among `gates` and not in a model."""
+    moves: Mapping[int, int] = field(default_factory=dict)
+    """After routing, where each qubit of the user's circuit ends up."""
+
+    def place(self, qubit: int) -> int:
+        """Where the qubit ends up. One that routing left out, as it is idle, is on no device."""
+        return self.moves.get(qubit, _NO_DEVICE + qubit) if self.is_routed else qubit
 
     @cached_property
     def active(self) -> list[int]:
@@ -105,6 +112,7 @@ def with_channels(pair: CircuitPair) -> NoisyCircuit:
 
 def _translate(circuit: QuantumCircuit, noise: GateNoise, seed: int) -> NoisyCircuit:
     logical, model, device = logical_qubits(circuit), noise.given_model, None
+    moves: dict[int, int] = {}
     try:
         if noise.backend is not None:
             gates = list(unroll(circuit))
@@ -117,7 +125,8 @@ def _translate(circuit: QuantumCircuit, noise: GateNoise, seed: int) -> NoisyCir
             if device is not None and any(_custom_name(gate.operation, model) for gate in gates):
                 raise QiskitError("routing would lose its labelled errors. Transpile it first.")
         if device is not None:
-            gates, logical = route(circuit, device, seed)
+            gates, moves = route(circuit, device, seed)
+            logical = [moves[qubit] for qubit in logical]
         if any(name == "delay" and gate.unit == "expr" for gate, _, name in gates):
             raise QiskitError("the length of a delay is not known.")
     except QiskitError as error:
@@ -129,7 +138,8 @@ def _translate(circuit: QuantumCircuit, noise: GateNoise, seed: int) -> NoisyCir
     if model is not None and "delay" in model.noise_instructions:
         kept |= set(logical)
     gates = [gate for gate in gates if gate.qubits[0] in kept]
-    return NoisyCircuit(gates, [qubit for qubit in logical if qubit in kept], device is not None)
+    logical = [qubit for qubit in logical if qubit in kept]
+    return NoisyCircuit(gates, logical, device is not None, moves=moves)
 
 
 def _to_narrow_gates(circuit: QuantumCircuit) -> Iterator[PlacedGate]:

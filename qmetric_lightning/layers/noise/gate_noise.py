@@ -10,8 +10,10 @@ from qiskit.providers import BackendV2
 from qiskit.transpiler import Target
 from qiskit_aer import AerSimulator
 from qiskit_aer.noise import NoiseModel, depolarizing_error
+from qiskit_aer.noise.device import basic_device_readout_errors
 
-from qmetric_lightning.quantities.noise.placed_gates import PlacedGate
+from qmetric_lightning.layers.noise.model_channels import ModelChannels
+from qmetric_lightning.layers.noise.placed_gates import PlacedGate
 
 DEFAULT_DEPOLARIZING = {1: 0.001, 2: 0.01}
 """Aer's depolarizing parameter after a gate, by the gate's number of qubits."""
@@ -50,14 +52,27 @@ class GateNoise:
 
     def model_and_count(self, circuits: Sequence[Sequence[PlacedGate]]) -> tuple[NoiseModel, int]:
         """The model under which to run the circuits, and the most noisy gates that one has."""
-        model = self._model({(name, qubits) for gates in circuits for _, qubits, name in gates})
+        model = self.model([gate for gates in circuits for gate in gates])
         errors = self.given_errors if model is self.given_model else _listed_errors(model)
         return model, max(
             sum(name == "kraus" or has_error(errors, name, qubits) for _, qubits, name in gates)
             for gates in circuits
         )
 
-    def _model(self, places: set[tuple[str, tuple[int, ...]]]) -> NoiseModel:
+    @property
+    def basis(self) -> list[str]:
+        """The names of the gates that the noise is defined on."""
+        if self.backend is not None:
+            return list(self.backend.target.operation_names)
+        return [] if self.given_model is None else self.given_model.basis_gates
+
+    def misread(self, qubit: int) -> float:
+        """How often the given model flips the qubit's measured bit."""
+        error = ModelChannels(self.model([])).misreading(qubit)
+        return 0.0 if error is None else (1 - error.transfer[3, 3]) / 2
+
+    def model(self, gates: Sequence[PlacedGate]) -> NoiseModel:
+        """One that has the errors of these gates and measurements."""
         if self.given_model is not None:
             return self.given_model
         if self.backend is None:
@@ -66,14 +81,21 @@ class GateNoise:
                 model.add_all_qubit_quantum_error(depolarizing_error(strength, width), f"{width}q")
             return model
         # Modelling every gate of a large device takes seconds; a circuit uses a handful.
-        device = self.backend.target
+        device, size = self.backend.target, self.backend.target.num_qubits or 0
+        places = {(name, qubits) for _, qubits, name in gates if max(qubits) < size}
         used = Target(
             num_qubits=device.num_qubits, dt=device.dt, qubit_properties=device.qubit_properties
         )
         for name in device.operation_names & {name for name, _ in places}:
             properties = {qubits: device[name].get(qubits) for at, qubits in places if at == name}
             used.add_instruction(device.operation_from_name(name), properties, name=name)
-        return NoiseModel.from_backend(AerSimulator(target=used), readout_error=False)
+        # When a fake backend runs, it misreads a 1 more often than a 0. Its target has the mean.
+        is_uneven = self.is_own and hasattr(self.backend, "properties")
+        model = NoiseModel.from_backend(AerSimulator(target=used), readout_error=not is_uneven)
+        if is_uneven:
+            for qubits, error in basic_device_readout_errors(self.backend.properties()):
+                model.add_readout_error(error, qubits)
+        return model
 
 
 def has_error(errors: Errors, name: str, qubits: tuple[int, ...]) -> bool:

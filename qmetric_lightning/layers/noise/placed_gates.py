@@ -32,8 +32,8 @@ def unroll(
                 yield PlacedGate(item.operation, (circuit.find_bit(item.qubits[0]).index,), "delay")
             continue
         stretch = QuantumCircuit.from_instructions(run, qubits=circuit.qubits)
-        for item, qubits in walk(stretch, lambda gate: _is_encoding(gate) or keep(gate)):
-            if _is_encoding(item.operation):
+        for item, qubits in walk(stretch, lambda gate: is_encoding(gate) or keep(gate)):
+            if is_encoding(item.operation):
                 yield from moved(unroll(_preparation(item.operation), keep), qubits)
             # The simulator took the circuit, so its measurements are final and its resets first.
             elif qubits and is_gate(item):
@@ -60,12 +60,17 @@ def working_qubits(gates: Iterable[PlacedGate]) -> set[int]:
     return {qubit for gate in gates if gate.noise_name != "delay" for qubit in gate.qubits}
 
 
+def has_parameters(gate: Instruction) -> bool:
+    """Qiskit's `is_parameterized` overlooks those of a controlled gate."""
+    return any(getattr(value, "parameters", None) for value in gate.params)
+
+
 def encodes_amplitudes(circuit: QuantumCircuit) -> bool:
     """Whether the circuit's gates themselves, and not only their angles, depend on parameters."""
-    return any(_is_encoding(item.operation) for item, _ in walk(circuit, _is_encoding))
+    return any(is_encoding(item.operation) for item, _ in walk(circuit, is_encoding))
 
 
-def _is_encoding(operation: Operation) -> bool:
+def is_encoding(operation: Operation) -> bool:
     return isinstance(operation, ParameterizedInitialize)
 
 
