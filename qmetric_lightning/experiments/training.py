@@ -101,9 +101,9 @@ class Workbench:
         if seed not in self._feeds:
             self._feeds = dict(list(self._feeds.items())[-3:]) | {seed: Feed(self._train, seed)}
         options = {"max_epochs": self.max_epochs, **self.trainer_options, **options}
-        val = self.batches["val"] if self.has_validation else None
+        val = Feed(self.batches["val"], 0) if self.has_validation else None
         with isolated_rng(seed):
-            return fit(model, self._feeds[seed].rewind(), val and fresh(val), **options)
+            return fit(model, self._feeds[seed].rewind(), val, **options)
 
     def step(self, model: LightningModule, batch: Any) -> Step:
         """The model's `training_step` on one of `batches`, without the update."""
