@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -87,7 +88,7 @@ def _read_text(path: Path) -> str:
         raise ValueError("it is not UTF-8 text. Save it as CSV in UTF-8.")
     if not text.strip():
         raise ValueError("it is empty.")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def _sample(text: str, separator: str) -> dict[int, list[str]]:

@@ -38,7 +38,7 @@ class TableLayout(NamedTuple):
 
     def feature_values(self, cells: pd.DataFrame, mark: str) -> np.ndarray:
         """The features (N, F), from a table with or without the other columns."""
-        remedy = "Correct it, or leave the column out with ignore."
+        remedy = "Correct it, or name the column as the target or in ignore."
         return require_numbers(self._select(cells, self.features), mark, remedy)
 
     def target_values(self, cells: pd.DataFrame, mark: str) -> np.ndarray:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from qmetric_lightning.analysis.effective_dimension import (
         effective_dimension as effective_dimension,
     )
+    from qmetric_lightning.analysis.examination import examine as examine
     from qmetric_lightning.analysis.fisher import fisher_spectrum as fisher_spectrum
     from qmetric_lightning.analysis.fourier_spectrum import fourier_spectrum as fourier_spectrum
     from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from qmetric_lightning.quantities.expressibility import (
         measure_expressibility as measure_expressibility,
     )
+    from qmetric_lightning.recording.plain.watch import watch as watch
     from qmetric_lightning.report.comparison.side_by_side import compare as compare
     from qmetric_lightning.report.report import Report as Report
     from qmetric_lightning.report.report import load_report as load_report
@@ -49,6 +51,7 @@ _HOMES = {
     "compare": "report.comparison.side_by_side",
     "effective_dimension": "analysis.effective_dimension",
     "entangling_capability": "quantities.expressibility",
+    "examine": "analysis.examination",
     "expressibility_kl": "quantities.expressibility",
     "fisher_spectrum": "analysis.fisher",
     "fourier_spectrum": "analysis.fourier_spectrum",
@@ -59,6 +62,7 @@ _HOMES = {
     "measure_expressibility": "quantities.expressibility",
     "plateau_scan": "analysis.plateau",
     "quantum_kernel": "analysis.quantum_kernel",
+    "watch": "recording.plain.watch",
 }
 _SUBPACKAGES = ("functional", "metrics")
 

@@ -154,10 +154,7 @@ class QMetric(RecordingCallback):
 
     def _progressed(self, trainer: Trainer, recorder: Recorder) -> None:
         if self.stop_on_plateau:
-            confirmed = trainer.is_global_zero and any(
-                (finding.code, finding.severity) == ("barren_plateau", "warning")
-                for finding in recorder.diagnose().findings
-            )
+            confirmed = trainer.is_global_zero and recorder.is_on_plateau()
             if confirmed and not trainer.should_stop:
                 log.warning("QMetric stops the training: the circuit is on a barren plateau.")
             trainer.should_stop |= recorder.loop.broadcast(confirmed)

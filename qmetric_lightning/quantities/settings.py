@@ -51,6 +51,9 @@ class Settings(BaseModel):
             super().__init__(**arguments)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
+            if name not in Settings.model_fields:
+                known = ", ".join(Settings.model_fields)
+                raise TypeError(f"{name} is no setting. The settings are: {known}") from None
             requirement = Settings.model_fields[name].description
             raise ValueError(f"{name} must be {requirement}; got {arguments[name]!r}") from None
         # An untrained model's loss is already above the threshold, which would make TEI its best.

@@ -1,6 +1,7 @@
 """Listening to a module's forward calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import nn
 Listener = Callable[[Sequence[Any], Mapping[str, Any], Any], None]
 """Takes a call's positional arguments, its keyword arguments and its output. It must not raise."""
 
+Diversion = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Takes a module, its own `forward` and a call's arguments, and returns the call's output."""
+
 
 class _Tap:
     """Stands in for one module's `forward`. A forward hook would miss `module.forward(x)`."""
@@ -18,8 +22,11 @@ class _Tap:
         self.original = module.forward
         self.was_patched = "forward" in vars(module)
         self.listeners: list[Listener] = []
+        self.diverted: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.diverted:
+            return self.diverted(self.original, args, kwargs)
         output = self.original(*args, **kwargs)
         self._tell(args, kwargs, output)
         return output
@@ -36,9 +43,7 @@ class _Tap:
 
 def listen(module: nn.Module, listener: Listener) -> None:
     """Tell `listener` of each of the module's forward calls, until `unlisten`."""
-    tap = vars(module).get("forward")
-    if not isinstance(tap, _Tap):
-        tap = vars(module)["forward"] = _Tap(module)
+    tap = _tap(module)
     if listener not in tap.listeners:
         tap.listeners.append(listener)
 
@@ -49,7 +54,35 @@ def unlisten(module: nn.Module, listener: Listener) -> None:
     if not isinstance(tap, _Tap) or listener not in tap.listeners:
         return
     tap.listeners.remove(listener)
-    if tap.listeners:
+    _untap(module, tap)
+
+
+def has_listeners(module: nn.Module) -> bool:
+    return bool(getattr(vars(module).get("forward"), "listeners", None))
+
+
+def divert(module: nn.Module, diversion: Diversion | None) -> None:
+    """Let `diversion` run the module's calls, of which listeners then hear only through `tell`."""
+    tap = _tap(module)
+    tap.diverted = diversion and partial(diversion, module)
+    _untap(module, tap)
+
+
+def tell(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+    """Pass a diverted call on to the module's listeners."""
+    if isinstance(tap := vars(module).get("forward"), _Tap):
+        tap._tell(args, kwargs, output)
+
+
+def _tap(module: nn.Module) -> _Tap:
+    tap = vars(module).get("forward")
+    if not isinstance(tap, _Tap):
+        tap = vars(module)["forward"] = _Tap(module)
+    return tap
+
+
+def _untap(module: nn.Module, tap: _Tap) -> None:
+    if tap.listeners or tap.diverted:
         return
     if tap.was_patched:
         vars(module)["forward"] = tap.original

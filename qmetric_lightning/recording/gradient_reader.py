@@ -21,7 +21,7 @@ class GradientReader:
 
     def __init__(self, loop: Loop, parameters: Sequence[nn.Parameter]) -> None:
         self._parameters = parameters
-        self._scaler = loop.scaler
+        self._loop = loop
         device = parameters[0].device
         self._zeros = [torch.zeros(p.numel(), device=device) for p in parameters]
         self._one = torch.ones(1, device=device)
@@ -63,6 +63,8 @@ class GradientReader:
         # Optimizers that share out the quantum parameters make one step together.
         if not self._consumed.keys().isdisjoint(taken):
             self._close_step()
+        if self._latest_scale is None:  # a plain loop's scaler shows only at its first step
+            self._latest_scale = self._scale()
         if self._latest_scale is not None:
             taken = {index: gradient / self._latest_scale for index, gradient in taken.items()}
         self._consumed |= taken
@@ -94,7 +96,7 @@ class GradientReader:
 
     def _scale(self) -> Tensor | None:
         # `get_scale()` would wait for the device.
-        return None if self._scaler is None else self._scaler.scale(self._one)
+        return None if self._loop.scaler is None else self._loop.scaler.scale(self._one)
 
     def _owned_by(self, optimizer: Optimizer) -> list[int]:
         # Fine-tuning adds parameter groups in the middle of a run.

@@ -29,6 +29,8 @@ class Loop:
     """The steps between two logged values of a single step."""
     followed: Collection[str] = ()
     """The metrics that decide something, such as an early stop, and so must never be stale."""
+    name: str | None = None
+    """The model's, if not that of its class."""
 
     def optimizers(self) -> Sequence[Optimizer]:
         return ()

@@ -65,14 +65,14 @@ class Recorder:
         step: int = 0,
     ) -> None:
         self.loop, self._presenter, self._step = loop, presenter, step
-        layers = find_quantum_layers(loop.model, settings.layers)
+        layers = self.layers = find_quantum_layers(loop.model, settings.layers)
         earlier = state.read_report() if state else None
         self._ledger = ledger = Ledger([layer.name for layer in layers], settings.plain(), earlier)
         ledger.epoch = state.epoch if state else int(not loop.trains)
         seed = os.environ.get("PL_GLOBAL_SEED", "")
         model, data = map(plain_items, loop.hyperparameters())
         ledger.start_run(
-            type(loop.model).__name__,
+            loop.name or type(loop.model).__name__,
             seed=int(seed) if seed.isdecimal() else None,
             trainable_parameters=_count_trainable(loop.model),
             hyperparameters=model,
@@ -170,6 +170,11 @@ class Recorder:
         """The record so far, with its findings."""
         self._ledger.diagnose()
         return self.report
+
+    def is_on_plateau(self) -> bool:
+        """Whether a barren plateau is confirmed."""
+        found = ((each.code, each.severity) for each in self.diagnose().findings)
+        return ("barren_plateau", "warning") in found
 
     def show_progress(self) -> None:
         if self._presenter and self._presenter.is_due():

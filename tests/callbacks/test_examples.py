@@ -42,7 +42,13 @@ def test_born_machine(run):
     assert set(report.skipped) == {"fmcr", "edqfs", "qlad_across", "qos", "tsi"}
 
 
+@pytest.mark.slow
 def test_plain_torch(run):
-    values = run("plain_torch")["values"]
+    report = run("plain_torch")["run"].report
+    assert (report.verdict.outcome, len(report.history["qgn"])) == ("learned", 8)
+
+
+def test_torchmetrics_only(run):
+    values = run("torchmetrics_only")["values"]
     assert values["loss"] < 0.5
     assert all(0 < value < math.inf for value in values.values())

@@ -1,0 +1,160 @@
+"""Holds a model's forward calls back from the watchers, until it is clear what they were for.
+
+A loop may train in evaluation mode, validate with gradients on, or draw a plot in between. Only
+what follows a call tells which: a backward pass, or the user's word.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmetric_lightning.recording.forward_tap import divert, has_listeners, tell
+
+# Past these the oldest calls are forgotten, which bounds the memory held.
+_MOST_VALUES, _MOST_PASSES = 2**25, 2**14
+
+
+@dataclass
+class ForwardPass:
+    """A call that the user's loop made, and all calls within it."""
+
+    module: nn.Module
+    has_gradients: bool
+    is_training_mode: bool
+    source: Any
+    """The first argument itself, not a copy."""
+    calls: list[tuple[nn.Module, Sequence[Any], Mapping[str, Any], Any]] = field(
+        default_factory=list
+    )
+    """Each module with copies of its arguments and its output, the outermost last."""
+    values: int = 0
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        _, args, kwargs, _ = self.calls[-1]
+        return [each.detach() for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+
+
+class HeldCalls:
+    """Takes the model's calls until `release`. `on_pass` is told of each outermost one."""
+
+    def __init__(
+        self, model: nn.Module, layers: Iterable[nn.Module], on_pass: Callable[[], None]
+    ) -> None:
+        self._heard = {*layers, *filter(has_listeners, model.modules())}
+        # A loop may call the model's parts, and never the model.
+        self._modules, self._on_pass = {model, *model.children(), *self._heard}, on_pass
+        self._passes: deque[ForwardPass] = deque()
+        self._with_graph: dict[nn.Module, ForwardPass] = {}
+        self._running: ForwardPass | None = None
+        self._values = 0
+        self.is_muted = False
+        for module in self._modules:
+            divert(module, self._run)
+
+    def release(self) -> None:
+        for module in self._modules:
+            divert(module, None)
+        self.take()
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        was_muted, self.is_muted = self.is_muted, True
+        try:
+            yield
+        finally:
+            self.is_muted = was_muted
+
+    def take(self) -> list[ForwardPass]:
+        passes = list(self._passes)
+        self._passes, self._with_graph, self._values = deque(), {}, 0
+        return passes
+
+    def take_trained(self) -> list[ForwardPass]:
+        """The passes that a backward pass can be for. If there are any, the rest are dropped."""
+        if not any(each.has_gradients for each in self._passes):
+            return []
+        passes = [each for each in self.take() if each.has_gradients]
+        trained = {each.module for each in passes if each.is_training_mode}
+        return [each for each in passes if each.is_training_mode or each.module not in trained]
+
+    def take_latest(self) -> list[ForwardPass]:
+        """Each module's last pass, for a loop that has no backward pass to tell them apart."""
+        return self.take_trained() or list({each.module: each for each in self.take()}.values())
+
+    def _run(
+        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if self.is_muted:
+            return forward(*args, **kwargs)
+        is_outermost = self._running is None
+        running = self._running = self._running or ForwardPass(
+            module, torch.is_grad_enabled(), module.training, args[0] if args else None
+        )
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._running = None if is_outermost else running
+        if is_outermost or module in self._heard:
+            self._hold(running, (module, args, kwargs, output), is_outermost)
+        return output
+
+    @torch.compiler.disable
+    def _hold(self, running: ForwardPass, call: tuple[Any, ...], is_outermost: bool) -> None:
+        def copy(tensor: Tensor) -> Tensor:
+            running.values += tensor.numel()
+            return tensor.clone()  # the model may go on to change it in place
+
+        # This runs inside the user's forward pass, which must go on whatever its values are like.
+        with suppress(Exception):
+            running.calls.append(_map_tensors(copy, call))
+            if is_outermost:
+                self._add(running)
+                self._on_pass()
+
+    def _add(self, latest: ForwardPass) -> None:
+        # A graph holds all activations, so only each module's latest pass keeps its own.
+        if (earlier := self._with_graph.pop(latest.module, None)) is not None:
+            earlier.calls, earlier.source = _map_tensors(Tensor.detach, earlier.calls), None
+        if latest.has_gradients:
+            self._with_graph[latest.module] = latest
+        while self._passes and (self._values > _MOST_VALUES or len(self._passes) >= _MOST_PASSES):
+            self._values -= self._passes.popleft().values
+        self._passes.append(latest)
+        self._values += latest.values
+
+
+def replay(passes: Iterable[ForwardPass]) -> None:
+    """Tell the modules' listeners of the calls, as if they were made now."""
+    for each in passes:
+        for call in each.calls:
+            tell(*call)
+
+
+def inputs_of(passes: Sequence[ForwardPass], rows: int | None = None) -> list[Tensor]:
+    """What the loop gave the model. Passes over parts of a batch, or its `rows`, are joined."""
+    parts = [each.inputs for each in passes if each.module is passes[0].module]
+    if len(parts) < 2:
+        return parts[0] if parts else []
+    with suppress(RuntimeError, ValueError):  # parts that do not fit together
+        joined = [torch.stack(each) for each in zip(*parts, strict=True)]
+        if len(parts) == rows and all(each.shape[1:2] != (1,) for each in joined):
+            return joined
+    with suppress(RuntimeError, ValueError):
+        return [torch.cat(each) for each in zip(*parts, strict=True)]
+    return []
+
+
+def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (tuple, list):
+        return type(value)([_map_tensors(change, each) for each in value])
+    if type(value) is dict:
+        return {key: _map_tensors(change, each) for key, each in value.items()}
+    return value
