@@ -1,7 +1,6 @@
 """`qmetric compare`: finished runs side by side."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from qmetric_lightning.cli.main import CommandParser, outputs_of, save_outputs
@@ -12,7 +11,7 @@ def run(argv: list[str]) -> None:
     options = _parser().parse_intermixed_args(argv)
 
     # Imported late, so that --help does not wait seconds for torch.
-    from qmetric_lightning.report.comparison.groups import load_groups
+    from qmetric_lightning.report.comparison.groups import labelled, load_groups
     from qmetric_lightning.report.comparison.side_by_side import Comparison
     from qmetric_lightning.report.outputs import check_outputs
     from qmetric_lightning.report.tables import Table, print_table
@@ -20,13 +19,8 @@ def run(argv: list[str]) -> None:
     check_outputs(Comparison.title, outputs := outputs_of(options))
     groups = load_groups(options.runs, pool=not options.each)
     if options.labels:
-        if not len(groups) == len(options.labels) == len(set(options.labels)):
-            raise ValueError(
-                "--labels needs a different name for each column, in this order: "
-                f"{'; '.join(group.label for group in groups)}."
-            )
-        named = list(zip(groups, options.labels, strict=True))
-        groups = [replace(group, label=name) for group, name in named]
+        named = list(zip(groups, options.labels, strict=False))
+        groups = labelled(groups, options.labels, "--labels")
         # The order within a folder is easily mistaken.
         print_table(Table("Labels", ["Label", "Stands for"], [[n, g.label] for g, n in named]))
     comparison = Comparison(groups)
@@ -38,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = CommandParser(
         prog="qmetric compare",
         description="Put runs side by side. Runs that differ only in their seed share a column, "
-        "which shows their median with its 95% bootstrap interval, or with the range of fewer "
+        "which shows their median with its 95% interval, or with the range of fewer "
         "than five.",
     )
     parser.add_argument(

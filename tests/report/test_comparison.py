@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from scipy.stats import bootstrap
 
 from qmetric_lightning import compare
-from qmetric_lightning.report.comparison.seed_statistics import RunValues, differ
 from qmetric_lightning.report.record import Finding
 from qmetric_lightning.report.report import Report
 from tests.report.comparison_runs import report_of, seeds_of
@@ -35,7 +34,9 @@ def test_ratio_of_medians_and_its_interval_match_scipy():
     def ratio(above, below, axis=-1):
         return np.median(above, axis) / np.median(below, axis)
 
-    expected = bootstrap((hybrid, classical), ratio, method="percentile", random_state=1)
+    expected = bootstrap(
+        (hybrid, classical), ratio, method="percentile", paired=True, random_state=1
+    )
     assert comparison.metrics["rqlsi"] == pytest.approx(ratio(hybrid, classical))
     assert comparison.intervals["rqlsi"] == pytest.approx(
         tuple(expected.confidence_interval), rel=0.02
@@ -48,7 +49,7 @@ def test_ratio_of_medians_and_its_interval_match_scipy():
         ([inf] * 5, [1] * 5, inf, (inf, inf)),
         ([1] * 5, [inf] * 5, 0, (0, 0)),
         ([2, 2, 2, inf, inf], [1] * 5, 2, (2, inf)),
-        ([2, 2, 2, inf, inf], [1, 1, 1, inf, inf], 2, (0, inf)),
+        ([2, 2, 2, inf, inf], [inf, inf, 1, 1, 1], 2, (0, inf)),
     ],
 )
 def test_runs_that_never_reached_the_threshold_count(hybrid, classical, value, interval):
@@ -82,22 +83,43 @@ def test_an_interval_holds_its_value_whatever_the_order_of_the_runs(hybrid, clas
         assert low <= comparison.metrics["rqtei"] <= high
 
 
-@pytest.mark.slow
-def test_equal_distributions_rarely_differ():
-    draws = np.random.default_rng(0).lognormal(size=(200, 2, 5))
-    assert sum(differ(RunValues(first), RunValues(second)) for first, second in draws) <= 10
-
-
 def test_says_which_differences_are_within_noise():
     spread = np.array([1, 2, 3, 4, 5.0])
     text = notes(
-        seeds_of("Hybrid", tsi=spread + 0.5, tei=spread + 9, accuracy=spread / 10),
+        seeds_of("Hybrid", tsi=spread[::-1] + 0.5, tei=spread + 9, accuracy=spread / 10),
         seeds_of("Classical", tsi=spread, tei=spread, accuracy=spread / 100 + 0.9),
     )
     assert "within noise for TSI" in text
-    assert "lower beyond noise in val_acc" in text
-    assert "higher beyond noise in validation loss and TEI" in text
+    assert "worse beyond noise in val_acc (on 5 of 5 seeds), validation loss" in text
     assert "do not match" not in text
+
+
+def test_a_model_that_wins_on_every_seed_is_better():
+    hybrid = seeds_of("Hybrid", accuracy=[0.98, 0.99, 0.90, 0.98, 1.0])
+    classical = seeds_of("Classical", accuracy=[0.93, 0.98, 0.55, 0.92, 0.99])
+    text = notes(hybrid, classical[::-1])
+    assert "paired on the 5 seeds that they share: better beyond noise in val_acc (on 5 of" in text
+    assert "one time in 16" in text
+    for report in hybrid + classical:
+        report.run.score_mode = "min"
+    assert "worse beyond noise in val_acc" in notes(hybrid, classical)
+    for report in classical:
+        report.run.seed += 5
+    assert "Classical: the difference is within noise for val_acc" in notes(hybrid, classical)
+
+
+def test_columns_take_labels_and_a_quantum_model_is_never_called_classical():
+    def headings(*sides, **options):
+        return compare(*sides, **options).table().columns[1:]
+
+    assert headings(report_of("Deep"), report_of("Wide")) == ["Deep", "Wide"]
+    assert headings(report_of(), report_of()) == ["Hybrid", "Hybrid (baseline)"]
+    reps = [report_of(hyperparameters={"reps": count}) for count in (1, 2)]
+    assert headings(*reps) == ["Hybrid (model.reps=1)", "Hybrid (model.reps=2)"]
+    assert headings(*reps, labels=("ZZ", "RY")) == ["ZZ", "RY"]
+    for wrong in ("ab", ["a"], ["a", "a"], [1, 2]):
+        with pytest.raises(ValueError, match="labels needs a different name for each column"):
+            compare(*reps, labels=wrong)
 
 
 @pytest.mark.parametrize(
@@ -180,9 +202,9 @@ def test_fewer_than_five_runs_have_a_range_and_no_95_percent_interval(suffix, tm
     assert "the range" in few.paper_tables()[1].notes[0]
 
 
-def test_five_runs_have_a_bootstrap_interval():
+def test_five_runs_have_an_interval():
     text = str(compare(*(seeds_of(model, tsi=[1, 2, 3, 4, 5]) for model in ("H", "Classical"))))
-    assert "95% bootstrap" in text
+    assert "95% intervals" in text
     assert "range" not in text
 
 

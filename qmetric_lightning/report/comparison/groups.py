@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
+from qmetric_lightning.report.comparison.seed_statistics import RunValues
 from qmetric_lightning.report.privacy import shareable, shareable_text
 from qmetric_lightning.report.record import Run
 from qmetric_lightning.report.report import Report, load_report
@@ -40,6 +41,11 @@ class Group:
         """The final value of a metric, a loss or the score, in each run that has one."""
         finals = (_final_value(report, key) for report in self.reports)
         return [value for value in finals if not math.isnan(value)]
+
+    def sample(self, key: str) -> RunValues:
+        """The same values, each with its run's seed."""
+        present = [r for r in self.reports if not math.isnan(_final_value(r, key))]
+        return RunValues(self.values(key), [run_of(report).seed for report in present])
 
     def bound(self, key: str) -> tuple[float, float] | None:
         """The ends between which the median lies, if any run's value is only a bound."""
@@ -116,7 +122,18 @@ def load_groups(paths: Sequence[Path], *, pool: bool = True) -> list[Group]:
         files, reports = zip(*members, strict=True)
         places = [file.parent if file.name == REPORT_NAME else file for file in files]
         groups.append(Group(run_of(reports[0]).model, reports, places))
-    return _told_apart(groups)
+    return told_apart(groups)
+
+
+def labelled(groups: Sequence[Group], labels: Sequence[str], option: str = "labels") -> list[Group]:
+    """The groups under the names that the user gave as `option`."""
+    is_text = not isinstance(labels, str) and all(isinstance(label, str) for label in labels)
+    if not (is_text and len(groups) == len(labels) == len(set(labels))):
+        raise ValueError(
+            f"{option} needs a different name for each column, in this order: "
+            f"{'; '.join(group.label for group in groups)}."
+        )
+    return [replace(group, label=label) for group, label in zip(groups, labels, strict=True)]
 
 
 def _final_value(report: Report, key: str) -> float:
@@ -144,7 +161,7 @@ def _identity(report: Report) -> tuple[object, ...]:
     return run.model, run.trainable_parameters, run.status == "finished", circuits, settings
 
 
-def _told_apart(groups: list[Group]) -> list[Group]:
+def told_apart(groups: list[Group]) -> list[Group]:
     """Lengthen equal labels by the settings that differ, the kind of model, or the runs' place."""
     for detail_of in (_own_settings, _own_kind, _own_place):
         labels = []
@@ -173,6 +190,8 @@ def _own_kind(group: Group, namesakes: Sequence[Group]) -> str:
 
 def _own_place(group: Group, namesakes: Sequence[Group]) -> str:
     """The highest folder that holds all of the group's runs and none of its namesakes'."""
+    if not group.paths:
+        return ""
     first, *rest = group.paths
     theirs = [path for other in namesakes for path in other.paths]
     for folder in (*reversed(first.parents), first):

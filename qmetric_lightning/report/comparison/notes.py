@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qmetric_lightning.report.comparison.groups import Group, differing_settings, settings_of
-from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, RunValues, differ
+from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, RunValues, direction
 from qmetric_lightning.report.tables import Cell, IntervalCell
 from qmetric_lightning.report.views.formatting import BLIND_BINS, is_blind, target_of
 
@@ -71,7 +71,7 @@ def interval_notes(groups: Sequence[Group], rows: Sequence[Sequence[Cell]]) -> I
         if isinstance(cell, IntervalCell)
     }
     if ("95%", True) in kinds:
-        yield "Values are medians over the runs, with 95% bootstrap intervals in brackets."
+        yield "Values are medians over the runs, with 95% intervals in brackets."
     if ("range", True) in kinds:
         yield f"With fewer than {MIN_RUNS} runs, the median is followed by the range (a to b)."
     if ("95%", False) in kinds:
@@ -79,21 +79,34 @@ def interval_notes(groups: Sequence[Group], rows: Sequence[Sequence[Cell]]) -> I
 
 
 def noise_notes(
-    label: str, baseline: str, pairs: Mapping[str, tuple[RunValues, RunValues]]
+    label: str, baseline: str, judged: Mapping[str, tuple[RunValues, RunValues, int]]
 ) -> Iterator[str]:
-    """Which of the named differences between two columns the seeds can and cannot establish."""
+    """Which of the named differences between two columns the seeds can and cannot establish.
+
+    Each comes with the direction that is better: 1 for higher, and -1 for lower.
+    """
     verdicts: dict[str, list[str]] = {}
-    for name, (own, other) in pairs.items():
+    counts = set()
+    for name, (own, other, better) in judged.items():
+        if (pairs := own.pairs_with(other)) is not None:
+            counts.add(pairs.shape[1])
         if min(len(own.values), len(other.values)) < MIN_RUNS:
             verdict = f"it takes {MIN_RUNS} seeds each to tell a difference from noise in"
-        elif not differ(own, other):
+        elif not (found := direction(own, other)):
             verdict = "the difference is within noise for"
         else:
-            verdict = f"{'higher' if own.median > other.median else 'lower'} beyond noise in"
+            verdict = f"{'better' if found == better else 'worse'} beyond noise in"
+            if pairs is not None:
+                wins = (pairs[0] > pairs[1] if found > 0 else pairs[0] < pairs[1]).sum()
+                name += f" (on {wins} of {pairs.shape[1]} seeds)"
         verdicts.setdefault(verdict, []).append(name)
     if verdicts:
         clauses = (f"{verdict} {_listed(names)}" for verdict, names in verdicts.items())
-        yield f"{label} against {baseline}: {'; '.join(clauses)}."
+        shared = " or ".join(map(str, sorted(counts)))
+        pairing = f", paired on the {shared} seeds that they share" if counts else ""
+        yield f"{label} against {baseline}{pairing}: {'; '.join(clauses)}."
+    if any(f"{MIN_RUNS} of {MIN_RUNS} " in name for names in verdicts.values() for name in names):
+        yield "Of two equal models, one wins on all 5 seeds one time in 16. More seeds are surer."
 
 
 def _by_group(name: str, groups: Sequence[Group], values: Sequence[Sequence[object]]) -> str:

@@ -1,10 +1,13 @@
-"""Medians over seeds, with bootstrap intervals that stay valid when values are infinite."""
+"""Medians over seeds, and tests between two columns, that stay valid with ties and infinities."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from qmetric_lightning.report.tables import IntervalCell
 
@@ -12,32 +15,42 @@ RESAMPLES = 10_000
 TAIL = 0.025
 MIN_RUNS = 5
 """With fewer runs, even the whole range misses the true median at least one time in eight."""
+# With fewer, resampled pairs that hold ties miss the true ratio up to 8% of the time.
+_MIN_RESAMPLED_PAIRS = 7
 
 
 class RunValues:
-    """One quantity's values over runs.
+    """One quantity's values over runs. Runs of two columns that have one seed form a pair."""
 
-    `resampled` holds bootstrap medians. `as_baseline` holds a second set, which is independent
-    of every sample's first.
-    """
-
-    def __init__(self, values: Sequence[float]) -> None:
+    def __init__(self, values: Sequence[float], seeds: Sequence[int | None] = ()) -> None:
         # Sorted, so that the order in which runs are named does not move an interval.
         self.values = np.sort(np.asarray(values, dtype=float))
         self.median = float(np.median(self.values))
-        size = (RESAMPLES, len(self.values))
-        self.resampled, self.as_baseline = (
-            np.median(np.random.default_rng(seed).choice(self.values, size), axis=1)
-            for seed in (0, 1)
-        )
+        counts = Counter(seeds)
+        self._by_seed = {
+            seed: value
+            for seed, value in zip(seeds, values, strict=False)
+            if seed is not None and counts[seed] == 1
+        }
 
     def summary(self) -> float | IntervalCell:
-        """The median with its 95% interval, or with the range of a few runs; one has neither."""
-        if len(self.values) == 1:
+        """The median with its 95% interval, or with the range of a few runs; one has neither.
+
+        The ends are the runs that enclose the median of any distribution that often. The
+        bootstrap's would miss it one time in eight with seven runs.
+        """
+        if (runs := len(self.values)) == 1:
             return self.median
-        if len(self.values) < MIN_RUNS:
-            return IntervalCell(self.median, *_ends(self.values, 0), "range")
-        return IntervalCell(self.median, *_ends(self.resampled, TAIL))
+        outside = max(int(stats.binom.ppf(TAIL, runs, 0.5)) - 1, 0)
+        low, high = self.values[[outside, -1 - outside]].tolist()
+        return IntervalCell(self.median, low, high, "range" if runs < MIN_RUNS else "95%")
+
+    def pairs_with(self, baseline: "RunValues") -> np.ndarray | None:
+        """Both sides' values, `(2, seeds)`. None if too few seeds match to leave out the others."""
+        seeds = sorted(self._by_seed.keys() & baseline._by_seed.keys())
+        if len(seeds) < max(MIN_RUNS, min(len(self.values), len(baseline.values)) / 2):
+            return None
+        return np.array([[side._by_seed[seed] for seed in seeds] for side in (self, baseline)])
 
     def ratio_to(self, baseline: "RunValues", formula: Callable[..., Any]) -> float | IntervalCell:
         """`formula` of the two medians. With few runs, its range is over all pairs of runs."""
@@ -46,10 +59,46 @@ class RunValues:
         if runs == 1 or math.isnan(value):
             return value
         if runs < MIN_RUNS:
-            pairs = formula(*np.meshgrid(self.values, baseline.values)).numpy()
-            return IntervalCell(value, *_ends(pairs, 0), "range")
-        resampled = formula(self.resampled, baseline.as_baseline).numpy()
-        return IntervalCell(value, *_ends(resampled, TAIL))
+            ratios = formula(*np.meshgrid(self.values, baseline.values)).numpy()
+            return IntervalCell(value, *_ends(ratios, 0), "range")
+        pairs, tail = self.pairs_with(baseline), TAIL
+        total = len(self.values) + len(baseline.values)
+        if pairs is not None and pairs.size == total and runs >= _MIN_RESAMPLED_PAIRS:
+            medians = _resampled_medians(pairs[0], 0), _resampled_medians(pairs[1], 0)
+            # Few pairs vary less than their population; this is Hesterberg's allowance for it.
+            tail = stats.norm.cdf(stats.t.ppf(TAIL, runs - 1) * math.sqrt(runs / (runs - 1)))
+        else:
+            medians = _resampled_medians(self.values, 0), _resampled_medians(baseline.values, 1)
+        return IntervalCell(value, *_ends(formula(*medians).numpy(), tail))
+
+
+def direction(sample: RunValues, baseline: RunValues) -> int:
+    """1 if the sample's values are higher beyond noise, -1 if they are lower, and else 0.
+
+    The test is on ranks, so that one run that failed cannot hide what all the others show. If the
+    models are alike, each pair's difference could as well have had the other sign.
+    """
+    if (pairs := sample.pairs_with(baseline)) is None:
+        test = stats.mannwhitneyu(sample.values, baseline.values)
+        lead = test.statistic - len(sample.values) * len(baseline.values) / 2
+        return int(np.sign(lead)) if test.pvalue <= 2 * TAIL else 0
+    differences = np.subtract(*stats.rankdata(pairs).reshape(2, -1))
+    chance = np.mean(np.abs(_signs(len(differences)) @ differences) >= abs(differences.sum()))
+    # Five pairs can show no more than five wins, which chance gives one time in 16.
+    level = max(2 * TAIL, 2 * 0.5 ** len(differences))
+    return int(np.sign(differences.sum())) if chance <= level else 0
+
+
+@cache
+def _signs(pairs: int) -> np.ndarray:
+    """Every way to give the pairs a sign, or a seeded sample of the ways."""
+    if 2**pairs > RESAMPLES:
+        return np.random.default_rng(0).choice([-1.0, 1.0], (RESAMPLES, pairs))
+    return 1.0 - 2 * (np.arange(2**pairs)[:, None] >> np.arange(pairs) & 1)
+
+
+def _resampled_medians(values: np.ndarray, seed: int) -> np.ndarray:
+    return np.median(np.random.default_rng(seed).choice(values, (RESAMPLES, len(values))), axis=1)
 
 
 def _ends(values: np.ndarray, tail: float) -> tuple[float, float]:
@@ -62,10 +111,3 @@ def _ends(values: np.ndarray, tail: float) -> tuple[float, float]:
     low = np.quantile(np.where(undefined, 0.0, values), tail, method="lower")
     high = np.quantile(np.where(undefined, np.inf, values), 1 - tail, method="higher")
     return float(low), float(high)
-
-
-def differ(sample: RunValues, baseline: RunValues) -> bool:
-    """Whether the 95% interval of the medians' difference leaves out zero."""
-    above = np.mean(sample.resampled > baseline.as_baseline)
-    below = np.mean(sample.resampled < baseline.as_baseline)
-    return bool(max(above, below) > 1 - TAIL)

@@ -3,13 +3,20 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median_low
 from typing import cast
 
 from qmetric_lightning import functional
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.comparison.comparison_charts import draw_comparison
-from qmetric_lightning.report.comparison.groups import Group, differing_settings, setup_table
+from qmetric_lightning.report.comparison.groups import (
+    Group,
+    differing_settings,
+    labelled,
+    setup_table,
+    told_apart,
+)
 from qmetric_lightning.report.comparison.notes import (
     fairness_notes,
     interval_notes,
@@ -28,17 +35,28 @@ _LOSSES = {"val_loss": "validation loss", "train_loss": "training loss"}
 
 
 def compare(
-    hybrid: Report | Sequence[Report], classical: Report | Sequence[Report]
+    hybrid: Report | Sequence[Report],
+    classical: Report | Sequence[Report],
+    *,
+    labels: Sequence[str] | None = None,
 ) -> "Comparison":
-    """Compare a hybrid model with a classical one, from one report each or one for each seed.
+    """Compare a hybrid model with a baseline, from one report each or one for each seed.
 
     The result's `metrics` has `rqlsi` and `rqtei`, each a ratio of medians over the seeds.
+    `labels` names the two columns. By default they are "Hybrid" and "Classical", or if both models
+    are of one kind, their classes and whatever tells them apart.
     """
     groups = [_group("hybrid", hybrid), _group("classical", classical)]
     if groups[1].is_hybrid and not groups[0].is_hybrid:
         raise ValueError(
             "Only the second argument has quantum layers. Call compare(hybrid, classical)."
         )
+    if labels is not None:
+        groups = labelled(groups, labels)
+    elif groups[0].is_hybrid == groups[1].is_hybrid:
+        groups = told_apart([replace(group, label=group.runs[0].model) for group in groups])
+        if groups[0].label == groups[1].label:
+            groups[1] = replace(groups[1], label=f"{groups[1].label} (baseline)")
     return Comparison(groups, ratios={0: 1})
 
 
@@ -53,7 +71,7 @@ class Comparison(Result):
 
     Attributes:
         metrics: `rqlsi` and `rqtei` of the first column that has them.
-        intervals: Their 95% bootstrap intervals; with fewer than five runs on a side, their ranges.
+        intervals: Their 95% intervals; with fewer than five runs on a side, their ranges.
         skipped: Why either is undefined, if it is.
         notes: What to know before trusting the numbers.
     """
@@ -70,8 +88,7 @@ class Comparison(Result):
         }
         self._names = self._scores | _LOSSES | _metric_names(groups)
         self._samples = [
-            {key: RunValues(values) for key in self._names if (values := group.values(key))}
-            for group in groups
+            {key: group.sample(key) for key in self._names if group.values(key)} for group in groups
         ]
         self._ratios = {index: {key: self._ratio(index, key) for key in _RATIOS} for index in rated}
 
@@ -139,13 +156,15 @@ class Comparison(Result):
 
     def _notes(self) -> list[str]:
         notes = [*fairness_notes(self.groups)]
-        judged = [*self._scores, "val_loss", "tsi", "tei"]
+        runs = [run for group in self.groups for run in group.runs]
+        better = {r.score_key: 1 if r.score_mode == "max" else -1 for r in runs if r.score_key}
+        better |= dict.fromkeys(("val_loss", "tsi", "tei"), -1)
         for index, baseline in self._baselines.items():
             group, other = self.groups[index], self.groups[baseline]
             samples, reference = self._samples[index], self._samples[baseline]
-            shared = [key for key in judged if key in samples and key in reference]
-            pairs = {self._names[key]: (samples[key], reference[key]) for key in shared}
-            notes += noise_notes(group.label, other.label, pairs)
+            shared = [key for key in better if key in samples and key in reference]
+            judged = {self._names[k]: (samples[k], reference[k], better[k]) for k in shared}
+            notes += noise_notes(group.label, other.label, judged)
             if index in self._ratios and len(self.groups) > 2:
                 notes.append(f"RQLSI and r-QTEI of {group.label} are relative to {other.label}.")
             for key, ratio in self._ratios.get(index, {}).items():
