@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from qiskit import QuantumCircuit
@@ -11,6 +12,7 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_real
 from qmetric_lightning.functional.fisher import quantum_fisher_information
+from qmetric_lightning.layers.any_circuit import example_arguments, layer_circuit
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.quantities.random_states import random_parameters
 from qmetric_lightning.simulator import compile_states, logical_qubits
@@ -46,9 +48,10 @@ class FisherSpectrum:
 
 
 def fisher_spectrum(
-    circuit: QuantumCircuit,
+    circuit: Any,
     values: Values | None = None,
     *,
+    example: Any = (),
     parameters: Sequence[Parameter] | None = None,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
@@ -56,23 +59,35 @@ def fisher_spectrum(
     """The quantum Fisher information matrix of the circuit's state, its spectrum and its rank.
 
     Args:
-        circuit: Any circuit that the simulator runs.
-        values: One for each of ``circuit.parameters``, in that order. By default uniform in
-            [0, 2π): a random point has the largest rank that the circuit reaches.
-        parameters: Those to differentiate by, such as the weights alone. By default all.
+        circuit: A Qiskit circuit or network, or a PennyLane circuit.
+        values: One for each of ``circuit.parameters``, in that order; for a network or PennyLane,
+            the inputs and then the weights. By default uniform in [0, 2π): a random point has the
+            largest rank that the circuit reaches.
+        example: For PennyLane, the arguments of a call, whose shapes it needs.
+        parameters: Those to differentiate by, such as the weights alone. By default all of a
+            Qiskit circuit's, and the weights of any other.
         seed: Seeds the random point.
         memory_budget: In bytes.
 
     Raises:
         NotMeasurableError: The circuit has no free parameter, or cannot be simulated.
     """
-    index = {parameter: at for at, parameter in enumerate(circuit.parameters)}
+    if isinstance(circuit, QuantumCircuit):
+        order = list(circuit.parameters)
+    else:
+        layer = layer_circuit(circuit, *example_arguments(example))
+        circuit, order = layer.circuit, [*layer.input_params, *layer.weight_params]
+        parameters = (layer.weight_params or None) if parameters is None else parameters
+    index = {parameter: at for at, parameter in enumerate(order)}
     varied = list(index if parameters is None else parameters)
     if not varied:
         raise NotMeasurableError("The circuit has no free parameters.")
     if len(index.keys() & set(varied)) < len(varied):
         raise ValueError("parameters must be parameters of the circuit, each listed once.")
-    point = random_parameters(circuit, 1, seed)[0] if values is None else as_real(values, "values")
+    if values is None:
+        drawn = dict(zip(circuit.parameters, random_parameters(circuit, 1, seed)[0], strict=True))
+        values = [float(drawn.get(parameter, 0)) for parameter in order]
+    point = as_real(values, "values")
     if point.shape != (len(index),):
         raise ValueError(
             f"values must hold one number for each of the circuit's {len(index)} parameters; "

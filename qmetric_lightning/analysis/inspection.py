@@ -1,7 +1,8 @@
-"""Every circuit metric of a Qiskit circuit, with no Trainer."""
+"""Every circuit metric of a circuit, with no Trainer."""
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from qiskit import QuantumCircuit
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.functional.entanglement import split_qubits
+from qmetric_lightning.layers.any_circuit import example_arguments, layer_circuit
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.layers.output_noise import Noise
@@ -39,8 +41,9 @@ _PAIR_WORK = 2**32
 
 
 def inspect_circuit(
-    circuit: QuantumCircuit,
+    circuit: Any,
     *,
+    example: Any = (),
     values: ParameterValues | None = None,
     input_params: Iterable[Parameter | str] | None = None,
     weight_params: Iterable[Parameter | str] | None = None,
@@ -56,7 +59,9 @@ def inspect_circuit(
     """Measure a circuit, bound or not. What cannot be measured is in `skipped`, with the reason.
 
     Args:
-        circuit: Any Qiskit circuit. Final measurements are ignored.
+        circuit: A Qiskit circuit or network, or a PennyLane QNode, quantum function or
+            `TorchLayer`. Final measurements are ignored.
+        example: For PennyLane, the arguments of a call, whose shapes it needs.
         values: Where to take EEE, QMI and QCF, as for `assign_parameters`. Parameters without a
             value are drawn uniformly from [0, 2π), and the metric is the mean over the draws.
         input_params: The parameters that carry data, or their names. QVC counts the others. By
@@ -78,10 +83,10 @@ def inspect_circuit(
     [0.64, 0.19, 0.94]
     """
     if not isinstance(circuit, QuantumCircuit):
-        raise TypeError(
-            f"circuit must be a QuantumCircuit; got {type(circuit).__name__}. For a QNN, pass "
-            "qnn.circuit with weight_params=qnn.weight_params."
-        )
+        layer = layer_circuit(circuit, *example_arguments(example))
+        circuit = layer.circuit
+        if input_params is None and weight_params is None:
+            weight_params = [each for each in layer.weight_params if each in circuit.parameters]
     if not logical_qubits(circuit):
         raise ValueError("circuit must have at least one qubit in use; it has none.")
     for name, count in {"draws": draws, "pairs": pairs, "trajectories": trajectories}.items():

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from qiskit import QuantumCircuit
 from qiskit.quantum_info import Pauli, SparsePauliOp
+from qiskit_machine_learning.neural_networks import NeuralNetwork
 from torch import Tensor
 
 from qmetric_lightning.analysis.decay import Decay, Verdict, fit_decay
 from qmetric_lightning.functional.arguments import Values, as_real, require_count
+from qmetric_lightning.layers.any_circuit import example_arguments, layer_circuit
+from qmetric_lightning.layers.description import Outcomes
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.views.picture import COLORS
@@ -92,10 +95,11 @@ class PlateauScan:
 
 
 def plateau_scan(
-    build: Callable[[int], QuantumCircuit],
+    build: Callable[[int], Any],
     qubits: Iterable[int],
     observable: Callable[[int], SparsePauliOp] | None = None,
     *,
+    example: Callable[[int], Any] | None = None,
     draws: int | None = None,
     initial: Initializer | None = None,
     seed: int = 0,
@@ -105,9 +109,11 @@ def plateau_scan(
     """Measure the variance of an expectation value's gradient at each width, and fit its decay.
 
     Args:
-        build: Maps a width to a circuit. Each free parameter counts as a weight.
+        build: Maps a width to a Qiskit or PennyLane circuit. Each parameter counts as a weight.
         qubits: The widths. A verdict needs three; four or more, far apart, are better.
-        observable: Maps a width to the cost. By default Z on every qubit, as in `EstimatorQNN`.
+        observable: Maps a width to the cost. By default the sum of the expectation values that
+            the circuit returns, or else Z on every qubit, as in `EstimatorQNN`.
+        example: For PennyLane, maps a width to the arguments of a call.
         draws: Random initialisations at each width. By default from 200 on, until the variance is
             known to 2.5% or a limit that falls with the width is reached.
         initial: Maps a NumPy generator and a shape (draws, parameters) to initial values, such as
@@ -130,7 +136,7 @@ def plateau_scan(
         require_count(draws, "draws", 3)
     widths = [int(width) for width in widths]
     # All are compiled first, so that a width that is too large fails before the long work.
-    costs = [_Cost(width, build(width), observable, memory_budget) for width in widths]
+    costs = [_Cost(n, build(n), example, observable, memory_budget) for n in widths]
     results = []
     with progress_bar("Scanning widths", sum(cost.work for cost in costs), progress) as advance:
         for cost in costs:
@@ -149,10 +155,16 @@ class _Cost:
     def __init__(
         self,
         width: int,
-        circuit: QuantumCircuit,
+        circuit: Any,
+        example: Callable[[int], Any] | None,
         observable: Callable[[int], SparsePauliOp] | None,
         memory_budget: int,
     ) -> None:
+        if callable(circuit) or isinstance(circuit, NeuralNetwork):
+            layer = layer_circuit(circuit, *example_arguments(example(width) if example else ()))
+            circuit, measured = layer.circuit, layer.readout
+            if observable is None and not isinstance(measured, Outcomes):
+                observable = {width: SparsePauliOp.sum(list(measured))}.__getitem__
         if not isinstance(circuit, QuantumCircuit) or not circuit.num_parameters:
             raise ValueError(f"build({width}) must return a QuantumCircuit with free parameters.")
         logical = logical_qubits(circuit)

@@ -1,27 +1,41 @@
-"""Puts a model's quantum layers on the torch simulator, each in the form that its adapter gives."""
+"""Puts quantum layers on the torch simulator, each in the form that its adapter gives."""
 
+import dis
 import logging
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Literal, TypeVar, cast
+from itertools import count
+from types import FrameType
+from typing import Any, Literal, TypeVar
 
 import torch
+from qiskit_machine_learning.neural_networks import NeuralNetwork
 from torch import nn
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import require_count
-from qmetric_lightning.layers.discovery import find_nested_layers, replace_module
+from qmetric_lightning.layers.discovery import find_bare_qnodes, find_nested_layers, replace_module
 from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.noise.draws import Draws
-from qmetric_lightning.layers.output_noise import Noise
+from qmetric_lightning.layers.output_noise import Noise, OutputNoise
+from qmetric_lightning.layers.pennylane.channels import qnode_noise
+from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer
+from qmetric_lightning.layers.qiskit.accelerated_network import accelerated_network
+from qmetric_lightning.layers.qiskit.fitted_estimator import is_estimator
+from qmetric_lightning.layers.qiskit.networks import misreading
+from qmetric_lightning.layers.qiskit.primitives import network_noise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 logger = logging.getLogger(__name__)
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
+T = TypeVar("T")
+_EngineFor = Callable[[OutputNoise], Engine]
+"""Gives the next layer, which has this noise of its own, an engine with its own random numbers."""
 
 
 def accelerate(
-    module: ModuleT,
+    module: T,
     noise: Noise = None,
     shots: int | Literal["own"] | None = None,
     *,
@@ -30,14 +44,15 @@ def accelerate(
     ignore_noise: bool = False,
     method: str | None = None,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
-) -> ModuleT:
-    """Replace each `TorchConnector` in `module` with one that runs on the torch simulator.
+) -> T:
+    """Run the quantum layers of `module` on the torch simulator.
 
     Parameters, `state_dict` keys, outputs and gradients stay the same, in the limit of infinitely
     many shots. If one layer is refused, none is replaced.
 
     Args:
-        module: A model, which is changed in place, or a bare connector.
+        module: A torch model or a Qiskit estimator such as `VQC`, which is changed in place. Or a
+            bare `TorchConnector`, `EstimatorQNN`, `SamplerQNN`, `TorchLayer` or QNode.
         noise: An Aer `NoiseModel`, or a backend, whose calibration is read but which gets no job.
             By default each layer keeps the noise that it has.
         shots: Sample the outputs and the gradients as so many shots for each circuit would, or
@@ -51,36 +66,88 @@ def accelerate(
         memory_budget: The bytes that simulating one layer may hold at a time.
 
     Returns:
-        `module`, or the new connector if `module` is one.
+        The model or estimator; for anything bare, its accelerated twin.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"accelerate takes a torch module, but received {type(module).__name__}. "
-            "For a Qiskit network, call accelerate(TorchConnector(network))."
+    asked, streams = (
+        Engine(memory_budget, method, noise, shots, ignore_noise, trajectories),
+        count(),
+    )
+    first = torch.initial_seed() if seed is None else seed
+    require_count(first, "seed")
+
+    def engine_for(own: OutputNoise) -> Engine:
+        draws = Draws(int(first), next(streams))
+        may_sample = shots or noise is not None or (own.device and not ignore_noise)
+        return replace(asked, draws=draws if may_sample else None)
+
+    result = _accelerated(module, engine_for, keeps_shots=bool(shots))
+    if result is not module and _drops_result(sys._getframe(1)):
+        logger.warning(
+            "accelerate leaves a bare %s as it is, and its result is not used. Assign it: "
+            "layer = accelerate(layer).",
+            type(module).__name__,
         )
-    forms, asked = {}, Engine(memory_budget, method, noise, shots, ignore_noise, trajectories)
-    seed = torch.initial_seed() if seed is None else seed
-    require_count(seed, "seed")
-    for stream, layer in enumerate(find_nested_layers(module)):
-        may_sample = shots or noise is not None or (layer.noise().device and not ignore_noise)
-        engine = replace(asked, draws=Draws(int(seed), stream) if may_sample else None)
+    return result
+
+
+def _accelerated(target: Any, engine_for: _EngineFor, keeps_shots: bool) -> Any:
+    if isinstance(target, nn.Module):
+        return _accelerated_model(target, engine_for, keeps_shots)
+    if is_estimator(target):
+        target._neural_network = _accelerated(target.neural_network, engine_for, keeps_shots)
+        return target
+    if isinstance(target, NeuralNetwork):
+        own, fault = network_noise(target), misreading(target)
+        network = accelerated_network(target, engine_for(own))
+        _say_differences(
+            own.is_sampled and not keeps_shots, [fault and f"SamplerQNN gives {fault}"]
+        )
+        return network
+    if "pennylane" in sys.modules and isinstance(target, sys.modules["pennylane"].QNode):
+        from qmetric_lightning.layers.pennylane.accelerated_qnode import AcceleratedQNode
+
+        return AcceleratedQNode(target, engine_for(qnode_noise(target)))
+    raise TypeError(
+        "accelerate takes a torch module, a Qiskit network, classifier or regressor, or a "
+        f"PennyLane QNode, but received {type(target).__name__}."
+    )
+
+
+def _accelerated_model(model: nn.Module, engine_for: _EngineFor, keeps_shots: bool) -> nn.Module:
+    forms = {}
+    for layer in find_nested_layers(model):
         try:
-            if (form := layer.accelerated(engine)) is None:
-                continue
+            if (form := layer.accelerated(engine_for(layer.noise()))) is not None:
+                forms[layer] = form
         except NotMeasurableError as error:
             raise type(error)(f"Cannot accelerate layer {layer.name!r}. {error}") from None
-        forms[layer] = form
-    if not forms:
-        logger.warning("accelerate found no TorchConnector in %s.", type(module).__name__)
-    if not shots and any(
-        f is not layer.module and layer.noise().is_sampled for layer, f in forms.items()
-    ):
+    callers = {layer.owner: layer for layer in find_bare_qnodes(model)}
+    if not forms and not callers:
+        logger.warning(
+            "accelerate found no TorchConnector, TorchLayer or QNode in %s.", type(model).__name__
+        )
+    # A QNode's simulator speaks for itself, when it is first called.
+    changed = [e for e, f in forms.items() if f is not e.module and not isinstance(e, QNodeLayer)]
+    loses_shots = not keeps_shots and any(layer.noise().is_sampled for layer in changed)
+    _say_differences(loses_shots, [layer.misreading() for layer in forms])
+    for bare in callers.values():
+        bare.accelerate_owner(engine_for(bare.noise()))
+    for layer, form in forms.items():
+        model = replace_module(model, layer.module, form)
+    return model
+
+
+def _say_differences(loses_shots: bool, faults: Iterable[str | None]) -> None:
+    if loses_shots:
         logger.warning(
             "accelerate computes the infinite-shot limit: the primitive's sampling noise is gone. "
             'To keep it, pass shots="own".'
         )
-    for fault in {layer.misreading() for layer in forms} - {None}:
+    for fault in set(faults) - {None}:
         logger.warning("accelerate gives the circuit's own outputs. %s.", fault)
-    for layer, form in forms.items():
-        module = cast(ModuleT, replace_module(module, layer.module, form))
-    return module
+
+
+def _drops_result(caller: FrameType) -> bool:
+    """Whether the call is a statement of its own, in a script or in a notebook."""
+    later = (step for step in dis.get_instructions(caller.f_code) if step.offset > caller.f_lasti)
+    return next(later).opname in ("POP_TOP", "PRINT_EXPR", "CALL_INTRINSIC_1")

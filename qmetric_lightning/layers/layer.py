@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from itertools import product
 from typing import Any
 
@@ -42,6 +43,16 @@ class QuantumLayer:
     def parameters(self) -> list[nn.Parameter]:
         """The quantum parameters, each once, frozen ones too."""
         return list(self.module.parameters())
+
+    def unreached(self, parameter: nn.Parameter) -> set[int]:
+        """The flat positions in one of `parameters()` that are not handed to the circuit."""
+        return set()
+
+    def attach(self) -> None:
+        """Make sure that `module` sees the layer's calls, until `detach`."""
+
+    def detach(self) -> None:
+        """Leave all as it was before `attach`."""
 
     def weights(self) -> Tensor:
         """A detached, flat copy of the weights, in the order of the circuit's `weight_params`."""
@@ -169,6 +180,16 @@ def offers_circuit(module: nn.Module) -> bool:
     """Whether the module's class has the method ``quantum_circuit()``."""
     # Asked of the class: a wrapper such as torch.compile's forwards its instance's attributes.
     return callable(getattr(type(module), "quantum_circuit", None))
+
+
+def shared_state(module: nn.Module) -> dict[str, Any]:
+    """The attributes for a twin that has the module's parameters and hooks, in its own tables."""
+    return {
+        name: copy(value) if isinstance(value, dict | set) else value
+        for name, value in vars(module).items()
+        # A copy taken during a run holds its own stock method.
+        if name != "forward" or getattr(value, "__func__", None) is not type(module).forward
+    }
 
 
 def call_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:

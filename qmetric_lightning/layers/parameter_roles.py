@@ -12,7 +12,7 @@ from qiskit.circuit import Parameter, ParameterVector
 ParameterValues: TypeAlias = Mapping[Parameter | ParameterVector | str, Any] | Iterable[float]
 
 # Qiskit's feature maps call their parameters x[0], x[1], ...; people also write x0 or input_1.
-_INPUT_NAME = re.compile(r"(x|in|inputs?|features?|data)(?![^\W\d_]).*", re.IGNORECASE)
+INPUT_NAME = re.compile(r"(x|in|inputs?|features?|data)(?![^\W\d_]).*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def assign_roles(
     weights = _find(everything, weight_params, "weight_params")
     guessed = input_params is None and weight_params is None
     if guessed:
-        inputs = {parameter for parameter in everything if _INPUT_NAME.fullmatch(parameter.name)}
+        inputs = {parameter for parameter in everything if INPUT_NAME.fullmatch(parameter.name)}
     elif input_params is None:
         inputs = set(everything) - weights
     if weight_params is None:

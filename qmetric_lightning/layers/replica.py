@@ -1,5 +1,6 @@
 """One isolated copy of a model, with its data, that can be edited and trained."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.discovery import (
+    find_bare_qnodes,
     find_nested_layers,
     find_quantum_layers,
     replace_module,
@@ -126,6 +128,11 @@ class Replica(Generic[ModuleT]):
         with isolated_rng(), torch.no_grad(), ExitStack() as undo:
             for module in self.model.modules():
                 undo.callback(setattr, module, "training", module.training)
+            if "pennylane" in sys.modules:
+                from qmetric_lightning.layers.pennylane.stand_ins import simulated_qnodes
+
+                bare = find_bare_qnodes(self.model)
+                undo.enter_context(simulated_qnodes(self.model, bare, memory_budget, reasons))
             if call is not None:
                 with self.kept_apart(), torch.compiler.set_stance("force_eager"):
                     call(self.model.eval())

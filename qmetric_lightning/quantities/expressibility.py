@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from qmetric_lightning.functional.meyer_wallach import (
     haar_entangling_capability,
     unchecked_meyer_wallach,
 )
+from qmetric_lightning.layers.any_circuit import as_quantum_circuit
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.quantities.estimate import Estimate
 from qmetric_lightning.quantities.quantity import Measurement, Schedule, quantity
@@ -71,8 +73,9 @@ def expressibility(snapshot: Snapshot) -> Measurement:
 
 
 def measure_expressibility(
-    circuit: QuantumCircuit,
+    circuit: Any,
     *,
+    example: Any = (),
     pairs: int = DEFAULT_PAIRS,
     bins: int = DEFAULT_BINS,
     seed: int = 0,
@@ -82,7 +85,8 @@ def measure_expressibility(
     """Both divergences and the entangling capability, with every parameter uniform in [0, 2π).
 
     Args:
-        circuit: Any circuit that the simulator runs. With no free parameter it has one state.
+        circuit: A Qiskit or PennyLane circuit. With no free parameter it has one state.
+        example: For PennyLane, the arguments of a call, whose shapes it needs.
         pairs: The number of pairs of states. The time is proportional to it, the memory is not.
         bins: The number of bins of each kind.
         seed: Seeds a private generator.
@@ -92,7 +96,7 @@ def measure_expressibility(
     Raises:
         NotMeasurableError: The circuit cannot be simulated, or not within the budget.
     """
-    sample = _RandomPairs(circuit, pairs, seed, memory_budget)
+    sample = _RandomPairs(as_quantum_circuit(circuit, example), pairs, seed, memory_budget)
     equal_width = FidelityBins.of_equal_width(sample.num_qubits, bins)
     equal_mass = FidelityBins.of_equal_haar_mass(sample.num_qubits, bins)
     counts, haar_bin_counts = torch.zeros(2, bins, dtype=torch.int64)
@@ -118,8 +122,9 @@ def measure_expressibility(
 
 
 def expressibility_kl(
-    circuit: QuantumCircuit,
+    circuit: Any,
     *,
+    example: Any = (),
     haar_bins: bool = False,
     pairs: int = DEFAULT_PAIRS,
     bins: int = DEFAULT_BINS,
@@ -131,7 +136,7 @@ def expressibility_kl(
     With `haar_bins`, the bins have equal Haar probability, not equal width: use that to rank
     circuits. The other arguments are those of `measure_expressibility`.
     """
-    sample = _RandomPairs(circuit, pairs, seed, memory_budget)
+    sample = _RandomPairs(as_quantum_circuit(circuit, example), pairs, seed, memory_budget)
     divide = FidelityBins.of_equal_haar_mass if haar_bins else FidelityBins.of_equal_width
     division = divide(sample.num_qubits, bins)
     counts = torch.zeros(bins, dtype=torch.int64)
@@ -141,14 +146,15 @@ def expressibility_kl(
 
 
 def entangling_capability(
-    circuit: QuantumCircuit,
+    circuit: Any,
     *,
+    example: Any = (),
     draws: int = DEFAULT_PAIRS,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> Estimate:
     """The mean Meyer-Wallach measure over `draws` states, every parameter uniform in [0, 2π)."""
-    sample = _RandomPairs(circuit, draws, seed, memory_budget)
+    sample = _RandomPairs(as_quantum_circuit(circuit, example), draws, seed, memory_budget)
     moments = torch.zeros(2, dtype=torch.float64)
     for first, _ in sample.angles():
         moments += _entanglement_moments(sample.states(first))
@@ -159,11 +165,6 @@ class _RandomPairs:
     """Random parameter pairs for a circuit, a chunk at a time, and their states."""
 
     def __init__(self, circuit: QuantumCircuit, pairs: int, seed: int, memory_budget: int) -> None:
-        if not isinstance(circuit, QuantumCircuit):
-            raise TypeError(
-                f"circuit must be a QuantumCircuit; got a {type(circuit).__name__}. The functions "
-                "on tensors are in qmetric_lightning.functional."
-            )
         require_count(pairs, "The number of pairs or draws", 2)
         self.num_qubits = len(logical_qubits(circuit))
         if self.num_qubits == 0:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.pennylane.bare_qnode import BareQNodeLayer
 from qmetric_lightning.metrics import BPI, QGN
 from qmetric_lightning.quantities.estimate import Estimate
 from qmetric_lightning.recording.gradient_reader import GradientReader
@@ -50,6 +51,14 @@ class GradientWatcher(Watcher):
     keys = ("qgn", "bpi")
 
     def open(self, groups: Collection[str]) -> None:
+        self._buffer: StepBuffer[_Tag] = StepBuffer()
+        self._totals: dict[str, _ComponentSums] = {}
+        self._has_news = False
+        self._find_parameters()
+        per_component = self.settings.bpi_per_component
+        self._metrics = {name: (QGN(), BPI(per_component=per_component)) for name in self._members}
+
+    def _find_parameters(self) -> None:
         weights = {}
         for layer in self.layers:
             with self.ledger.measuring(self.keys, layer.name):
@@ -64,11 +73,7 @@ class GradientWatcher(Watcher):
             self.ledger.default(self.keys, "One layer does not show which weights are quantum.")
         elif len(self.layers) > 1:
             self._members[_ALL_LAYERS] = list(position.values())
-        self._buffer: StepBuffer[_Tag] = StepBuffer()
-        self._totals: dict[str, _ComponentSums] = {}
-        per_component = self.settings.bpi_per_component
-        self._metrics = {name: (QGN(), BPI(per_component=per_component)) for name in self._members}
-        self._has_news = False
+        self._bare = [layer for layer in self.layers if isinstance(layer, BareQNodeLayer)]
         if self.loop.trains and self._parameters and self.loop.rank == 0:
             if strategy := self.loop.sharded_by:
                 raise NotMeasurableError(f"{strategy} splits the gradient up. Use DDP.")
@@ -81,6 +86,13 @@ class GradientWatcher(Watcher):
                 metric.reset()
 
     def after_backward(self) -> None:
+        # A bare QNode's parameters show only when it is called.
+        if any(len(each.parameters()) > len(self._members[each.name]) for each in self._bare):
+            for block, tags in self._buffer.drain():
+                self._add_block(block, tags)
+            self.close()
+            self._buffer = StepBuffer()
+            self._find_parameters()
         if self._reader:
             self._reader.after_backward()
 
@@ -151,7 +163,7 @@ class GradientWatcher(Watcher):
     ) -> list[tuple[float, float] | None]:
         """Add the steps to one layer's totals. Gives each one's QGN and BPI, if it has them."""
         members = self._members[name]
-        used = [member in consumed for member in members for _ in self._columns[member]]
+        used = [is_used for member in members for is_used in self._used(name, member, consumed)]
         if not any(used):
             return []
         parts = [block[:, self._columns[m].start : self._columns[m].stop] for m in members]
@@ -166,6 +178,8 @@ class GradientWatcher(Watcher):
 
         empty = _ComponentSums([0.0] * len(used), [0] * len(used))
         totals, steps = self._totals.setdefault(name, empty), int(counted.sum())
+        totals.squares += empty.squares[len(totals.squares) :]
+        totals.counts += empty.counts[len(totals.counts) :]
         if name:
             squares = gradients[counted].square().sum(0).tolist()
             totals.squares = list(map(add, totals.squares, squares))
@@ -178,13 +192,22 @@ class GradientWatcher(Watcher):
             )
         return values
 
+    def _used(self, name: str, member: int, consumed: tuple[int, ...]) -> list[bool]:
+        """Whether each of a parameter's values is quantum, and had its gradient consumed."""
+        parameter, own = self._parameters[member], self._members
+        layers = (each for each in self.layers if name in (each.name, _ALL_LAYERS))
+        left_out = set.intersection(
+            *(e.unreached(parameter) for e in layers if member in own[e.name])
+        )
+        return [member in consumed and at not in left_out for at in range(parameter.numel())]
+
     def _is_logged(self, step: int) -> bool:
         # All of the first interval, or a short run would have no points.
         interval = self.loop.log_interval
         return bool(interval) and (step < interval or (step + 1) % interval == 0)
 
     def _record_components(self, name: str, totals: _ComponentSums) -> None:
-        if not self.ledger.report.layers[name].weight_names:
+        if len(self.ledger.report.layers[name].weight_names) < len(totals.counts):
             layer = next(layer for layer in self.layers if layer.name == name)
             self.ledger.note_layer(name, weight_names=layer.weight_names())
         sums = zip(totals.squares, totals.counts, strict=True)

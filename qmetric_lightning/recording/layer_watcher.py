@@ -182,7 +182,8 @@ class LayerWatcher(Watcher):
         first_call = (self._validation if current else self._training)[name].first_call
         trainable = None
         with suppress(NotMeasurableError):
-            trainable = sum(p.numel() for p in layer.parameters() if p.requires_grad)
+            training = (p for p in layer.parameters() if p.requires_grad)
+            trainable = sum(p.numel() - len(layer.unreached(p)) for p in training)
         snapshot = Snapshot(
             layer,
             sample,

@@ -66,6 +66,9 @@ class Recorder:
     ) -> None:
         self.loop, self._presenter, self._step = loop, presenter, step
         layers = self.layers = find_quantum_layers(loop.model, settings.layers)
+        self._layers = layers
+        for layer in layers:
+            layer.attach()
         earlier = state.read_report() if state else None
         self._ledger = ledger = Ledger([layer.name for layer in layers], settings.plain(), earlier)
         ledger.epoch = state.epoch if state else int(not loop.trains)
@@ -183,6 +186,8 @@ class Recorder:
     def finish(self, status: Status, *, alone: bool = False) -> Report:
         """Complete the record. Call `gather` first. If this is interrupted, call it again."""
         self._each(lambda watcher: watcher.close())
+        for layer in self._layers:
+            layer.detach()
         if self.loop.rank == 0:
             with self._ledger.measuring([]):
                 self._ledger.note_run(trainable_parameters=_count_trainable(self.loop.model))

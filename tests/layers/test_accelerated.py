@@ -277,8 +277,8 @@ def test_code_that_would_be_lost_is_refused():
 
 
 def test_mistakes_name_their_remedy():
-    with pytest.raises(TypeError, match=r"accelerate\(TorchConnector\(network\)\)"):
-        accelerate(network())
+    with pytest.raises(TypeError, match="takes a torch module, a Qiskit network"):
+        accelerate(network().circuit)
     with pytest.raises(ValueError, match=r"takes 2 inputs.*\(4, 3\)"):
         accelerate(TorchConnector(network()))(torch.zeros(4, 3))
     with pytest.raises(UnsupportedCircuitError, match="outside its output_shape"):

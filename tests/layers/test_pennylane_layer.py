@@ -313,12 +313,10 @@ def test_discovery_does_not_import_pennylane(monkeypatch):
 
 
 def test_a_function_is_read_on_the_device_and_in_the_precision_of_its_calls():
-    seen = []
-    layer = layer_of(lambda x, w: seen.append((x.device.type, w.device.type)))
+    layer = layer_of(lambda x, w: {}[x.device.type, w.device.type])
     layer.rows([torch.zeros(2, 3, device="meta")], {})
-    with pytest.raises(NotMeasurableError):  # a meta tensor has no values to check
+    with pytest.raises(NotMeasurableError, match="'meta', 'meta'"):
         layer.describe(torch.zeros(2, 3))
-    assert set(seen) == {("meta", "meta")}
 
     layer = layer_of(lambda x, w: embed(x @ MATRIX.float(), w))
     assert layer.describe(layer.rows([torch.zeros(2, 3)], {}).double()).input_params

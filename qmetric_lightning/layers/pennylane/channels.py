@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-
 from qmetric_lightning.layers.output_noise import PARAMETER_SHIFT_GAIN, OutputNoise
 
 _EXACT_DEVICES = {
@@ -21,24 +19,23 @@ TRANSFORMS_THAT_KEEP_OUTPUTS = {
 }
 
 
-def torch_layer_noise(layer: Any, has_channels: bool | None, example: Tensor | None) -> OutputNoise:
-    """The sampling and device noise of a `TorchLayer`.
+def qnode_noise(qnode: Any, has_channels: bool | None = None) -> OutputNoise:
+    """The sampling and device noise of a QNode.
 
     Args:
-        layer: The layer.
+        qnode: The QNode.
         has_channels: Whether its quantum function applies channels; None if it was not read.
-        example: One row, shaped as that function gets it; None if it was not read.
     """
-    qnode, source = layer.qnode, None
     name = getattr(qnode.device, "short_name", qnode.device.name)
-    if name not in _EXACT_DEVICES:
-        bias: str | None = f"it runs on the device {name}"
-    elif (bias := _bias(qnode, has_channels)) and example is not None:
-        from qmetric_lightning.layers.pennylane.noisy_tape import NoisyTape
-
-        source = NoisyTape(layer, example)
+    bias = _bias(qnode, has_channels) if is_simulated(qnode) else f"it runs on the device {name}"
     shots = qnode.shots.total_shots
-    return OutputNoise(0.0, shots, bias, source, 0.0, shots, _gain(qnode))
+    parts = 0.0, shots, bias, None, 0.0, shots, _gain(qnode)
+    return OutputNoise(*parts, is_hardware=not is_simulated(qnode), shares_shots=True)
+
+
+def is_simulated(qnode: Any) -> bool:
+    """Whether the QNode's device is one of PennyLane's own simulators."""
+    return getattr(qnode.device, "short_name", qnode.device.name) in _EXACT_DEVICES
 
 
 def transform_names(qnode: Any) -> set[str]:

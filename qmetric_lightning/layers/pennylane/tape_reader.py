@@ -1,10 +1,12 @@
-"""Reads a PennyLane `TorchLayer`'s circuit. The quantum function runs; the device never does."""
+"""Reads the circuit of a QNode's call. The quantum function runs; the device never does."""
 
 import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
+from uuid import NAMESPACE_OID, uuid5
 
 import numpy as np
 import pennylane as qml
@@ -14,20 +16,28 @@ from qiskit.circuit import Parameter, ParameterExpression
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.description import LayerCircuit, Outcomes
 from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.layers.layer import component_names
+from qmetric_lightning.layers.pennylane.channels import (
+    NOISE_TRANSFORMS,
+    TRANSFORMS_THAT_KEEP_OUTPUTS,
+    transform_names,
+)
 from qmetric_lightning.layers.pennylane.operations import (
     PlacedOperation,
     append_step,
     decompose,
     readout,
 )
+from qmetric_lightning.layers.pennylane.quantum_call import QuantumCall, Roles
 from qmetric_lightning.layers.pennylane.trace import Trace
 from qmetric_lightning.layers.pennylane.traced_terms import Value
 
 _CHECK_ROWS = 3
 _CHECK_TOLERANCE = 1e-3  # the quantum function computes in the model's precision
+_WHOLE_STATE = qml.measurements.StateMP, qml.measurements.SampleMP, qml.measurements.CountsMP
+_WITHOUT_GRADIENTS = {"inference_mode", "no_grad", "set_grad_enabled"}
 
 
 @dataclass(frozen=True)
@@ -36,30 +46,66 @@ class _Tape:
     measurements: Sequence[qml.measurements.MeasurementProcess]
     wires: list[object]
     has_channels: bool
+    returned: Any
 
 
-def read_torch_layer(layer: qml.qnn.TorchLayer, example: Tensor) -> tuple[LayerCircuit, bool]:
-    """The layer's ideal circuit, and whether noise channels were left out of it.
+@dataclass(frozen=True)
+class Reading:
+    """A call's ideal circuit. Two readings of one circuit have equal `circuit`s."""
+
+    circuit: LayerCircuit
+    call: QuantumCall
+    roles: Roles
+    wires: Sequence[object]
+    """The wire of each qubit."""
+    has_channels: bool
+    """Whether noise channels were left out."""
+    returned: Any
+    """The measurements, as the function returns them."""
+    cuts_gradients: bool
+    """Whether an angle comes from a detached value, which the circuit does not show."""
+    has_effects: bool
+    """Whether the function changes its own surroundings."""
+
+
+def read_call(
+    call: QuantumCall, roles: Roles, rows: int = _CHECK_ROWS, *, any_readout: bool = False
+) -> Reading:
+    """Read the circuit from the shapes, dtypes and devices of the call's inputs and weights.
 
     Args:
-        layer: The layer.
-        example: Shaped as the quantum function gets its input, with at most one row: (), (n_in,)
-            or (1, n_in). Its dtype and device are used, and its values are not.
+        call: The call.
+        roles: Its inputs and weights, which become the circuit's parameters.
+        rows: The size of batch for which the circuit is checked.
+        any_readout: Take a state, samples or no measurement as all qubits' probabilities.
 
     Raises:
-        NotMeasurableError: No one circuit with symbolic angles gives the layer's outputs.
+        NotMeasurableError: No one circuit with symbolic angles gives the call's results.
     """
-    generator = torch.Generator().manual_seed(0)
-    arguments = _random_arguments(layer, example, 1, generator)
-    symbols = {
-        name: [Parameter(part) for part in component_names(name, value.shape)]
-        for name, value in {**arguments, layer.input_arg: example.flatten()}.items()
-    }
-    trace = Trace()
-    for name, value in arguments.items():
-        trace.watch(value, symbols[name])
+    if unknown := transform_names(call.qnode) - NOISE_TRANSFORMS - TRANSFORMS_THAT_KEEP_OUTPUTS:
+        raise NotMeasurableError(f"the transform {min(unknown)} may change it")
+    try:
+        with call.on_the_side():
+            return _read(call, roles, rows, any_readout)
+    except NotMeasurableError:
+        raise
+    except Exception as error:  # the user's function may raise anything
+        reason = f"on trial inputs it raised {type(error).__name__}: {error}"
+        raise NotMeasurableError(reason.rstrip(".")) from error
+
+
+def _read(call: QuantumCall, roles: Roles, rows: int, any_readout: bool) -> Reading:
+    generator, trace = torch.Generator().manual_seed(0), Trace()
+    tensors = _random_tensors(call, roles, 1, generator)
+    symbols: dict[int, list[Parameter]] = {}
+    for index in (*roles.inputs, *roles.weights):
+        shape = (tensors[index].numel(),) if index in roles.inputs else tensors[index].shape
+        names = component_names(call.labels[index], shape)
+        symbols[index] = [Parameter(name, uuid=uuid5(NAMESPACE_OID, name)) for name in names]
+        trace.watch(tensors[index], symbols[index])
     with trace:
-        tape = _record(layer, arguments)
+        tape = _record(call, tensors)
+    has_effects = not call.surroundings.hold()
     if trace.reads_values:
         raise NotMeasurableError(
             "it takes inputs or weights out of torch (an `if`, item(), NumPy, or a template that "
@@ -75,49 +121,55 @@ def read_torch_layer(layer: qml.qnn.TorchLayer, example: Tensor) -> tuple[LayerC
     for step, step_values in zip(tape.steps, values, strict=True):
         append_step(circuit, step, step_values, qubits)
 
-    arguments = _random_arguments(layer, example, _CHECK_ROWS, generator)
-    _check(tape, values, _record(layer, arguments), _bindings(symbols, arguments))
-    inputs = symbols.pop(layer.input_arg)
-    weights = [symbol for group in symbols.values() for symbol in group]
-    description = LayerCircuit(circuit, inputs, weights, readout(tape.measurements, qubits))
-    return description, tape.has_channels
+    tensors = _random_tensors(call, roles, rows, generator)
+    inputs, weights = (
+        [s for i in part for s in symbols[i]] for part in (roles.inputs, roles.weights)
+    )
+    real, shared = _record(call, tensors), roles.flat_weights(tensors).tolist()
+    bindings = [
+        dict(zip(inputs + weights, row + shared, strict=True))
+        for row in roles.rows(tensors)[-_CHECK_ROWS:].tolist()
+    ]
+    _check(tape, values, real, bindings, rows if roles.axes else 1)
+    if any_readout and all(isinstance(each, _WHOLE_STATE) for each in tape.measurements):
+        measured: Any = Outcomes(list(qubits.values())[::-1])
+    elif (measured := readout(tape.measurements, qubits)) != readout(real.measurements, qubits):
+        raise NotMeasurableError("its measurements change from call to call")
+    cuts = trace.terms.uses_detached or bool(_WITHOUT_GRADIENTS & call.surroundings.names)
+    described = LayerCircuit(circuit, inputs, weights, measured)
+    return Reading(
+        described, call, roles, tape.wires, tape.has_channels, tape.returned, cuts, has_effects
+    )
 
 
-def _random_arguments(
-    layer: qml.qnn.TorchLayer, example: Tensor, rows: int, generator: torch.Generator
-) -> dict[str, Tensor]:
+def _random_tensors(
+    call: QuantumCall, roles: Roles, rows: int, generator: torch.Generator
+) -> list[Tensor]:
     """Values in (0, 1), and input rows of length 1: an arcsine or an embedding accepts those."""
-
-    def draw(shape: Sequence[int]) -> Tensor:
-        return 0.1 + 0.8 * torch.rand(tuple(shape), generator=generator, dtype=torch.float64)
-
-    inputs = draw((rows, example.shape[1]) if example.ndim == 2 else example.shape)
-    if example.numel() > 1:
-        inputs /= inputs.norm(dim=-1, keepdim=True)
-    weights = {name: draw(weight.shape) for name, weight in layer.qnode_weights.items()}
-    return {name: value.to(example) for name, value in {layer.input_arg: inputs, **weights}.items()}
-
-
-def record_tape(layer: qml.qnn.TorchLayer, arguments: dict[str, Tensor]) -> qml.tape.QuantumScript:
-    """What the layer's quantum function applies, with its mid-circuit measurements deferred."""
-    # The function gets copies, because it may change its arguments in place.
-    copies = {name: value.clone() for name, value in arguments.items()}
-    tape = qml.tape.make_qscript(layer.qnode.func)(**copies)
-    if any(isinstance(operation, qml.ops.MidMeasure) for operation in tape.operations):
-        (tape,), _ = qml.defer_measurements(tape)
-    return tape
+    tensors = list(call.tensors)
+    for index in filter(call.can_replace, (*roles.inputs, *roles.weights)):
+        like, axis = tensors[index], roles.axes.get(index)
+        shape = [size for at, size in enumerate(like.shape) if at != axis]
+        count = 1 if axis is None else rows
+        drawn = 0.1 + 0.8 * torch.rand(count, *shape, generator=generator, dtype=torch.float64)
+        if index in roles.inputs and drawn[0].numel() > 1:
+            drawn /= drawn.flatten(1).norm(dim=1).reshape(-1, *[1] * len(shape))
+        drawn = drawn[0] if axis is None else drawn.movedim(0, axis)
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        tensors[index] = drawn.to(like.device, dtype).contiguous()
+    return tensors
 
 
-def _record(layer: qml.qnn.TorchLayer, arguments: dict[str, Tensor]) -> _Tape:
+def _record(call: QuantumCall, tensors: Sequence[Tensor]) -> _Tape:
     with no_random_draws():
-        tape = record_tape(layer, arguments)
+        tape, returned = call.record(tensors)
         steps = list(decompose(tape.operations))
     gates = [step for step in steps if not isinstance(step.operation, qml.operation.Channel)]
-    wires = list(layer.qnode.device.wires or ())
+    wires = list(call.qnode.device.wires or ())
     others = [wire for wire in tape.wires if wire not in wires]
     # A device with no wires of its own sorts them if they are 0 to n - 1.
     wires += sorted(others) if set(others) == set(range(len(others))) else others
-    return _Tape(gates, tape.measurements, wires, len(gates) < len(steps))
+    return _Tape(gates, tape.measurements, wires, len(gates) < len(steps), returned)
 
 
 @contextmanager
@@ -141,29 +193,21 @@ def _symbolic_values(step: PlacedOperation, trace: Trace) -> list[Value]:
     return [trace.terms.value(number) for number in numbers]
 
 
-def _bindings(
-    symbols: dict[str, list[Parameter]], arguments: dict[str, Tensor]
-) -> list[dict[Parameter, float]]:
-    """Each symbol's value, for each row of input."""
-    order = [symbol for name in arguments for symbol in symbols[name]]
-    inputs, *weights = arguments.values()
-    shared = [value for weight in weights for value in weight.flatten().tolist()]
-    return [
-        dict(zip(order, row + shared, strict=True)) for row in torch.atleast_2d(inputs).tolist()
-    ]
-
-
 def _check(
-    traced: _Tape, values: list[list[Value]], real: _Tape, rows: list[dict[Parameter, float]]
+    traced: _Tape,
+    values: list[list[Value]],
+    real: _Tape,
+    rows: list[dict[Parameter, float]],
+    batch: int,
 ) -> None:
-    """Compare the symbolic angles with those of a call on other numbers and on a whole batch."""
+    """Compare the symbolic angles with those of a call on other numbers, in a batch's last rows."""
     if [step.signature for step in traced.steps] != [step.signature for step in real.steps]:
         raise NotMeasurableError("its gates change from call to call")
     for step, step_values in zip(real.steps, values, strict=True):
         if not step_values:
             continue
         ours = np.array([[_bind(value, row) for value in step_values] for row in rows], complex)
-        theirs = _real_values(step, len(rows))
+        theirs = _real_values(step, batch)[-len(rows) :]
         if isinstance(step.operation, qml.StatePrep):
             ours /= np.linalg.norm(ours, axis=-1, keepdims=True)
         if ours.shape != theirs.shape or not np.allclose(

@@ -9,14 +9,11 @@ from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.description import CallConvention, LayerCircuit
-from qmetric_lightning.layers.layer import QuantumLayer, call_input, component_names, offers_circuit
+from qmetric_lightning.layers.engine import Engine
+from qmetric_lightning.layers.layer import call_input, component_names, offers_circuit
 from qmetric_lightning.layers.output_noise import OutputNoise
-from qmetric_lightning.layers.pennylane.channels import (
-    NOISE_TRANSFORMS,
-    TRANSFORMS_THAT_KEEP_OUTPUTS,
-    torch_layer_noise,
-    transform_names,
-)
+from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer
+from qmetric_lightning.layers.pennylane.quantum_call import QuantumCall, Roles
 
 
 def is_torch_layer(module: nn.Module) -> bool:
@@ -25,7 +22,7 @@ def is_torch_layer(module: nn.Module) -> bool:
     return pennylane is not None and isinstance(module, pennylane.qnn.TorchLayer)
 
 
-class PennyLaneLayer(QuantumLayer):
+class PennyLaneLayer(QNodeLayer):
     """A `TorchLayer`, or a subclass."""
 
     module: Any
@@ -34,12 +31,13 @@ class PennyLaneLayer(QuantumLayer):
         super().__init__(name, module)
         # A quantum function may be written for a batch, or for one row: it is read as it is called.
         self._input_ndim: int | None = None
-        self._has_channels: bool | None = None
-        self._example: Tensor | None = None
 
     @property
     def overrides_forward(self) -> bool:
-        return type(self.module).forward is not sys.modules["pennylane"].qnn.TorchLayer.forward
+        from qmetric_lightning.layers.pennylane.accelerated_qnode import AcceleratedTorchLayer
+
+        stock = sys.modules["pennylane"].qnn.TorchLayer.forward, AcceleratedTorchLayer.forward
+        return type(self.module).forward not in stock
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.module.qnode_weights.values())
@@ -69,7 +67,15 @@ class PennyLaneLayer(QuantumLayer):
         return super().describe(inputs)
 
     def noise(self) -> OutputNoise:
-        return torch_layer_noise(self.module, self._has_channels, self._example)
+        return self._noise_of(self.module.qnode)
+
+    def configured_noise(self) -> OutputNoise:
+        return self._own_noise(self.module.qnode)
+
+    def accelerated(self, engine: Engine) -> nn.Module:
+        from qmetric_lightning.layers.pennylane.accelerated_qnode import accelerated_torch_layer
+
+        return accelerated_torch_layer(self.module, engine)
 
     def call_convention(self, inputs: Tensor | None) -> CallConvention:
         if inputs is None:
@@ -88,31 +94,19 @@ class PennyLaneLayer(QuantumLayer):
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
         if inputs is None or offers_circuit(self.module):
             return super()._read_circuit(inputs)
-        refusal = f"The PennyLane circuit of layer {self.name!r} cannot be read"
-        if (
-            unknown := transform_names(self.module.qnode)
-            - NOISE_TRANSFORMS
-            - TRANSFORMS_THAT_KEEP_OUTPUTS
-        ):
-            raise NotMeasurableError(f"{refusal}: the transform {min(unknown)} may change it.")
-
-        from qmetric_lightning.layers.pennylane.tape_reader import read_torch_layer
-
         # `inputs` may be a copy on the CPU, and the function may hold tensors where it is called.
         device, dtype = self._called_with or (inputs.device, inputs.dtype)
         dtype = torch.promote_types(dtype, torch.float)
         row = torch.zeros(inputs.shape[-1], dtype=dtype, device=device)
-        autocast_device = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
         examples = {0: [row.sum()], 1: [row], None: [row[None], row]}
-        errors = []
+        module, errors = self.module, []
+        weights = {name: w.detach().to(row) for name, w in module.qnode_weights.items()}
         for example in examples.get(self._input_ndim, [row[None]]):
+            call = QuantumCall(module.qnode, (), {module.input_arg: example, **weights})
+            roles = Roles([0], range(1, len(weights) + 1), {0: 0} if example.ndim == 2 else {})
             try:
-                with torch.no_grad(), torch.autocast(autocast_device, enabled=False):
-                    description, self._has_channels = read_torch_layer(self.module, example)
-                self._example = example
-                return description
+                self._reading = self._read(call, roles)
+                return self._reading.circuit
             except NotMeasurableError as error:
-                errors.append(str(error))
-            except Exception as error:  # the user's function may raise anything
-                errors.append(f"on trial inputs it raised {type(error).__name__}: {error}")
-        raise NotMeasurableError(f"{refusal}: {errors[0].rstrip('.')}.")
+                errors.append(error)
+        raise errors[0]

@@ -16,7 +16,7 @@ from qiskit.circuit import Parameter, ParameterExpression
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qmetric_lightning.layers.pennylane.traced_terms import ELEMENTWISE, TracedTerms
+from qmetric_lightning.layers.pennylane.traced_terms import ELEMENTWISE, TracedTerms, detached
 
 _MOVES = {
     *("T", "cat", "chunk", "column_stack", "concat", "concatenate", "expand", "flatten", "flip"),
@@ -121,7 +121,9 @@ class Trace(TorchFunctionMode):
         if name in _MOVES:
             return func(shadow, *_on_cpu(rest), **{k: _on_cpu(v) for k, v in kwargs.items()})
         if name in _COPIES:
-            return torch.stack(shadow) if isinstance(shadow, list) else shadow.clone()
+            shadow = torch.stack(shadow) if isinstance(shadow, list) else shadow.clone()
+            cuts = name in ("data", "detach", "tensor") or several
+            return self.terms.apply(detached, shadow) if cuts else shadow
         if name in ELEMENTWISE and not kwargs:
             return self.terms.apply(ELEMENTWISE[name], *map(self.shadow, args))
         if name in ("matmul", "mm", "mv", "dot", "rmatmul"):

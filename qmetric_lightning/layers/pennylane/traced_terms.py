@@ -19,6 +19,11 @@ def _sigmoid(x: Value) -> Value:
     return 1 / (1 + np.exp(-x))
 
 
+def detached(x: Value) -> Value:
+    """The same value, through which torch passes no gradient."""
+    return x
+
+
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("add", "radd"), operator.add),
     **dict.fromkeys(("mul", "multiply", "rmul"), operator.mul),
@@ -61,6 +66,8 @@ class TracedTerms:
         # Term 0 is the number 0, so that padding a shadow with zeros means what it should.
         self._terms: list[tuple[Any, Sequence[int]]] = [(0.0, ())]
         self._values: dict[int, Value] = {}
+        self.uses_detached = False
+        """Whether a term that was asked for comes from a `detached` one."""
 
     def leaves(self, values: Sequence[Value]) -> Tensor:
         """New terms for symbols or numbers."""
@@ -112,6 +119,7 @@ class TracedTerms:
                     f"a gate depends on {head}, which has no form as a gate's angle. Compute it "
                     "before the layer, and pass it in as an input"
                 )
+            self.uses_detached |= head is detached
             if missing := [operand for operand in operands if operand not in self._values]:
                 pending += missing
             else:

@@ -1,6 +1,6 @@
 """Runs a `TorchConnector`'s circuit on the torch simulator in place of its primitive."""
 
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any
 
 import cloudpickle
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qmetric_lightning.layers.description import outputs_of_any_shape
 from qmetric_lightning.layers.engine import Engine
+from qmetric_lightning.layers.layer import shared_state
 from qmetric_lightning.layers.qiskit.networks import describe_network, readout_state
 from qmetric_lightning.layers.qiskit.primitives import network_noise
 
@@ -22,12 +23,7 @@ class AcceleratedConnector(TorchConnector):
 
     def __init__(self, connector: TorchConnector, engine: Engine) -> None:
         # TorchConnector's constructor would make new weights, and lose the hooks.
-        vars(self).update(
-            (name, copy(value) if isinstance(value, dict | set) else value)
-            for name, value in vars(connector).items()
-            # A copy taken during a run holds its own stock method.
-            if name != "forward" or getattr(value, "__func__", None) is not type(connector).forward
-        )
+        vars(self).update(shared_state(connector))
         self.engine = engine
         engine.attach(self)
         self._compile()

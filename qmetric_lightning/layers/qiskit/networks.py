@@ -18,7 +18,7 @@ def describe_network(network: NeuralNetwork) -> LayerCircuit:
     """The circuit and readout of an `EstimatorQNN` or a `SamplerQNN`."""
     kind, stock = type(network), EstimatorQNN if isinstance(network, EstimatorQNN) else SamplerQNN
     if not isinstance(network, EstimatorQNN | SamplerQNN) or any(
-        getattr(kind, name) is not getattr(stock, name)
+        getattr(kind, name) is not getattr(stock, name) and not is_accelerated(network)
         for name in dir(stock)
         if "forward" in name or name == "_postprocess"
     ):
@@ -34,6 +34,11 @@ def describe_network(network: NeuralNetwork) -> LayerCircuit:
         readout = _outcomes(network, circuit)
     inputs, weights = list(network.input_params or ()), list(network.weight_params or ())
     return LayerCircuit(circuit, inputs, weights, readout)
+
+
+def is_accelerated(network: NeuralNetwork) -> bool:
+    """Whether the network runs on the torch simulator."""
+    return getattr(network, "is_accelerated", False)
 
 
 def readout_state(network: Any) -> list[Any]:
@@ -59,7 +64,9 @@ def _built_circuit(network: EstimatorQNN | SamplerQNN) -> QuantumCircuit:
 
 def misreading(network: NeuralNetwork) -> str | None:
     """What Qiskit Machine Learning returns in place of the circuit's outputs, if it does."""
-    if not isinstance(network, SamplerQNN) or not (circuit := _built_circuit(network)).clbits:
+    if is_accelerated(network) or not isinstance(network, SamplerQNN):
+        return None
+    if not (circuit := _built_circuit(network)).clbits:
         return None
     if not any(register.name == "meas" for register in circuit.cregs):
         return "the batch's average in every row, because no classical register is named meas"

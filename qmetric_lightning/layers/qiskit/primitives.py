@@ -23,6 +23,7 @@ from qiskit_machine_learning.neural_networks import EstimatorQNN, NeuralNetwork,
 from qiskit_machine_learning.primitives import QMLEstimator, QMLSampler
 
 from qmetric_lightning.layers.output_noise import PARAMETER_SHIFT_GAIN, OutputNoise
+from qmetric_lightning.layers.qiskit.networks import is_accelerated
 
 # What the runtime's server-side primitives use when their options are unset.
 _RUNTIME_PRECISION, _RUNTIME_SHOTS, _LOCAL_RUNTIME_SHOTS = 2**-6, 4096, 1024
@@ -32,6 +33,12 @@ _SINGLE_RUN = gradients.LinCombEstimatorGradient, gradients.LinCombSamplerGradie
 
 def network_noise(network: NeuralNetwork) -> OutputNoise:
     """The sampling and device noise of the network's primitive, and of its gradient's."""
+    own = primitive_noise(network)
+    return network.engine.simulated(own) if is_accelerated(network) else own
+
+
+def primitive_noise(network: NeuralNetwork) -> OutputNoise:
+    """As `network_noise`, even if the network no longer calls the primitive."""
     if isinstance(network, EstimatorQNN):
         primitive, for_gradients = network.estimator, network.gradient._estimator
         # The network passes its precision to the forward pass alone.

@@ -1,0 +1,116 @@
+"""Sees the calls that a torch module makes to a QNode, wherever the QNode is kept or made.
+
+A QNode may be a global that several models share, or live for one call only. So `QNode.__call__`
+is replaced while a module is listened to or has a route, and the stack tells whose call it is.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+_ROUTE = "_qnode_route"
+
+
+class CallListener(Protocol):
+    def listens_to(self, module: nn.Module) -> bool: ...
+
+    def before_call(
+        self, qnode: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_fresh: bool
+    ) -> Callable[[Any], None] | None:
+        """May give a function that takes the call's results. Neither may raise."""
+
+
+class Route:
+    """Answers a module's calls in the QNodes' place. It is copied and pickled with the module."""
+
+    def __init__(self, answer: Any) -> None:
+        self.answer = answer
+        _INTERCEPTION.hold(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Route, (None,), {"answer": self.answer}
+
+
+def set_route(module: nn.Module, answer: Callable[..., Any]) -> None:
+    """Let `answer(qnode, args, kwargs, is_fresh)` give the results of the module's QNodes."""
+    vars(module)[_ROUTE] = Route(answer)
+
+
+def remove_route(module: nn.Module) -> None:
+    _INTERCEPTION.release(vars(module).pop(_ROUTE))
+
+
+def route_of(module: nn.Module) -> Any:
+    """What `set_route` was given, or None."""
+    return getattr(vars(module).get(_ROUTE), "answer", None)
+
+
+def start_listening(listener: CallListener) -> None:
+    _INTERCEPTION.listeners.add(listener)
+    _INTERCEPTION.hold(listener)
+
+
+def stop_listening(listener: CallListener) -> None:
+    """The last one to go leaves PennyLane as it was."""
+    _INTERCEPTION.listeners.discard(listener)
+    _INTERCEPTION.release(listener)
+
+
+class _Interception:
+    def __init__(self) -> None:
+        self.listeners: WeakSet[CallListener] = WeakSet()
+        self.stock_call: Any = None
+        self._users: WeakSet[object] = WeakSet()
+
+    def hold(self, user: object) -> None:
+        from pennylane import QNode
+
+        self._users.add(user)
+        if self.stock_call is None:
+            self.stock_call, QNode.__call__ = QNode.__call__, _call
+
+    def release(self, user: object) -> None:
+        self._users.discard(user)
+        if self.stock_call and not self._users:
+            sys.modules["pennylane"].QNode.__call__, self.stock_call = self.stock_call, None
+
+
+_INTERCEPTION = _Interception()
+
+
+@torch.compiler.disable
+def _call(qnode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    stock_call = _INTERCEPTION.stock_call or type(qnode).__call__
+    answer, listeners, is_fresh = _caller(qnode)
+    told = [listener.before_call(qnode, args, kwargs, is_fresh) for listener in listeners]
+    results = (
+        answer(qnode, args, kwargs, is_fresh) if answer else stock_call(qnode, *args, **kwargs)
+    )
+    for tell in filter(None, told):
+        tell(results)
+    return results
+
+
+def _caller(qnode: Any) -> tuple[Any, list[CallListener], bool]:
+    """The nearest calling module's route and listeners, and whether the call made the function."""
+    everyone = list(_INTERCEPTION.listeners) if _INTERCEPTION.listeners else []
+    code = getattr(qnode.func, "__closure__", None) and qnode.func.__code__
+    frame: Any = sys._getframe(2)
+    answer, listeners, is_fresh, is_inside = None, [], False, True
+    while frame and not (answer and (listeners or not everyone)):
+        if code and is_inside:
+            is_fresh |= any(constant is code for constant in frame.f_code.co_consts)
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_argcount:
+            module = frame.f_locals.get("self")
+            if isinstance(module, nn.Module):
+                if isinstance(module, sys.modules["pennylane"].qnn.TorchLayer):
+                    break  # a layer in its own right
+                is_inside = is_inside and frame.f_code.co_name != "_call_impl"
+                answer = answer or route_of(module)
+                listeners = listeners or [each for each in everyone if each.listens_to(module)]
+        frame = frame.f_back
+    return answer, listeners, is_fresh and bool(answer or listeners)
