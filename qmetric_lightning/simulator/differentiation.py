@@ -1,6 +1,7 @@
 """Hands an executor's own backward pass to autograd."""
 
 from collections.abc import Sequence
+from itertools import compress, product
 from typing import Any, Protocol
 
 import torch
@@ -8,6 +9,11 @@ from torch import Tensor
 
 from qmetric_lightning.simulator.higher_derivatives import KINDS, Source, differentiable_gradients
 from qmetric_lightning.simulator.transforms import require_eager
+
+_WANTED: dict[tuple[bool, ...], Any] = {
+    flags: frozenset(compress(KINDS, flags)) for flags in product((False, True), repeat=3)
+}
+_NOTHING = _WANTED[False, False, False]
 
 
 class Executor(Protocol):
@@ -32,46 +38,45 @@ def execute(
     executor: Executor, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, source: Source
 ) -> Tensor:
     """The executor's outputs, differentiable. `source` serves `create_graph=True` alone."""
-    tensors = per_row, shared, amplitudes
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        # Autograd will not save a tensor that was made in inference mode.
-        saveable = [t.clone() if t is not None and t.is_inference() else t for t in tensors]
-        return _Differentiable.apply(*saveable, executor, source)
-    return executor.forward(*tensors, set())[0]
+    wanted = _WANTED[
+        per_row.requires_grad,
+        shared.requires_grad,
+        amplitudes is not None and amplitudes.requires_grad,
+    ]
+    if not (wanted and torch.is_grad_enabled()):
+        return executor.forward(per_row, shared, amplitudes, _NOTHING)[0]
+    # Autograd will not save a tensor that was made in inference mode.
+    if per_row.is_inference() or shared.is_inference():
+        per_row, shared = per_row.clone(), shared.clone()
+    return _Differentiable.apply(per_row, shared, amplitudes, (executor, wanted, source))
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        per_row: Tensor,
-        shared: Tensor,
-        amplitudes: Tensor | None,
-        executor: Executor,
-        source: Source,
+        ctx: Any, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, call: tuple[Any, ...]
     ) -> Tensor:
-        wanted = {kind for kind, needs in zip(KINDS, ctx.needs_input_grad, strict=False) if needs}
-        outputs, ctx.tape = executor.forward(per_row, shared, amplitudes, wanted)
-        ctx.executor, ctx.wanted, ctx.source = executor, wanted, source
+        outputs, ctx.tape = call[0].forward(per_row, shared, amplitudes, call[1])
+        ctx.call = call
         ctx.save_for_backward(per_row, shared, amplitudes)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
         require_eager(by_output)
+        executor, wanted, source = ctx.call
         if torch.is_grad_enabled():  # create_graph=True
-            find = (
-                _through_terms if getattr(ctx.executor, "is_fused", 0) else differentiable_gradients
-            )
-            return *find(ctx.source, ctx.saved_tensors, ctx.wanted, by_output), None, None
-        if torch.is_autocast_enabled(by_output.device.type):
+            is_fused = getattr(executor, "is_fused", False)
+            find = _through_terms if is_fused else differentiable_gradients
+            return *find(source, ctx.saved_tensors, wanted, by_output), None
+        if torch.is_autocast_enabled("cpu" if by_output.is_cpu else "cuda"):
             with torch.autocast(by_output.device.type, enabled=False):
                 return _Differentiable.backward(ctx, by_output)
         # The tape is dropped here, as a stored loss would otherwise keep its states in memory.
         # A second backward pass, after retain_graph, simulates again.
-        tape = ctx.tape or ctx.executor.forward(*ctx.saved_tensors, ctx.wanted)[1]
+        tape = ctx.tape or executor.forward(*ctx.saved_tensors, wanted)[1]
         ctx.tape = None
-        return *ctx.executor.backward(tape, by_output), None, None
+        return *executor.backward(tape, by_output), None
 
 
 def _through_terms(

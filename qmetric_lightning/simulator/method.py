@@ -35,7 +35,11 @@ class Method(Protocol):
         """Refuse if a step on that many rows would exceed the budget."""
 
     def cost(self, rows: int) -> float:
-        """Roughly the microseconds that 32 rows of such a training step take."""
+        """Roughly the microseconds that 32 rows of such a training step take.
+
+        If that is slow to find, add a quick `least_cost(rows)`. While another method costs less
+        than that, this one is not asked.
+        """
 
     def executor(self, precision: Precision) -> Executor:
         """Build what runs the job. This is called once for each precision and device."""

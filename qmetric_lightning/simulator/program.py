@@ -5,7 +5,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from qmetric_lightning.simulator.circuit.job import Measurand, RowExpressions, S
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
 from qmetric_lightning.simulator.circuit.observables import expectation_jobs
 from qmetric_lightning.simulator.noisy.trajectories import Trajectories
-from qmetric_lightning.simulator.simulation import Simulation
+from qmetric_lightning.simulator.simulation import shared_simulation
 from qmetric_lightning.simulator.transforms import require_eager
 
 
@@ -42,7 +41,8 @@ class Program:
         is_complex: bool = False,
     ) -> None:
         self.num_inputs, self.num_weights, self.width = num_inputs, num_weights, width
-        self._parts, self._memory_budget, self._is_complex = parts, memory_budget, is_complex
+        self._first_part, *self._other_parts = parts
+        self._memory_budget, self._is_complex = memory_budget, is_complex
 
     def __call__(self, inputs: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         if torch.compiler.is_dynamo_compiling():  # the circuit is compiled already
@@ -52,28 +52,31 @@ class Program:
         if inputs is None:
             inputs = weights.new_zeros(1, 0)
         require_eager(inputs, weights)
-        if inputs.shape[1:] != (self.num_inputs,) or weights.shape != (self.num_weights,):
+        shape = inputs.shape
+        if len(shape) != 2 or shape[1] != self.num_inputs or weights.shape != (self.num_weights,):
             raise ValueError(
                 f"The circuit takes inputs of shape (rows, {self.num_inputs}) and weights of shape "
                 f"({self.num_weights},), but received {tuple(inputs.shape)} and "
                 f"{tuple(weights.shape)}."
             )
-        device = inputs.device
         if not (inputs.is_cpu or inputs.is_cuda):  # such as MPS, which has no float64
-            return self(inputs.cpu(), weights.cpu()).to(device)
-        if torch.is_autocast_enabled(device.type):
-            with torch.autocast(device.type, enabled=False):
+            return self(inputs.cpu(), weights.cpu()).to(inputs.device)
+        if torch.is_autocast_enabled("cpu" if inputs.is_cpu else "cuda"):
+            with torch.autocast(inputs.device.type, enabled=False):
                 return self(inputs, weights)
-        if weights.device != device:
-            weights = weights.to(device)
+        if not (inputs.is_cpu and weights.is_cpu):
+            weights = weights.to(inputs.device)
         real = torch.float64 if torch.float64 in (inputs.dtype, weights.dtype) else torch.float32
-        dtype, rows = real.to_complex() if self._is_complex else real, inputs.shape[0]
+        dtype, rows = real.to_complex() if self._is_complex else real, shape[0]
         if rows == 0:
             # Joined to the graph, so that a backward pass gives the weights a gradient of zero.
             return (inputs.sum(1, keepdim=True) + weights.sum()).to(dtype).repeat(1, self.width)
-        needed = rows * self.width * dtype.itemsize
-        require_memory(needed, self._memory_budget, f"A result of {rows} × {self.width} values")
-        return reduce(torch.add, (part(inputs, weights, real) for part in self._parts))
+        if (needed := rows * self.width * dtype.itemsize) > self._memory_budget:
+            require_memory(needed, self._memory_budget, f"A result of {rows} × {self.width} values")
+        total = self._first_part(inputs, weights, real)
+        for part in self._other_parts:
+            total = total + part(inputs, weights, real)
+        return total
 
 
 def compile_states(
@@ -97,7 +100,7 @@ def compile_states(
     qubits = logical_qubits(circuit)
     width = 2 ** len(qubits)
     job = SimulationJob(gates, inputs, weights, Measurand("states", qubits, width))
-    parts = [Simulation(job, method, memory_budget)]
+    parts = [shared_simulation(job, method, memory_budget)]
     program = Program(parts, len(inputs), len(weights), width, memory_budget, is_complex=True)
     if job.num_qubits > len(qubits):
         arbitrary = torch.from_numpy(np.random.default_rng(0).random(len(inputs) + len(weights)))
@@ -128,7 +131,7 @@ def compile_probabilities(
         )
     measurand = Measurand("probabilities", qubits, 2 ** len(qubits))
     job = SimulationJob(light_cone(gates, qubits), inputs, weights, measurand)
-    parts = [Simulation(job, method, memory_budget)]
+    parts = [shared_simulation(job, method, memory_budget)]
     return Program(parts, len(inputs), len(weights), measurand.width, memory_budget)
 
 
@@ -150,7 +153,7 @@ def compile_expectations(
             f"{sorted(widths)}. After transpiling, use observable.apply_layout(circuit.layout)."
         )
     jobs = expectation_jobs(gates, inputs, weights, observables)
-    parts = [Simulation(job, method, memory_budget) for job in jobs]
+    parts = [shared_simulation(job, method, memory_budget) for job in jobs]
     return Program(parts, len(inputs), len(weights), len(observables), memory_budget)
 
 
@@ -165,7 +168,9 @@ def compile_paulis(
     """The expectation of every Pauli string on `qubits`, `(rows, 4**qubits)`, with no gradient."""
     inputs, weights, gates = _lower(circuit, input_params, weight_params)
     measurand = Measurand("paulis", qubits, 4 ** len(qubits))
-    simulation = Simulation(SimulationJob(gates, inputs, weights, measurand), None, memory_budget)
+    simulation = shared_simulation(
+        SimulationJob(gates, inputs, weights, measurand), None, memory_budget
+    )
     parts = [torch.no_grad()(simulation.__call__)]
     return Program(parts, len(inputs), len(weights), measurand.width, memory_budget)
 

@@ -1,6 +1,9 @@
 """The table of methods, and the choice of the cheapest that can run a job."""
 
+from collections import deque
+from collections.abc import Hashable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -32,7 +35,7 @@ class Simulation:
         self._methods: dict[str, Method] = {}
         self._executors: dict[tuple[str, Precision], Executor] = {}
         self._chosen: dict[tuple[torch.dtype, torch.device, int], Executor] = {}
-        self._names = list(self._costs(job.needs, torch.float32, rows=1))
+        self._names = self._accepting(job.needs, torch.float32, rows=1)
 
     def __call__(self, inputs: Tensor, weights: Tensor, real: torch.dtype) -> Tensor:
         job, rows = self._job, inputs.shape[0]
@@ -52,28 +55,37 @@ class Simulation:
         """The job and its executor in float64, from which higher derivatives are taken."""
         return self._job, self._choose(torch.float64, device, rows)
 
-    def _costs(self, needs: set[str], real: torch.dtype, rows: int) -> dict[str, float]:
-        """The cost of each method that accepts the job. At least one does, or this raises."""
-        costs, refusals = {}, []
+    def _accepting(self, needs: set[str], real: torch.dtype, rows: int) -> list[str]:
+        """The methods that accept the job. At least one does, or this raises."""
+        names, refusals = [], []
         able = [name for name in self._names if needs <= METHODS[name].supports]
         for name in able:
             try:
                 if name not in self._methods:
                     self._methods[name] = METHODS[name](self._job, self._memory_budget)
                 self._methods[name].require_memory(real, rows)
-                costs[name] = self._methods[name].cost(rows)
+                names.append(name)
             except NotMeasurableError as refusal:
                 refusals.append(refusal.with_traceback(None))
-        if costs:
-            return costs
+        if names:
+            return names
         name = self._names[0]
         lacking = " or ".join(sorted(needs - METHODS[name].supports))
         reason = f"The method {name!r} does not support {lacking}. Choose among {list(METHODS)}."
         raise refusals[0] if refusals else UnsupportedCircuitError(reason)
 
+    def _cheapest(self, names: list[str], rows: int) -> str:
+        methods = {name: self._methods[name] for name in names}
+        least = {name: getattr(own, "least_cost", own.cost)(rows) for name, own in methods.items()}
+        best, *others = sorted(names, key=least.__getitem__)
+        for name in others:
+            if least[name] < methods[best].cost(rows) > methods[name].cost(rows):
+                best = name
+        return best
+
     def _choose(self, real: torch.dtype, device: torch.device, rows: int) -> Executor:
-        costs = self._costs({device.type}, real, rows)
-        key = name, precision = min(costs, key=costs.__getitem__), Precision(real, device)
+        name = self._cheapest(self._accepting({device.type}, real, rows), rows)
+        key = _, precision = name, Precision(real, device)
         if key not in self._executors:
             with torch.inference_mode():
                 self._executors[key] = self._methods[name].executor(precision)
@@ -81,3 +93,20 @@ class Simulation:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_executors": {}, "_chosen": {}}
+
+
+_IN_USE: WeakValueDictionary[Hashable, Simulation] = WeakValueDictionary()
+_RECENT: deque[Simulation] = deque(maxlen=16)
+_WIDEST_KEPT = 20  # a wider one's tables take tens of megabytes
+
+
+def shared_simulation(job: SimulationJob, method: str | None, memory_budget: int) -> Simulation:
+    """One for all jobs of the same content, while it is in use or among the last few asked for."""
+    if "noise" in job.needs:
+        return Simulation(job, method, memory_budget)
+    key = job.content(), method, memory_budget
+    if (simulation := _IN_USE.get(key)) is None:
+        simulation = _IN_USE[key] = Simulation(job, method, memory_budget)
+    if job.num_qubits <= _WIDEST_KEPT and simulation not in tuple(_RECENT):
+        _RECENT.append(simulation)
+    return simulation

@@ -5,7 +5,7 @@ operations in it. Operations of one kind and depth are evaluated together.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -181,6 +181,15 @@ class TermTable:
         """The terms in the order of `evaluate`'s result."""
         computed = (term for _, terms in self._batches() for term in terms)
         return [*range(len(self._parameters)), *computed]
+
+    def content(self, forms: Iterable[Form]) -> Hashable:
+        """Equal for tables and forms that compute the same, whatever the parameters' names."""
+        operations = [
+            (kind, term, *(tuple(form.items()) for form in operands))
+            for kind, terms in self._operations.items()
+            for term, operands in terms.items()
+        ]
+        return len(self._parameters), *operations, *(tuple(form.items()) for form in forms)
 
     def products(self) -> dict[int, list[Form]] | None:
         """Each computed term's two factors, if all are products of forms over the parameters."""

@@ -1,6 +1,6 @@
 """What a method is given to run: one state's gates, their angles, and what is read at the end."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, Literal, NamedTuple
@@ -10,7 +10,7 @@ from qiskit.circuit import Parameter
 from torch import Tensor
 
 from qmetric_lightning.simulator.circuit.expressions import LinearMap, TermTable
-from qmetric_lightning.simulator.circuit.gates import Amplitudes, Lowered, Phase
+from qmetric_lightning.simulator.circuit.gates import Amplitudes, Gate, Lowered, Phase
 
 
 class PauliTerm(NamedTuple):
@@ -103,6 +103,18 @@ class SimulationJob:
         self.angles.update(zip(per_row, self.per_row.forms, strict=True))
         self.rows_differ = bool(per_row or encodings)
 
+    def content(self) -> Hashable:
+        """Equal for jobs without noise that give the same results."""
+        shared = [form for gate, form in self.angles.items() if not gate.per_row]
+        tables = [self.per_row, *self.encodings]
+        return (
+            (self.num_qubits, self.num_inputs, self.num_weights, *self.encoded_qubits),
+            (self.measurand.kind, len(self.measurand.qubits), self.measurand.width),
+            tuple((output, *paulis.items(), factor) for output, paulis, factor in self.terms),
+            tuple(map(_content, self.gates)),
+            (self.shared.content(shared), *(table.content(table.forms) for table in tables)),
+        )
+
     def term_values(self, inputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The per-row terms `(rows, n)`, and the shared ones `(n,)`."""
         return self.per_row.terms(inputs, weights), self.shared.evaluate(weights)
@@ -112,6 +124,12 @@ class SimulationJob:
         parts = [encoding.values(inputs, weights, torch.float64) for encoding in self.encodings]
         parts = [part / torch.linalg.vector_norm(part, dim=1, keepdim=True) for part in parts]
         return reduce(lambda low, high: (high[:, :, None] * low[:, None]).flatten(1), parts).T
+
+
+def _content(gate: Gate) -> Hashable:
+    if isinstance(gate, Phase):
+        return gate.qubits, gate.generator.tobytes(), gate.angle is None, gate.per_row
+    return type(gate), gate.qubits, gate.matrix.tobytes(), gate.standard is None
 
 
 def _place(gate: Lowered, bit: dict[int, int]) -> Lowered:

@@ -28,7 +28,7 @@ _AXIS_VECTORS = 30  # what an axis costs beside its pass
 _TALLEST_FOR_ROWS_IN_LANES = 2**9
 _SHORTEST_SHARED_BYTES = 2**19
 _MOST_PASSES = 64
-_BYTES = torch.zeros(0, dtype=torch.uint8)
+_BYTES = torch.zeros(0, dtype=torch.uint8, device="cpu")
 
 
 class KernelMethod:
@@ -65,7 +65,8 @@ class KernelMethod:
 
     def cost(self, rows: int) -> float:
         lanes = Target(this_processor(), is_double=False).lanes
-        return min(self.vectors(32, lanes).values()) * _VECTOR_MICROSECONDS / 2
+        # On two cores, as the other methods were timed.
+        return min(self.vectors(rows, lanes).values()) * _VECTOR_MICROSECONDS / 2 * 32 / rows
 
     @cached_property
     def places(self) -> np.ndarray:
@@ -87,6 +88,8 @@ class KernelExecutor:
         self._method, self._real, self._columns = method, real, Columns(job, fused)
         self.is_fused, self._target = fused, Target(this_processor(), real == torch.float64)
         self._width, self._is_state = job.measurand.width, job.measurand.kind == "states"
+        dtype = real.to_complex() if self._is_state else real
+        self._like = torch.empty(0, dtype=dtype, device="cpu")
         self._tables: dict[int, Tables] = {}
         self._passes: dict[tuple[Any, ...], Passes] = {}
         products = job.per_row.products(), job.shared.products()
@@ -120,15 +123,13 @@ class KernelExecutor:
         self, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, wanted: Set[str]
     ) -> tuple[Tensor, Any]:
         dtype, rows = per_row.dtype, per_row.shape[0]
-        if dtype != shared.dtype or dtype not in (torch.float32, torch.float64):
+        if dtype is not shared.dtype or dtype.itemsize < 4 or not dtype.is_floating_point:
             per_row, shared, dtype = per_row.double(), shared.double(), torch.float64
         per_row, shared = _plain(per_row), _plain(shared)
         key = rows, frozenset(wanted), dtype, torch.get_num_threads()
         passes = self._passes.get(key) or self._passes.setdefault(key, self._plan(*key))
-        memory, arguments = (
-            Buffer(passes.memory_bytes, 1, _BYTES),
-            Arguments.from_buffer_copy(passes.arguments),
-        )
+        memory = Buffer(passes.memory_bytes, 1, _BYTES)
+        arguments = Arguments.from_buffer_copy(passes.arguments)
         arguments.memory = memory.tensor.data_ptr()
         arguments.per_row, arguments.shared = per_row.data_ptr(), shared.data_ptr()
         if wanted:  # the caller may overwrite the rows before the backward pass
@@ -138,9 +139,9 @@ class KernelExecutor:
             amplitudes = amplitudes.T.to(self._real).contiguous()
             arguments.amplitudes = amplitudes.data_ptr()
         if self._is_state:
-            outputs = zeros(rows, self._width, self._real.to_complex())
+            outputs = zeros(rows, self._width, self._like.dtype)
         else:
-            outputs = per_row.new_empty((rows, self._width), dtype=self._real)
+            outputs = self._like.new_empty((rows, self._width))
         arguments.outputs = outputs.data_ptr()
         passes.forward.run(arguments)
         # The tape also keeps alive the memory that the arguments point to.
@@ -149,24 +150,23 @@ class KernelExecutor:
     def backward(self, tape: Any, by_output: Tensor) -> list[Tensor | None]:
         passes, arguments, like, amplitudes, _ = tape
         rows, wanted, _, teams, _, _ = passes.call
-        by_output = _plain(by_output.to(self._real.to_complex() if self._is_state else self._real))
+        if by_output.dtype is not self._like.dtype:
+            by_output = by_output.to(self._like.dtype)
+        by_output = _plain(by_output)
         arguments.outputs = by_output.data_ptr()
         by_per_row = by_shared = by_amplitudes = None
         if "per_row" in wanted:
             by_per_row = like.new_empty((rows, len(self._columns.per_row)))
             arguments.by_per_row = by_per_row.data_ptr()
         if "shared" in wanted:
-            by_shared = (
-                like.new_empty(like.shape)
-                if teams == 1
-                else like.new_empty((teams, len(like)), dtype=torch.float64)
-            )
+            is_whole = teams == 1  # else each team has a sum of its own
+            by_shared = torch.empty_like(like) if is_whole else like.double().repeat(teams, 1)
             arguments.by_shared = by_shared.data_ptr()
         if "amplitudes" in wanted:
             by_amplitudes = torch.empty_like(amplitudes).T
             arguments.by_amplitudes = by_amplitudes.data_ptr()
         passes.backward.run(arguments)
-        if by_shared is not None and teams > 1:
+        if by_shared is not None and not is_whole:
             by_shared = by_shared.sum(0)
         return [by_per_row, by_shared, by_amplitudes]
 

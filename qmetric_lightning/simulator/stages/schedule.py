@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import ceil
 
-from qmetric_lightning.simulator.circuit.gates import Flip, Gate, Phase
+from qmetric_lightning.simulator.circuit.gates import BasisChange, Flip, Gate, Phase
+
+_FIXED_COST = 300.0
 
 
 @dataclass
@@ -39,8 +41,8 @@ class _Strategy:
     """The widest one that is left to a round even though a run could take it."""
 
 
-def schedule(gates: Sequence[Gate], num_qubits: int) -> tuple[list[PlanStep], float]:
-    """The cheapest plan found for gates on qubits `0..num_qubits - 1`, and its cost."""
+def schedule(gates: Sequence[Gate], num_qubits: int) -> list[PlanStep]:
+    """The cheapest plan found for gates on qubits `0..num_qubits - 1`."""
     sizes = [4] if num_qubits <= 4 else [4, 5]
     strategies = [
         _Strategy(size, takes, needs)
@@ -48,7 +50,17 @@ def schedule(gates: Sequence[Gate], num_qubits: int) -> tuple[list[PlanStep], fl
         for takes, needs in ((1, 1), (size, 1), (size, size))
     ]
     plans = (_plan(list(gates), num_qubits, strategy) for strategy in strategies)
-    return min(((plan, _cost(plan, num_qubits)) for plan in plans), key=lambda pair: pair[1])
+    return min(plans, key=lambda plan: step_cost(plan, num_qubits, rows=32))
+
+
+def least_step_cost(gates: Sequence[Gate], num_qubits: int, rows: int) -> float:
+    """What hardly any plan beats. On many qubits a block holds only a few rotations."""
+    changes = sum(isinstance(gate, BasisChange) for gate in gates) if num_qubits > 5 else 0
+    return _FIXED_COST + changes * (1 + _one_pass(num_qubits, rows) / 5)
+
+
+def _one_pass(num_qubits: int, rows: int) -> float:
+    return 2 ** min(num_qubits, 30) * 0.02 * rows / 32
 
 
 def layer_times(gates: Sequence[Gate]) -> list[int]:
@@ -164,10 +176,9 @@ def _pack(groups: list[GateGroup], block_qubits: int) -> list[GateGroup]:
     return blocks
 
 
-def _cost(plan: list[PlanStep], num_qubits: int) -> float:
-    """Roughly the microseconds of a training step on 32 rows, from timings of each kind of pass."""
-    one_pass = 2 ** min(num_qubits, 30) * 0.02
-    cost = 300.0
+def step_cost(plan: list[PlanStep], num_qubits: int, rows: int) -> float:
+    """Roughly the microseconds of a training step, from timings of each kind of pass."""
+    one_pass, cost = _one_pass(num_qubits, rows), _FIXED_COST
     depths: dict[int, list[int]] = defaultdict(list)
     for step in plan:
         if any(isinstance(gate, Flip) for gate in step.run):

@@ -6,7 +6,7 @@ amount of states is kept to save that work, and memory does not grow with the ci
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise, starmap
 from typing import Any, ClassVar
 
@@ -22,7 +22,12 @@ from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.stages import readouts
 from qmetric_lightning.simulator.stages.assembly import Assembly
 from qmetric_lightning.simulator.stages.phases import Phases
-from qmetric_lightning.simulator.stages.schedule import schedule
+from qmetric_lightning.simulator.stages.schedule import (
+    PlanStep,
+    least_step_cost,
+    schedule,
+    step_cost,
+)
 from qmetric_lightning.simulator.stages.stage import Coefficients
 
 # How many copies of one chunk's state a backward pass may hold at once.
@@ -71,8 +76,10 @@ class StageMethod:
     def __init__(self, job: SimulationJob, memory_budget: int) -> None:
         self._job, self._memory_budget = job, memory_budget
         self._readout_bytes = readouts.table_bytes(job)
-        self.require_memory(torch.float32, 1)  # planning a wide circuit would take long
-        self._plan, self._cost = schedule(job.gates, job.num_qubits)
+
+    @cached_property
+    def _plan(self) -> list[PlanStep]:
+        return schedule(self._job.gates, self._job.num_qubits)
 
     def require_memory(self, real: torch.dtype, rows: int, stage_bytes: int = 0) -> None:
         """The rows do not count, since they are run in chunks."""
@@ -81,7 +88,10 @@ class StageMethod:
         require_memory(needed, self._memory_budget, f"Simulating {qubits} qubits")
 
     def cost(self, rows: int) -> float:
-        return self._cost
+        return step_cost(self._plan, self._job.num_qubits, rows) * 32 / rows
+
+    def least_cost(self, rows: int) -> float:
+        return least_step_cost(self._job.gates, self._job.num_qubits, rows) * 32 / rows
 
     def executor(self, precision: Precision) -> "StageExecutor":
         require_room = partial(self.require_memory, precision.real, 1)
