@@ -56,8 +56,9 @@ class CurveWatcher(Watcher):
                 if self._curves[name].named_by_user and not self._curves[name].seen:
                     self.ledger.skip([metric], self._why_missing(name), say=True)
 
-    def before_backward(self, loss: Tensor) -> None:
-        self._reader.before_backward(loss)
+    def before_backward(self, loss: Tensor | None) -> None:
+        if loss is not None:
+            self._reader.before_backward(loss)
 
     def end_batch(self, result: BatchResult) -> None:
         self._reader.end_batch(result)

@@ -54,7 +54,8 @@ class GradientReader:
         taken = {
             index: self._latest.pop(index)
             for index in self._owned_by(optimizer)
-            if index in self._latest and self._parameters[index].grad is not None
+            if index in self._latest
+            and (self._parameters[index].grad is not None or self._has_overflowed())
         }
         # LBFGS comes here once for each evaluation of its closure. The first is the step's.
         if not taken or step == self._last_step:
@@ -93,6 +94,15 @@ class GradientReader:
         flat = parts[0] if len(parts) == 1 else torch.cat(parts)
         self._readings.append((flat, tuple(self._consumed)))
         self._consumed = {}
+
+    def _has_overflowed(self) -> bool:
+        """A plain loop reports a skipped step only after its gradient has been cleared."""
+        scale = self._scale()
+        return (
+            scale is not None
+            and self._latest_scale is not None
+            and bool(scale < self._latest_scale)
+        )
 
     def _scale(self) -> Tensor | None:
         # `get_scale()` would wait for the device.

@@ -29,6 +29,8 @@ class Loop:
     """The steps between two logged values of a single step."""
     followed: Collection[str] = ()
     """The metrics that decide something, such as an early stop, and so must never be stale."""
+    is_live: bool = True
+    """Whether the batch that starts is yet to run. If not, its calls are told afterwards."""
     name: str | None = None
     """The model's, if not that of its class."""
 

@@ -111,7 +111,7 @@ class Recorder:
         self._each(lambda watcher: watcher.start_batch())
         self._step = step
 
-    def before_backward(self, loss: Tensor) -> None:
+    def before_backward(self, loss: Tensor | None) -> None:
         self._each(lambda watcher: watcher.before_backward(loss))
 
     def after_backward(self) -> None:

@@ -25,12 +25,15 @@ _HELD_OUT = re.compile("val|test|dev", re.IGNORECASE)
 class _Batch:
     """Open from its first event until the next batch's, since any of its own may yet come."""
 
-    passes: Sequence[ForwardPass]
+    passes: list[ForwardPass]
     loss: Tensor | None = None
     targets: Tensor | None = None
     scale: float | None = None
     """The scaler's, in the backward pass."""
+    has_backward: bool = False
     stepped: bool = False
+    is_live: bool = False
+    """Whether the watchers hear it as it runs, which lets them trace it."""
 
 
 @dataclass
@@ -80,7 +83,10 @@ class Feeder:
         self._full_batch: list[Tensor] | None = None
         self._hooks = StepHooks(loop.model, loop.optimizers(), self)
         self._held = HeldCalls(
-            loop.model, [each.module for each in recorder.layers], self._hooks.refresh
+            loop.model,
+            [each.module for each in recorder.layers],
+            self._is_live,
+            self._hooks.refresh,
         )
 
     def release(self) -> None:
@@ -92,11 +98,33 @@ class Feeder:
 
     # From the hooks
 
+    def _is_live(self) -> bool:
+        self._before_pass()
+        return self._batch is not None and self._batch.is_live
+
+    @_contained
+    def _before_pass(self) -> None:
+        # A trace can begin and end only here, outside a backward pass. The first step is enough.
+        batch = self._batch
+        if (
+            batch
+            and batch.is_live
+            and (batch.has_backward or batch.stepped or batch.loss is not None)
+        ):
+            self._close_batch()
+        if not (self._batch or self._has_backward or self._optimizer_steps):
+            self._open([], is_live=True)
+
+    @_contained
+    def before_backward(self) -> None:
+        last = self._batch
+        is_over = bool(last and last.stepped and last.loss is not None and not last.is_live)
+        self._open(self._held.take_trained(), is_over).has_backward = True
+        self._recorder.before_backward(None)
+
     @_contained
     def after_backward(self) -> None:
-        self._has_backward, last = True, self._batch
-        is_over = last is not None and last.stepped and last.loss is not None
-        batch = self._open(self._held.take_trained(), is_over)
+        self._has_backward, batch = True, self._open([])
         batch.scale = self._loop.scaler and self._loop.scaler.get_scale()
         self._recorder.after_backward()
 
@@ -105,7 +133,7 @@ class Feeder:
         if self._loop.scaler is None and self._optimizer_steps < len(self._loop.optimizers()):
             self._loop.scaler = stepping_scaler()
         if self._has_backward:
-            batch = self._open([], False)
+            batch = self._open([])
         else:  # the loop sets the gradients itself, or uses none
             batch = self._open(self._held.take_latest(), bool(self._batch and self._batch.stepped))
             self._recorder.after_backward()
@@ -121,14 +149,15 @@ class Feeder:
         if has_loss and not passes and not self._has_backward:
             passes = self._held.take_latest()
         elif has_loss and not passes and (evaluated := self._held.take()):
-            self._validate(evaluated, loss, targets)  # no backward pass can follow these
+            self._validate(evaluated, loss, _copy(targets))  # no backward pass can follow these
             return
         batch = self._open(passes, has_loss)
-        batch.loss, batch.targets = loss, targets
+        # A trace knows the targets by their identity.
+        batch.loss, batch.targets = loss, targets if batch.is_live else _copy(targets)
 
     @_contained
     def validate(self, loss: Tensor | None, targets: Tensor | None) -> None:
-        self._validate(self._held.take(), loss, targets)
+        self._validate(self._held.take(), loss, _copy(targets))
 
     @_contained
     def end_epoch(self, scores: dict[str, float]) -> None:
@@ -159,23 +188,30 @@ class Feeder:
     def _last_step(self) -> int:
         return max(self._steps - 1, 0)
 
-    def _open(self, passes: Sequence[ForwardPass], is_over: bool) -> _Batch:
+    def _open(
+        self, passes: list[ForwardPass], is_over: bool = False, *, is_live: bool = False
+    ) -> _Batch:
         """The batch that an event belongs to. New passes of the model begin a new one."""
-        if self._batch is not None and not passes and not is_over:
-            return self._batch
+        if passes:
+            self._trained_on = [each.source for each in passes if each.source is not None]
+        if (batch := self._batch) and batch.is_live and passes and not batch.passes:
+            batch.passes, self._has_passes = passes, True
+            self._is_epoch_due(passes)  # it notes the first step's inputs
+            return batch
+        if batch and not passes and not is_over:
+            return batch
         self._close_batch()
         self._has_passes |= bool(passes)
-        if (passes or not self._has_passes) and self._is_epoch_due(passes):
+        if (passes or not (self._has_passes or is_live)) and self._is_epoch_due(passes):
             self.end_epoch({})
         self._close_validation({})
         if not self._is_in_epoch:
             self._epoch, self._is_in_epoch, self._steps_in_epoch = self._epoch + 1, True, 0
+        self._loop.is_live = is_live
         with self.muted():
             self._recorder.start_batch(self._epoch, self._steps)
             replay(passes)
-        if passes:
-            self._trained_on = [each.source for each in passes if each.source is not None]
-        self._batch = _Batch(passes)
+        self._batch = _Batch(passes, is_live=is_live)
         return self._batch
 
     def _close_batch(self) -> None:
@@ -238,8 +274,12 @@ class Feeder:
             self._loop.write({"train_loss": losses[-1]}, self._last_step)
 
 
+def _copy(values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.detach().clone()
+
+
 def _sorted(values: Tensor) -> Tensor:
-    return values.to_dense().real.flatten().float().sort().values
+    return values.detach().to_dense().real.flatten().float().sort().values
 
 
 def _as_batch(passes: Sequence[ForwardPass], targets: Tensor | None) -> dict[str, Tensor]:

@@ -33,22 +33,36 @@ class ForwardPass:
     )
     """Each module with copies of its arguments and its output, the outermost last."""
     values: int = 0
+    live_arguments: list[Any] | None = None
+    """The arguments themselves, if the listeners heard the pass as it ran."""
 
     @property
     def inputs(self) -> list[Tensor]:
         _, args, kwargs, _ = self.calls[-1]
-        return [each.detach() for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        arguments = self.live_arguments or (*args, *kwargs.values())
+        return [each for each in arguments if isinstance(each, Tensor)]
 
 
 class HeldCalls:
-    """Takes the model's calls until `release`. `on_pass` is told of each outermost one."""
+    """Takes the model's calls until `release`.
+
+    Args:
+        before_pass: Called before each outermost call that has gradients. If it gives True, the
+            listeners hear that one as it runs.
+        after_pass: Called after each outermost call.
+    """
 
     def __init__(
-        self, model: nn.Module, layers: Iterable[nn.Module], on_pass: Callable[[], None]
+        self,
+        model: nn.Module,
+        layers: Iterable[nn.Module],
+        before_pass: Callable[[], bool],
+        after_pass: Callable[[], None],
     ) -> None:
-        self._heard = {*layers, *filter(has_listeners, model.modules())}
+        self._layers, self._before_pass, self._after_pass = set(layers), before_pass, after_pass
         # A loop may call the model's parts, and never the model.
-        self._modules, self._on_pass = {model, *model.children(), *self._heard}, on_pass
+        heard = filter(has_listeners, model.modules())
+        self._modules = {model, *model.children(), *self._layers, *heard}
         self._passes: deque[ForwardPass] = deque()
         self._with_graph: dict[nn.Module, ForwardPass] = {}
         self._running: ForwardPass | None = None
@@ -90,22 +104,37 @@ class HeldCalls:
     def _run(
         self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if self.is_muted:
-            return forward(*args, **kwargs)
-        is_outermost = self._running is None
-        running = self._running = self._running or ForwardPass(
-            module, torch.is_grad_enabled(), module.training, args[0] if args else None
-        )
+        running, is_outermost = self._begin(module, args, kwargs)
         try:
             output = forward(*args, **kwargs)
         finally:
-            self._running = None if is_outermost else running
-        if is_outermost or module in self._heard:
+            if is_outermost:
+                self._running = None
+        if running:
             self._hold(running, (module, args, kwargs, output), is_outermost)
         return output
 
     @torch.compiler.disable
+    def _begin(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[ForwardPass | None, bool]:
+        # Within a backward pass, activation checkpointing runs a part of the model again.
+        if self.is_muted or torch._C._current_graph_task_id() != -1:
+            return None, False
+        if self._running is not None:
+            return self._running, False
+        source = args[0] if args else None
+        running = ForwardPass(module, torch.is_grad_enabled(), module.training, source)
+        if running.has_gradients and self._before_pass():
+            running.live_arguments = [*args, *kwargs.values()]
+        self._running = running
+        return running, True
+
+    @torch.compiler.disable
     def _hold(self, running: ForwardPass, call: tuple[Any, ...], is_outermost: bool) -> None:
+        if running.live_arguments is not None:
+            tell(*call)
+        if not (is_outermost or call[0] in self._layers or has_listeners(call[0])):
+            return
+
         def copy(tensor: Tensor) -> Tensor:
             running.values += tensor.numel()
             return tensor.clone()  # the model may go on to change it in place
@@ -115,7 +144,7 @@ class HeldCalls:
             running.calls.append(_map_tensors(copy, call))
             if is_outermost:
                 self._add(running)
-                self._on_pass()
+                self._after_pass()
 
     def _add(self, latest: ForwardPass) -> None:
         # A graph holds all activations, so only each module's latest pass keeps its own.
@@ -141,6 +170,7 @@ def inputs_of(passes: Sequence[ForwardPass], rows: int | None = None) -> list[Te
     parts = [each.inputs for each in passes if each.module is passes[0].module]
     if len(parts) < 2:
         return parts[0] if parts else []
+    parts = _map_tensors(Tensor.detach, parts)
     with suppress(RuntimeError, ValueError):  # parts that do not fit together
         joined = [torch.stack(each) for each in zip(*parts, strict=True)]
         if len(parts) == rows and all(each.shape[1:2] != (1,) for each in joined):

@@ -14,6 +14,8 @@ _SEARCHED_FRAMES = 12
 
 
 class StepListener(Protocol):
+    def before_backward(self) -> None: ...
+
     def after_backward(self) -> None: ...
 
     def before_step(self, optimizer: Optimizer) -> None: ...
@@ -27,17 +29,18 @@ class StepHooks:
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], listener: StepListener
     ) -> None:
-        self._listener, self._is_queued = listener, False
+        self._listener = listener
         self._unhooked = list(model.parameters())
         self._handles = [each.register_step_pre_hook(self._on_step) for each in optimizers]
         self.refresh()
 
     def refresh(self) -> None:
         """Call before each backward pass: a frozen or lazy parameter takes no hook until then."""
-        self._is_queued = False  # a backward pass that raised never ended
+        self._has_begun = self._is_queued = False  # a backward pass that raised never ended
         waiting, self._unhooked = self._unhooked, []
         for parameter in waiting:
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                self._handles.append(parameter.register_hook(self._before_grad))
                 self._handles.append(parameter.register_post_accumulate_grad_hook(self._on_grad))
             else:
                 self._unhooked.append(parameter)
@@ -47,6 +50,11 @@ class StepHooks:
             handle.remove()
         self._unhooked = []
 
+    def _before_grad(self, gradient: Tensor) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._listener.before_backward()
+
     def _on_grad(self, parameter: Tensor) -> None:
         if not self._is_queued:
             self._is_queued = True
@@ -55,7 +63,7 @@ class StepHooks:
             queue(lambda: queue(self._on_backward_end))
 
     def _on_backward_end(self) -> None:
-        self._is_queued = False
+        self._has_begun = self._is_queued = False
         self._listener.after_backward()
 
     def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

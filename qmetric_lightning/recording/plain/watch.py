@@ -166,7 +166,7 @@ def _as_targets(targets: Any) -> Tensor | None:
     if targets is None:
         return None
     try:
-        return torch.atleast_1d(torch.as_tensor(targets).detach().clone())
+        return torch.atleast_1d(torch.as_tensor(targets))
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(
             f"targets must be a tensor or an array of numbers; got {type(targets).__name__}"
