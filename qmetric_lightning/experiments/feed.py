@@ -51,6 +51,8 @@ class Feed:
         for owner in (self._loader, getattr(self._loader, "sampler", None)):
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 generator.manual_seed(seed)
+            if hasattr(owner, "set_epoch"):  # a DistributedSampler else repeats one order
+                owner.set_epoch(self._seed * 100_003 + epoch)  # type: ignore[union-attr]
         with isolated_rng(seed):
             batches = iter(self._loader)
         for index in range(2**31):

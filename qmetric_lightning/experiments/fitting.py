@@ -21,6 +21,7 @@ _PLAIN_METHODS = {
     *("forward", "training_step", "validation_step", "test_step", "predict_step"),
     *("configure_optimizers", "configure_model", "setup", "prepare_data"),
     *("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader"),
+    *("on_save_checkpoint", "on_load_checkpoint"),
 }
 
 
