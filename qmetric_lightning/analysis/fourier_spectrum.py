@@ -79,7 +79,7 @@ class FourierSpectrum(Result):
             [name, len(allowed), allowed[-1], ", ".join(f"{f:.4g}" for f in allowed[:_MOST_SHOWN])]
             for name, allowed in zip(self.variables, self.frequencies, strict=True)
         ]
-        allowed = Table("Allowed frequencies", ["Variable", "Number", "Highest", "Lowest"], rows)
+        allowed = Table("Allowed frequencies", ["Variable", "Number", "Highest", "From 0 up"], rows)
         if isinstance(self._coefficients, str):
             return [allowed]
         if view == "csv":

@@ -5,13 +5,14 @@ prime: with floats, rounding grows at each commutator until it passes for a new 
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 PRIME = 15 * 2**27 + 1
 PauliSum = dict[int, int]
 """The coefficient of each string."""
 
-_WORK_PER_DIMENSION = 200
+_WORK_PER_DIMENSION = 100
 
 
 class Closure(NamedTuple):
@@ -31,14 +32,18 @@ def close(generators: Sequence[PauliSum], qubits: int, limit: int) -> Closure:
         # Nested commutators with the generators span the algebra, so no others are taken.
         if new := span.add(generator):
             needed.append(span.prepared(new))
-            known = len(found)
+            at, known = 0, len(found)
             found.append(new)
-            for at, element in enumerate(found):  # which grows meanwhile
+            while at < len(found):
                 if len(found) == 4**qubits - 1:
                     return Closure([*growth, len(found)], True)
                 if len(found) > limit or span.work > _WORK_PER_DIMENSION * limit:
                     return Closure([*growth, len(found)], False)
-                found += span.new_commutators(element, needed[-1:] if at < known else needed)
+                # The earlier elements have met all generators but the new one.
+                end, others = (known, needed[-1:]) if at < known else (len(found), needed)
+                batch = found[at : min(at + span.batch, end)]
+                found += span.new_commutators(batch, others)
+                at += len(batch)
         growth.append(len(found))
     return Closure(growth, True)
 
@@ -50,6 +55,8 @@ def swapped(string: int, qubits: int) -> int:
 
 class _Strings:
     """The span of single strings, whose commutators are single strings."""
+
+    batch = 256
 
     def __init__(self, qubits: int) -> None:
         self._qubits, self.work = qubits, 0
@@ -64,9 +71,9 @@ class _Strings:
         self._known.add(string)
         return string
 
-    def new_commutators(self, string: int, others: list[tuple[int, int]]) -> set[int]:
-        self.work += len(others)
-        new = {string ^ other for other, mask in others if (string & mask).bit_count() & 1}
+    def new_commutators(self, strings: list[int], others: list[tuple[int, int]]) -> set[int]:
+        self.work += len(strings) * len(others) // 8
+        new = {s ^ other for other, mask in others for s in strings if (s & mask).bit_count() & 1}
         new -= self._known
         self._known |= new
         return new
@@ -74,6 +81,8 @@ class _Strings:
 
 class _Sums:
     """The span of sums, in reduced echelon form: each row alone has its leading string."""
+
+    batch = 1
 
     def __init__(self, qubits: int) -> None:
         self._qubits, self.work = qubits, 0
@@ -93,7 +102,7 @@ class _Sums:
         leading = max(rest, key=int.bit_count)
         inverse = pow(rest[leading], -1, PRIME)
         row = {s: value * inverse % PRIME for s, value in rest.items() if s != leading}
-        self.work += len(self._rows) // 8
+        self.work += len(self._rows) // 8 + 4 * len(row)  # which also bounds the memory
         for key in [key for key, other in self._rows.items() if leading in other]:
             other = self._rows[key]
             self._subtract(other, other.pop(leading), row)
@@ -101,8 +110,8 @@ class _Sums:
         self._rows[leading] = row
         return rest
 
-    def new_commutators(self, total: PauliSum, others: list) -> Iterator[PauliSum]:
-        for other in others:
+    def new_commutators(self, totals: list[PauliSum], others: list) -> Iterator[PauliSum]:
+        for total, other in product(totals, others):
             self.work += len(total) * len(other) // 2
             commutator: PauliSum = {}
             for string, mask, x_as_z, factor in other:

@@ -54,13 +54,14 @@ class LieDimension(Result, int):
 
     def lead(self) -> list[str]:
         largest = f"{self.largest:,}" if self.largest < 10**9 else f"{Decimal(self.largest):.1e}"
-        about = "about" if self.is_exact else "at most about"
+        bounded = "" if self.is_exact else "at most "
         stopped = "" if self.is_exact else " The count stopped early; raise limit to go on."
         sentences = [
             f"The trainable gates generate {self:,} of the {largest} possible dimensions.{stopped}",
             "Repeated until its depth no longer matters, the circuit gives an observable in the "
-            f"algebra a variance, and gradients, that scale as {about} 1/{int(self):,}. A shallow "
-            "circuit can have far larger ones: plateau_scan measures them.",
+            f"algebra a variance in proportion to {bounded}1/{int(self):,}, unless the algebra "
+            "splits into independent parts. So an exponential dimension means a barren plateau at "
+            "depth. A shallow circuit can have far larger gradients: plateau_scan measures them.",
         ]
         if self.is_exact and self < 2**self.qubits:
             sentences.append(
