@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from qmetric_lightning.analysis.kernel_model import KernelModel, is_kernel_model
 from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.layers.qiskit.fitted_estimator import FittedEstimator, is_estimator
 from qmetric_lightning.layers.replica import Replica
@@ -33,7 +34,7 @@ def examine(model: Any, inputs: Any, targets: Any = None, **settings: Any) -> Re
     """Measure and judge a model as it stands. A copy runs, in evaluation mode, on our simulator.
 
     Args:
-        model: A torch module, or a fitted Qiskit estimator such as `VQC` or `VQR`.
+        model: A torch module, or a fitted Qiskit estimator such as `VQC`, `VQR` or `QSVC`.
         inputs: Rows for the model, best ones that it was not trained on: a tensor, an array or a
             DataFrame; a tuple of those for a model of several arguments; or a `DataLoader`.
         targets: One for each row. The verdict needs them. With a `DataLoader` they come from its
@@ -42,8 +43,9 @@ def examine(model: Any, inputs: Any, targets: Any = None, **settings: Any) -> Re
     """
     checked = Settings(**settings)
     name = type(model).__name__
-    if is_estimator(model):
-        model = FittedEstimator(model, checked.memory_budget)
+    if is_estimator(model) or is_kernel_model(model):
+        kind = FittedEstimator if is_estimator(model) else KernelModel
+        model = kind(model, checked.memory_budget)
         if targets is not None and not isinstance(inputs, DataLoader):
             targets = model.encode(targets)
     if not isinstance(model, nn.Module):
@@ -66,6 +68,8 @@ def examine(model: Any, inputs: Any, targets: Any = None, **settings: Any) -> Re
         recorder.end_validation_batches()
         recorder.gather(Moment.VALIDATION_END)
         recorder.end_validation()
+        if isinstance(model, KernelModel):
+            recorder.note_run(kernel=model.facts(inputs, None if is_loader else targets))
         report = recorder.finish("finished")
     if any((noise := layer.noise()).device or noise.is_sampled for layer in recorder.layers):
         report.verdict.message += _IDEAL

@@ -10,10 +10,9 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
-from qmetric_lightning.analysis.given_weights import flat_weights
+from qmetric_lightning.analysis.given_circuit import flat_weights, read_circuit
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values
-from qmetric_lightning.layers.any_circuit import circuit_and_weights
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.frequencies import AllowedFrequencies
@@ -122,7 +121,8 @@ class FourierSpectrum(Result):
 
 def fourier_spectrum(
     layer: Any,
-    *example: Any,
+    example: Any = (),
+    *,
     weights: Values | None = None,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> FourierSpectrum:
@@ -130,7 +130,7 @@ def fourier_spectrum(
 
     Args:
         layer: A layer, network or circuit of Qiskit or PennyLane. No device is called.
-        example: For a QNode, arguments to call it with.
+        example: For PennyLane, an argument to call it with, or a tuple of them.
         weights: Flat values for the weights. By default the layer's own.
         memory_budget: In bytes.
 
@@ -138,11 +138,11 @@ def fourier_spectrum(
         NotMeasurableError: The layer has no inputs, encodes them as amplitudes, or allows more
             than 100,000 frequencies for one.
     """
-    circuit, present = circuit_and_weights(layer, *example)
+    circuit, present, notes = read_circuit(layer, example)
     weights = present if weights is None else weights
     is_unknown = weights is None and len(circuit.weight_params) > 0
     values = flat_weights(circuit, np.ones(len(circuit.weight_params)) if is_unknown else weights)
-    allowed, notes = AllowedFrequencies(circuit, values), []
+    allowed = AllowedFrequencies(circuit, values)
     if allowed.trainable and is_unknown:
         raise NotMeasurableError(
             "Weights scale the inputs, and so set the frequencies. Pass weights=."

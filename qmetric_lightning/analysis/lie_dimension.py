@@ -5,12 +5,13 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Self
 
 from qiskit import QuantumCircuit
+from torch import nn
 
+from qmetric_lightning.analysis.given_circuit import read_circuit
 from qmetric_lightning.analysis.lie_closure import close
 from qmetric_lightning.analysis.lie_generators import trainable_generators
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import require_count
-from qmetric_lightning.layers.any_circuit import layer_circuit
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import list_names
@@ -91,13 +92,13 @@ class LieDimension(Result, int):
         axes.locator_params("x", integer=True)
 
 
-def lie_dimension(circuit: Any, *example: Any, limit: int = 100_000) -> LieDimension:
+def lie_dimension(circuit: Any, example: Any = (), *, limit: int = 100_000) -> LieDimension:
     """The dimension of the Lie algebra of the trainable gates' generators.
 
     Args:
         circuit: A circuit, network or layer of Qiskit or PennyLane. In a bare Qiskit circuit the
             parameters named like x or input carry data, unless all are named so.
-        example: For a QNode, arguments to call it with.
+        example: For PennyLane, an argument to call it with, or a tuple of them.
         limit: Past this dimension, or the work that goes with it, the result is a lower bound.
 
     Raises:
@@ -108,11 +109,12 @@ def lie_dimension(circuit: Any, *example: Any, limit: int = 100_000) -> LieDimen
     28
     """
     require_count(limit, "limit", 1)
-    layer, notes = layer_circuit(circuit, *example), []
-    if isinstance(circuit, QuantumCircuit) and layer.input_params:
+    layer, _, notes = read_circuit(circuit, example)
+    is_function = callable(circuit) and not isinstance(circuit, nn.Module)
+    if (is_function or isinstance(circuit, QuantumCircuit)) and layer.input_params:
         if layer.weight_params:
             names = list_names([parameter.name for parameter in layer.input_params])
-            notes.append(f"By their names, these are inputs and do not count: {names}.")
+            notes.append(f"These were taken for inputs, and do not count: {names}.")
         else:
             layer = replace(layer, input_params=[], weight_params=layer.input_params)
     generators = trainable_generators(layer)

@@ -7,7 +7,7 @@ import torch
 from qiskit import QuantumCircuit
 from torch import Tensor
 
-from qmetric_lightning.analysis.given_weights import flat_weights
+from qmetric_lightning.analysis.given_circuit import flat_weights
 from qmetric_lightning.errors import NO_INPUTS, NotMeasurableError
 from qmetric_lightning.functional import kernels
 from qmetric_lightning.functional.arguments import Values, as_real
@@ -105,7 +105,8 @@ def quantum_kernel(
             layer. All of a circuit's parameters are inputs, unless `weights` is given.
         x: Rows `(rows, inputs)`, or one row.
         y: Other rows, for the columns. By default `x`.
-        weights: Values for the feature map's weights. By default a layer's own.
+        weights: Values for the feature map's weights. By default a layer's own. A PennyLane
+            function gets them as its second argument.
         memory_budget: In bytes, for the states and the matrix.
 
     >>> from qiskit.circuit.library import z_feature_map
@@ -149,7 +150,9 @@ def _read(feature_map: Any, row: Tensor, weights: Values | None) -> tuple[LayerC
     elif isinstance(feature_map, QuantumCircuit) and weights is None:
         layer, present = LayerCircuit(feature_map, [*feature_map.parameters], [], []), None
     else:
-        layer, present = circuit_and_weights(feature_map, row)
+        takes_weights = callable(feature_map) and not isinstance(feature_map, torch.nn.Module)
+        example = [as_real(weights, "weights")] if takes_weights and weights is not None else []
+        layer, present = circuit_and_weights(feature_map, row, *example)
     return layer, flat_weights(layer, present if weights is None else weights)
 
 

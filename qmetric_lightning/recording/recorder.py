@@ -96,6 +96,10 @@ class Recorder:
         """The record so far."""
         return self._ledger.report
 
+    def note_run(self, **results: Any) -> None:
+        """Enter results about the whole run that no watcher measures."""
+        self._ledger.note_run(**results)
+
     # Training
 
     def start_batch(self, epoch: int, step: int) -> None:
