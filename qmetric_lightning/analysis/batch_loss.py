@@ -1,6 +1,7 @@
 """A model's loss on one batch as a function of its quantum weights, on a copy."""
 
 import inspect
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from qmetric_lightning.layers.discovery import find_nested_layers
 from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.layers.layer import component_names
 from qmetric_lightning.layers.replica import Replica
+from qmetric_lightning.progress_bar import progress_bar
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -24,7 +26,7 @@ class BatchLoss:
     """The loss on one batch, of a copy that runs on the simulator, in evaluation mode."""
 
     def __init__(self, module: nn.Module, batch: Any, loss: Loss | None, budget: int) -> None:
-        self._loss, replica = loss, Replica(module)
+        self._loss, self._seconds, replica = loss, 0.0, Replica(module)
         self._batch = apply_to_collection(batch, Tensor, lambda t: t.detach().cpu().clone())
         replica.model.cpu()
         if loss is None:  # there is no Trainer to log to
@@ -49,12 +51,12 @@ class BatchLoss:
 
     def _run(self, model: Any) -> Tensor:
         batch = apply_to_collection(self._batch, Tensor, Tensor.clone)  # a step may change it
-        if self._loss is not None:
-            result = self._loss(model(batch[0]), batch[1])
-        else:
-            takes_index = len(inspect.signature(model.training_step).parameters) > 1
-            # A step may take derivatives of its own, as a physics-informed one does.
-            with torch.enable_grad():
+        # A step may take derivatives of its own, as a physics-informed one does.
+        with torch.enable_grad():
+            if self._loss is not None:
+                result = self._loss(model(batch[0]), batch[1])
+            else:
+                takes_index = len(inspect.signature(model.training_step).parameters) > 1
                 result = model.training_step(*(batch, 0)[: 1 + takes_index])
         result = result.get("loss") if isinstance(result, dict) else result
         if not isinstance(result, Tensor) or result.numel() != 1:
@@ -64,16 +66,25 @@ class BatchLoss:
             )
         return result.reshape(())
 
+    @torch.inference_mode(False)
     def __call__(self, offset: Tensor) -> Tensor:
         """The loss with `offset` added to the quantum weights."""
         parts = (self.start + offset).split([p.numel() for p in self.parameters])
         with torch.no_grad():
             for parameter, part in zip(self.parameters, parts, strict=True):
                 parameter.copy_(part.view_as(parameter))
+        started = time.perf_counter()
         with isolated_rng(0):  # a step that draws gets the same numbers each time
-            return self._run(self._model)
+            loss = self._run(self._model)
+        self._seconds = time.perf_counter() - started
+        return loss
+
+    def progress(self, title: str, total: int, losses_each: int = 1) -> Any:
+        """A progress bar, shown if the work will take over a second."""
+        return progress_bar(title, total, total * losses_each * self._seconds > 1)
 
     def derivative(self, value: Tensor, create_graph: bool = False) -> Tensor:
+        """Of a number, by the flat quantum weights."""
         if not value.requires_grad:
             return torch.zeros_like(self.start)
         parts = torch.autograd.grad(

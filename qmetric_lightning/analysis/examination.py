@@ -71,6 +71,8 @@ def examine(model: Any, inputs: Any, targets: Any = None, **settings: Any) -> Re
         if isinstance(model, KernelModel):
             recorder.note_run(kernel=model.facts(inputs, None if is_loader else targets))
         report = recorder.finish("finished")
+    if isinstance(model, KernelModel):
+        report.skipped.clear()  # "no quantum layer" would read as a failure to find its circuit
     if any((noise := layer.noise()).device or noise.is_sampled for layer in recorder.layers):
         report.verdict.message += _IDEAL
     return report

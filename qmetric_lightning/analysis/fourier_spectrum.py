@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from qmetric_lightning.analysis.given_circuit import flat_weights, read_circuit
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values
+from qmetric_lightning.layers.description import Outcomes
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.frequencies import AllowedFrequencies
@@ -20,14 +22,16 @@ from qmetric_lightning.quantities.snapshot import simulation_work
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.picture import Picture, draw_picture
+from qmetric_lightning.simulator.circuit.gates import lower
+from qmetric_lightning.simulator.circuit.observables import expectation_jobs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_TERMS = 2**20
 _MOST_UNEVEN_FREQUENCIES = 365
-# Amplitudes × gates × rows: about a minute, and too little to repay compiling machine code.
-_MOST_WORK, _LITTLE_WORK = 2**36, 2**26
+# Amplitudes × gates × rows: about a minute, and too little for a progress bar.
+_MOST_WORK, _LITTLE_WORK = 2**36, 2**30
 _ROWS_AT_ONCE = 4096
 _ZERO = 1e-10
 _MOST_SHOWN = 12
@@ -175,14 +179,19 @@ def _coefficients(allowed: AllowedFrequencies, weights: Tensor, memory_budget: i
     """From the outputs on a grid with as many points as there are terms."""
     shape = [2 * len(frequencies) - 1 for frequencies in allowed.by_variable]
     count, row_work = math.prod(shape), simulation_work(allowed.layer.circuit)
+    layer = allowed.layer
+    if count * row_work > _MOST_WORK and not isinstance(layer.readout, Outcomes):
+        inputs, gates = layer.input_params, lower(layer.circuit, set(layer.input_params))
+        cones = expectation_jobs(gates, inputs, layer.weight_params, layer.readout)
+        row_work = sum(2**job.num_qubits * len(job.gates) for job in cones) or 1
     if count > (most := min(_MOST_TERMS, _MOST_WORK // row_work)):
         raise NotMeasurableError(
-            f"The series has about 10^{math.log10(count):.0f} terms, and for this circuit the "
-            f"limit is {most:,}. Bind some of the inputs to numbers."
+            f"The series has {Decimal(count):.3g} terms, and for a circuit of this size the limit "
+            f"is {most:,}. Bind some of the inputs to numbers, or read fewer qubits."
         )
     axes = [_sampling(frequencies) for frequencies in allowed.by_variable]
     is_little = count * row_work < _LITTLE_WORK
-    outputs = allowed.layer.compile_outputs(memory_budget, "stages" if is_little else None)
+    outputs = layer.compile_outputs(memory_budget)
     parts = []
     with torch.no_grad(), progress_bar("Fourier series", count, not is_little) as advance:
         for start in range(0, count, _ROWS_AT_ONCE):

@@ -26,6 +26,7 @@ _ROOT = pow(31, (PRIME - 1) // _PARTS, PRIME)
 _I = pow(_ROOT, _PARTS // 4, PRIME)
 _BASIS = ["rx", "ry", "rz", "p", "u", "h", "s", "sdg", "sx", "x", "cx", "cz", "swap"]
 _ZERO = 1e-12
+_SAME_ANGLE = 1e-6  # as π/2 is in single precision, or written out in a file
 _MOST_WORK = 2**22
 
 
@@ -152,9 +153,10 @@ def _hermitian(string: int, qubits: int) -> int:
 @lru_cache(maxsize=4096)
 def _on_circle(angle: float) -> tuple[int, int]:
     """cos and i · sin modulo the prime. Beyond a fraction of a turn, the angle is a generic one."""
-    parts, rest = divmod(round(angle / math.tau * _PARTS * 1e7) + 5 * 10**6, 10**7)
-    rest -= 5 * 10**6
-    generic = pow(31, zlib.crc32(b"%d" % abs(rest)) * ((rest > 0) - (rest < 0)), PRIME)
+    parts = round(angle / math.tau * _PARTS)
+    rest = angle - parts * math.tau / _PARTS
+    sign = 0 if abs(rest) < _SAME_ANGLE else 1 if rest > 0 else -1
+    generic = pow(31, sign * zlib.crc32(b"%.9f" % abs(rest)), PRIME)
     point = pow(_ROOT, parts, PRIME) * generic
     inverse, half = pow(point, -1, PRIME), pow(2, -1, PRIME)
     return (point + inverse) * half % PRIME, (point - inverse) * half % PRIME

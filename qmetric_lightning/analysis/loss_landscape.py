@@ -11,7 +11,6 @@ from qmetric_lightning.analysis.batch_loss import BatchLoss, Loss
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_real
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
-from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.picture import Picture, draw_picture
@@ -24,7 +23,7 @@ _SLICE_POINTS = 41
 # A curvature below this share of the largest is rounding, by the weights' precision.
 _FLAT_IN_DOUBLE, _FLAT_IN_SINGLE = 1e-9, 1e-6
 _ROUNDING = 1e-11  # and so is one below this share of the loss
-_LONG_HESSIAN = 64
+_LOSSES_A_ROW = 16  # the time of a row of the Hessian, in that of one loss
 _TIGHT: dict[str, Any] = {"handlelength": 0.8, "columnspacing": 0.8, "handletextpad": 0.4}
 
 
@@ -49,35 +48,49 @@ class LossLandscape(Result):
 
     def loss_at(self, offset: Values) -> float:
         """The loss with a flat `offset` added to the quantum weights."""
-        with torch.no_grad():
-            return self._function(as_real(offset, "offset").cpu()).item()
+        flat = as_real(offset, "offset").cpu()
+        if flat.shape != self.gradient.shape:
+            raise ValueError(
+                f"offset must be {len(self.weights)} numbers; got {tuple(flat.shape)}."
+            )
+        return self._function(flat).item()
 
     @cached_property
     def slices(self) -> dict[str, Tensor]:
         """The loss at each of `steps` along each of `directions`."""
-        return {name: self._along(unit, self.steps) for name, unit in self.directions.items()}
+        units = torch.stack([*self.directions.values()])
+        losses = self._losses("Slices", self.steps[:, None] * units[:, None])
+        return dict(zip(self.directions, losses, strict=True))
 
     @cached_property
     def plane(self) -> Tensor:
         """The loss at every second step along the "lowest" (rows) and the "highest" (columns)."""
-        highest, lowest, steps = self.directions["highest"], self.directions["lowest"], self.steps
-        return torch.stack([self._along(highest, steps[::2], s * lowest) for s in steps[::2]])
+        across, down = (self.steps[::2, None] * self.directions[n] for n in ("highest", "lowest"))
+        return self._losses("Plane", across + down[:, None])
 
-    def _along(self, unit: Tensor, steps: Tensor, origin: Tensor | int = 0) -> Tensor:
-        return steps.new_tensor([self.loss_at(origin + step * unit) for step in steps])
+    def _losses(self, title: str, offsets: Tensor) -> Tensor:
+        losses, flat = [], offsets.flatten(0, 1)
+        with self._function.progress(title, len(flat)) as advance:
+            for offset in flat:
+                losses.append(self.loss_at(offset))
+                advance(1)
+        return offsets.new_tensor(losses).view(offsets.shape[:2])
 
     def lead(self) -> list[str]:
         up, down = int((self.eigenvalues > 0).sum()), int((self.eigenvalues < 0).sum())
         sentences = [
-            f"The loss is {self.loss:.4g}, with a slope of {self.gradient.norm():.3g}. Of the "
-            f"{len(self.weights)} directions of the quantum weights, {up} curve up, {down} curve "
-            f"down and {len(self.weights) - up - down} are flat."
+            f"On the ideal circuit the loss is {self.loss:.4g}, with a slope of "
+            f"{self.gradient.norm():.3g}. Of the {len(self.weights)} directions of the quantum "
+            f"weights, {up} curve up, {down} curve down and "
+            f"{len(self.weights) - up - down} are flat."
         ]
         if down:
             sentences.append("It curves down in some direction, so this is no minimum.")
         if up:
             rate = 2 / self.eigenvalues[0]
-            sentences.append(f"Plain gradient descent is unstable here above a rate of {rate:.3g}.")
+            sentences.append(
+                f"Along the highest curvature, plain descent diverges above a rate of {rate:.3g}."
+            )
         return sentences
 
     def tables(self, view: View) -> list[Table]:
@@ -171,7 +184,7 @@ def loss_landscape(
     if not value.requires_grad:
         raise NotMeasurableError("The loss has no gradient by the quantum weights: it is detached.")
     gradient, rows = function.derivative(value, create_graph=True), []
-    with progress_bar("Hessian", count, count > _LONG_HESSIAN) as advance:
+    with function.progress("Hessian", count, _LOSSES_A_ROW) as advance:
         for component in gradient:
             rows.append(function.derivative(component))
             advance(1)

@@ -87,7 +87,10 @@ def _measure(
     except NotMeasurableError as error:
         row.skipped["lie_dimension"] = str(error)
     else:
-        row.lie_dimension, row.lie_dimension_is_exact = int(dimension), dimension.is_exact
+        row.lie_dimension_is_exact = dimension.is_exact
+        row.lie_dimension = (
+            int(dimension) if dimension.is_exact else min(int(dimension), _LIE_LIMIT)
+        )
     try:
         spectrum = fisher_spectrum(circuit, **shared)
     except NotMeasurableError as error:

@@ -50,6 +50,9 @@ def test_the_series_is_qiskits_function(name):
 def test_without_weights_or_past_the_limit_there_are_only_frequencies():
     wide = z_feature_map(30, reps=1)
     wide = LayerCircuit(wide, wide.parameters, [], [SparsePauliOp("X" * 30)])
+    bound = wide.circuit.assign_parameters(dict.fromkeys(wide.input_params[1:], 0))
+    local = LayerCircuit(bound, bound.parameters, [], [SparsePauliOp("I" * 29 + "X")])
+    np.testing.assert_allclose(fourier_spectrum(local).coefficients, [0, 0.5, 0.5], atol=1e-12)
     for layer, reason, last in ((reuploading(), "weights=", 3), (wide, "limit", 2)):
         spectrum = fourier_spectrum(layer)
         assert spectrum.frequencies[-1][-1] == last

@@ -117,3 +117,11 @@ def test_it_is_a_whole_number():
 def test_a_bound_circuit_is_refused():
     with pytest.raises(NotMeasurableError, match="unbound"):
         lie_dimension(real_amplitudes(2, reps=1).assign_parameters([1, 2, 3, 4]))
+
+
+def test_an_angle_that_was_rounded_in_a_file_is_still_a_half_turn():
+    circuit = QuantumCircuit(1)
+    for weight in ParameterVector("θ", 2):
+        circuit.rx(weight, 0)
+        circuit.rz(3.1415927, 0)
+    assert lie_dimension(circuit) == 1

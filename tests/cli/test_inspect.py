@@ -58,6 +58,7 @@ def test_named_circuits_are_ranked_and_each_form_has_the_librarys_values(tmp_pat
     name = "real_amplitudes n=3 reps=4"
     assert rows[name]["metrics"] == inspect_circuit(real_amplitudes(3, reps=4), pairs=300).metrics
     assert (rows[name]["parameters"], rows[name]["redundant_parameters"]) == (15, 8)
+    assert (rows[name]["lie_dimension"], rows[name]["lie_dimension_is_exact"]) == (28, True)
     assert sum(rows[name]["fidelity_counts"]) == 300
 
     lines = list(csv.DictReader(io.StringIO((tmp_path / "r.csv").read_text("utf-8-sig"))))

@@ -5,6 +5,7 @@ pictures, the TensorBoard events and the checkpoint's absolute paths were taken 
 """
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from qmetric_lightning import load_report
 from qmetric_lightning.cli.main import main
 from qmetric_lightning.report.comparison.groups import load_groups
+from qmetric_lightning.report.ranking import Ranking
 
 STORED = Path(__file__).parent / "stored" / "version-1"
 STUDY = ["study", "--out=study", "--jobs=1", "--data.counts=20", "--trainer.max_epochs=3"]
@@ -54,3 +56,11 @@ def test_a_run_resumes_with_its_history():
     unbroken = load_report(STORED / "study/hybrid/seed_0")
     for key in ("train_loss", "val_loss", "qgn", "qos"):
         assert resumed.history[key] == pytest.approx(unbroken.history[key], rel=1e-4)
+
+
+def test_a_ranking_opens_whole():
+    text = (STORED / "outputs" / "inspect.json").read_text("utf-8")
+    ranking = Ranking.model_validate_json(text)
+    assert json.loads(ranking.model_dump_json(exclude_unset=True)) == json.loads(text)
+    assert ranking.circuits[0].lie_dimension is None
+    assert ranking.circuits[0].name in str(ranking)

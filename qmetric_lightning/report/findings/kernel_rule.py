@@ -39,5 +39,6 @@ def kernel_concentration(report: Record) -> str | None:
     return (
         f"{values}, so the kernel is nearly the identity: the model can memorize its training "
         f"rows, and a new row resembles none of them.{scores} Scale the inputs down by a factor "
-        "such as 0.1, chosen by cross-validation, or use fewer qubits or a shallower feature map."
+        "from 0.01 to 0.5, chosen by cross-validation, or use fewer qubits or a shallower "
+        "feature map."
     )
