@@ -46,7 +46,7 @@ class BatchLoss:
         self.is_double = self.start.dtype == torch.float64 and not any(
             isinstance(each, CallConvention) and each.dtype == torch.float32 for each in returned
         )
-        own = {p: name for name, p in self._model.named_parameters()}
+        own: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
         self.names = [n for p in self.parameters for n in component_names(own[p], p.shape)]
 
     def _run(self, model: Any) -> Tensor:

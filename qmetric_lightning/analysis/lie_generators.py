@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -87,8 +88,14 @@ def _trainable_terms(job: SimulationJob, layer: LayerCircuit) -> set[int]:
         (2, inputs + len(layer.weight_params)), generator=torch.Generator().manual_seed(0)
     )
     draws[1, :inputs] = draws[0, :inputs]
-    first, second = job.shared.evaluate(draws.double()).nan_to_num().tolist()
-    return {term for term, a, b in zip(job.shared.columns(), first, second, strict=True) if a != b}
+    first, second = job.shared.evaluate(draws.double())
+    # A term that is undefined at these draws is NaN, and so counts, unless a gate of inputs has it.
+    changed = compress(job.shared.columns(), (first != second).tolist())
+    weights = set(layer.weight_params)
+    encoding = (
+        form for gate, form in job.angles.items() if weights.isdisjoint(gate.angle.parameters)
+    )
+    return set(changed).difference(*encoding)
 
 
 def _place(blocks: list[_Block], term: int, string: int, factor: float, qubits: int) -> None:

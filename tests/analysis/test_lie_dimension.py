@@ -125,3 +125,11 @@ def test_an_angle_that_was_rounded_in_a_file_is_still_a_half_turn():
         circuit.rx(weight, 0)
         circuit.rz(3.1415927, 0)
     assert lie_dimension(circuit) == 1
+
+
+def test_weights_count_inside_any_function():
+    circuit, x, w = QuantumCircuit(2), Parameter("x"), ParameterVector("w", 2)
+    circuit.ry((x - 1).log(), 1)
+    circuit.rx((w[0] - 1).log(), 0)
+    circuit.rz(w[1] * x, 0)
+    assert lie_dimension(circuit) == 3

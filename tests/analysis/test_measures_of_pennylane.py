@@ -81,13 +81,26 @@ def test_the_kernel_is_pennylanes():
     np.testing.assert_allclose(trained, quantum_kernel(torch_layer(), ROWS))
 
 
-def test_the_hessian_is_backpropagations():
+class CallsTheQNode(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.tensor(WEIGHTS))
+
+    def forward(self, inputs):
+        return circuit(inputs, self.weights)
+
+
+@pytest.mark.parametrize("model", [torch_layer, CallsTheQNode])
+def test_the_hessian_is_backpropagations(model):
     x, y = torch.from_numpy(ROWS), torch.linspace(-1, 1, 5).double()
     expected = torch.autograd.functional.hessian(
         lambda flat: mse_loss(circuit(x, flat.view(WEIGHTS.shape)), y),
         torch.from_numpy(WEIGHTS).flatten(),
     )
-    found = loss_landscape(torch_layer(), (x, y), loss=mse_loss)
+    with qml.Tracker(circuit.device) as tracker:
+        found = loss_landscape(model(), (x, y), loss=mse_loss)
+        assert found.slices
+    assert not tracker.totals
     torch.testing.assert_close(found.hessian, expected, rtol=0, atol=1e-10)
 
 
