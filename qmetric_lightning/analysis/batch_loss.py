@@ -31,16 +31,17 @@ class BatchLoss:
         replica.model.cpu()
         if loss is None:  # there is no Trainer to log to
             vars(replica.model).update(log=_ignore, log_dict=_ignore)
-        reasons = replica.simulate(self._run, budget)
+        for name, reason in replica.simulate(self._run, budget).items():
+            wrapper = replica.layers.get(name)  # the user's code around a simulated layer is fine
+            if not (wrapper and any(map(find_nested_layers, wrapper.module.children()))):
+                raise NotMeasurableError(f"A landscape needs each layer's own circuit. {reason}")
         self._model = replica.model.eval().requires_grad_(False)
         self.parameters: dict[Tensor, None] = {}
-        for name, layer in replica.layers.items():
+        for layer in replica.layers.values():
             if isinstance(layer.module, CircuitModule):
                 # Or the weights of a circuit that feeds this one would seem to do nothing.
                 layer.module.convention = replace(layer.module.convention, input_gradients=True)
                 self.parameters |= {p.requires_grad_(): None for p in layer.parameters()}
-            elif not any(map(find_nested_layers, layer.module.children())):
-                raise NotMeasurableError(f"The landscape needs the simulator. {reasons[name]}")
         self.start = torch.cat([p.detach().flatten() for p in self.parameters] or [torch.zeros(0)])
         returned = [getattr(m, "convention", None) for m in self._model.modules()]
         self.is_double = self.start.dtype == torch.float64 and not any(

@@ -104,6 +104,16 @@ def test_the_hessian_is_backpropagations(model):
     torch.testing.assert_close(found.hessian, expected, rtol=0, atol=1e-10)
 
 
+def test_a_qnode_whose_weights_are_computed_is_refused_not_left_out():
+    class Scaled(CallsTheQNode):
+        def forward(self, inputs):
+            return circuit(inputs, 2 * self.weights)
+
+    x = torch.from_numpy(ROWS)
+    with pytest.raises(ValueError, match="own circuit"):
+        loss_landscape(Scaled(), (x, x[:, 0]), loss=mse_loss)
+
+
 def test_a_physics_informed_loss_trains_alike_when_accelerated():
     def gradient(layer):
         x = torch.from_numpy(ROWS).requires_grad_()
