@@ -43,12 +43,13 @@ class Workload:
         self.weights = rng.uniform(-1, 1, num_weights).astype(np.float32)
         self.targets = rng.uniform(-1, 1, (self.batch, len(self.outputs))).astype(np.float32)
 
-    def network(self) -> EstimatorQNN:
+    def network(self, as_written: bool = False) -> EstimatorQNN:
         """The network as a Qiskit user builds it."""
         x, w = ParameterVector("x", self.num_qubits), ParameterVector("w", len(self.weights))
         circuit = QuantumCircuit(self.num_qubits)
         for op in self.ops:
-            if op.name == "rzz":  # as zz_feature_map writes it; the peers get the shorter form
+            # As zz_feature_map writes it; the peers get the shorter form.
+            if op.name == "rzz" and not as_written:
                 circuit.cx(*op.qubits)
                 circuit.p(*op.angle(x, w), op.qubits[1])
                 circuit.cx(*op.qubits)
