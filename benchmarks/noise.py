@@ -105,7 +105,9 @@ def main() -> None:
     print("| --- " * 8 + "|")
     missed = False
     for family, noise, qubits in cases:
-        mine, peer = (measure(engine, family, noise, int(qubits)) for engine in (ours, tensorcircuit))
+        mine, peer = (
+            measure(engine, family, noise, int(qubits)) for engine in (ours, tensorcircuit)
+        )
         wanted = 5 if (family, noise) == ("su2_circular", "depolarizing") else 2
         cells = ["did not finish", "", f"≥ {wanted}", ""]
         if peer:
@@ -113,8 +115,18 @@ def main() -> None:
                 sys.exit(f"The gradients differ on {family}, {noise}, {qubits} qubits.")
             ratio = peer[0] / mine[0]
             missed |= ratio < wanted
-            cells = [f"{peer[0] * 1e3:.3g}", f"{ratio:.1f}", cells[2], "NO" if ratio < wanted else "yes"]
-        print("|", " | ".join([family, noise, str(qubits), f"{mine[0] * 1e3:.3g}", *cells]), "|", flush=True)
+            cells = [
+                f"{peer[0] * 1e3:.3g}",
+                f"{ratio:.1f}",
+                cells[2],
+                "NO" if ratio < wanted else "yes",
+            ]
+        print(
+            "|",
+            " | ".join([family, noise, str(qubits), f"{mine[0] * 1e3:.3g}", *cells]),
+            "|",
+            flush=True,
+        )
     sys.exit(missed)
 
 

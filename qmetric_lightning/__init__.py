@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     )
     from qmetric_lightning.analysis.examination import examine as examine
     from qmetric_lightning.analysis.fisher import fisher_spectrum as fisher_spectrum
+    from qmetric_lightning.analysis.forecast import forecast as forecast
     from qmetric_lightning.analysis.fourier_spectrum import fourier_spectrum as fourier_spectrum
     from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
     from qmetric_lightning.analysis.lie_dimension import lie_dimension as lie_dimension
@@ -55,6 +56,7 @@ _HOMES = {
     "expressibility_kl": "quantities.expressibility",
     "fisher_spectrum": "analysis.fisher",
     "fourier_spectrum": "analysis.fourier_spectrum",
+    "forecast": "analysis.forecast",
     "inspect_circuit": "analysis.inspection",
     "lie_dimension": "analysis.lie_dimension",
     "load_report": "report.report",

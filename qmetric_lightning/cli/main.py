@@ -21,6 +21,7 @@ COMMANDS = {
     "study": "train both models over several seeds and tabulate the results",
     "compare": "put finished runs side by side",
     "report": "print a run's summary and rebuild its HTML page",
+    "forecast": "tell how a saved run would score on a device, and at what cost",
     "inspect": "measure and rank circuits without training them",
 }
 EXIT_MISTAKE = 2

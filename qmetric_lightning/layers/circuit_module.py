@@ -13,6 +13,7 @@ from qmetric_lightning.layers.description import (
     CallConvention,
     LayerCircuit,
     Outcomes,
+    Outputs,
     outputs_of_any_shape,
 )
 from qmetric_lightning.layers.engine import Engine
@@ -96,6 +97,10 @@ class CircuitModule(nn.Module):
         self._compiled = _Compiled(self._compiled.circuit, engine, self.own_noise)
         self.engine = engine
         engine.attach(self)
+
+    def use_outputs(self, outputs: Outputs) -> None:
+        """Take the circuit's outputs from this function, until the circuit or the engine is set."""
+        self._compiled.outputs = outputs
 
     @torch.compiler.disable  # the simulator has compiled the circuit already
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -83,17 +83,21 @@ class Engine:
         kept = "device", "source", "measures", "runs_as_written"
         return replace(result, **{name: getattr(own, name) for name in kept})
 
+    def require_touched(self, running: RunningCircuit) -> None:
+        """Noise that was asked for, and changes nothing, would pass for noise that is harmless."""
+        if self.noise is not None and not running.has_noise:
+            raise UnsupportedCircuitError(
+                f"The {describe_noise(self.noise)} touches no gate or measurement of the circuit, "
+                f"which runs as {', '.join(running.circuit.count_ops())}. Add errors for those."
+            )
+
     def compile(self, circuit: LayerCircuit, own: OutputNoise = NO_NOISE) -> Outputs:
         noise = self.simulated(own)
         if noise.source is None and not noise.is_sampled:
             return circuit.compile_outputs(self.memory_budget, self.method)
         options = noise.shares_shots, self.trajectories, self.method, self.memory_budget
         running = running_circuit(circuit, noise)
-        if self.noise is not None and not running.has_noise:
-            raise UnsupportedCircuitError(
-                f"The {describe_noise(self.noise)} touches no gate or measurement of the circuit, "
-                f"which runs as {', '.join(running.circuit.count_ops())}. Add errors for those."
-            )
+        self.require_touched(running)
         measurement = Measurement(running, circuit, *options)
         return NoisyOutputs(measurement, noise, self.draws or Draws(0))
 

@@ -25,7 +25,7 @@ from qmetric_lightning.simulator.program import compile_trajectories
 
 Rng = np.random.Generator
 Simulated = Callable[[Tensor, Tensor, Any], Tensor]
-"""From inputs, weights and a generator, `(trajectories, rows, width)`. An exact one has 1."""
+"""From inputs, weights and a generator, `(rows, width)`; or that for each trajectory."""
 
 USUAL_TRAJECTORIES = 32
 
@@ -118,12 +118,19 @@ class Measurement:
             running, layer, self._shares_shots, self.trajectories, None, budget
         ), angles
 
+    def means(self, inputs: Tensor, weights: Tensor, rng: Rng) -> Tensor:
+        """The layer's outputs with infinitely many shots."""
+        return self._mean(self.outputs(inputs, weights, rng))
+
+    def _mean(self, results: Tensor) -> Tensor:
+        return results.mean(0) if self.trajectories else results
+
     @torch.no_grad()
     def distributions(self, inputs: Tensor, weights: Tensor, rng: Rng) -> list[Distribution]:
         """Those of all settings, on the CPU."""
         found = []
         for simulated, values in self._setting_programs:
-            results = simulated(inputs, weights, rng).mean(0).double().numpy()
+            results = self._mean(simulated(inputs, weights, rng)).double().numpy()
             if values is not None and values.shape[1] == 2:
                 results = np.stack([1 + results, 1 - results], axis=2)
             else:
@@ -180,7 +187,7 @@ class Measurement:
         qubits, count = [self.running.places[qubit] for qubit in bases], self.trajectories
         if count is None:
             program = compile_probabilities(*roles, qubits=qubits, **self._options)
-            return lambda inputs, weights, rng: program(inputs, weights)[None]
+            return lambda inputs, weights, rng: program(inputs, weights)
         sampled = compile_trajectories(
             *roles, qubits=qubits, memory_budget=self._options["memory_budget"]
         )
@@ -189,6 +196,8 @@ class Measurement:
     def _expectations(self, terms: Sequence[PauliTerm], width: int) -> Simulated:
         groups = measurement_settings(terms, shared=True) or [[]]
         first, *others = [self._in_one_basis(group, width) for group in groups]
+        if not others:
+            return first
         return lambda *given: sum((part(*given) for part in others), first(*given))
 
     def _in_one_basis(self, terms: Sequence[PauliTerm], width: int) -> Simulated:
@@ -203,7 +212,7 @@ class Measurement:
         observables = [SparsePauliOp.from_sparse_list(s, circuit.num_qubits) for s in strings]
         roles = circuit, self.layer.input_params, self.layer.weight_params
         program = compile_expectations(*roles, observables=observables, **self._options)
-        return lambda inputs, weights, rng: program(inputs, weights)[None]
+        return lambda inputs, weights, rng: program(inputs, weights)
 
 
 def _bases(terms: Iterable[PauliTerm]) -> dict[int, str]:

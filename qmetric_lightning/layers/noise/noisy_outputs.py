@@ -33,12 +33,12 @@ class NoisyOutputs:
             return self(inputs.cpu(), weights.cpu()).to(inputs.device)
         noise, measurement = self.noise, self.measurement
         if not (noise.is_sampled or measurement.trajectories):
-            return measurement.outputs(inputs, weights, None).squeeze(0)
+            return measurement.outputs(inputs, weights, None)
         rng = self.draws.generator()
         outputs = measurement.outputs(inputs, weights, rng)
-        if len(outputs) > 1 and len(inputs):
+        if measurement.trajectories:
             self.draws.standard_error = sqrt(outputs.detach().var(0).mean() / len(outputs))
-        outputs = outputs.mean(0)
+            outputs = outputs.mean(0)
         if not len(inputs):
             return outputs
         if noise.shots:

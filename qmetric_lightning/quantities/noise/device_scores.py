@@ -1,0 +1,167 @@
+"""A trained model's score by shots and by noise, and what running it would cost."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from math import ceil, sqrt
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qmetric_lightning.layers.description import Outputs
+from qmetric_lightning.layers.output_noise import describe_noise
+from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.quantities.noise.device_layer import DeviceLayer, SampledLayer
+from qmetric_lightning.report.outlook import POINT, Bill, Loss, Outlook, Score
+from qmetric_lightning.task import Task
+
+Predict = Callable[[Mapping[str, Outputs]], Tensor]
+"""The model's outputs for all rows, when its quantum layers are these functions."""
+
+USUAL_SHOTS = 1000
+_LISTED_SHOTS = 10, 100, 1000, 10_000
+_SHOT_LADDER = [*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 10**6]
+_NOISE_LEVELS = 0.25, 0.5, 1, 2, 4, 8, 16, 32
+# Shots are drawn for so many rows in all, which leaves about a third of a point of error.
+_DRAWN_ROWS, _FEWEST_RUNS, _MOST_RUNS = 6000, 3, 100
+_JOB_SECONDS, _BATCH = 2.0, 32
+_Z = 1.96
+
+
+class Conditions(NamedTuple):
+    """How many times as strong the errors of gates and readout are, and whether it is routed."""
+
+    gates: float
+    readout: float
+    routed: bool = True
+
+
+IDEAL, NOISY = Conditions(0, 0), Conditions(1, 1)
+
+
+class DeviceScores:
+    """Scores one model on one set of rows. `layers` are by name."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, DeviceLayer],
+        predict: Predict,
+        task: Task,
+        targets: Tensor,
+        seed: int,
+    ) -> None:
+        self._layers, self._predict, self._task, self._targets = layers, predict, task, targets
+        self._rng = np.random.default_rng(seed)
+        self.runs = min(max(ceil(_DRAWN_ROWS / len(targets)), _FEWEST_RUNS), _MOST_RUNS)
+        self.layers_under, self._outputs = cache(self._layers_under), cache(self._outputs_under)
+        self.score = cache(lambda *case: self.score_of(self._outputs(*case)))
+
+    def outlook(self, shots: int | Sequence[int], training_rows: int) -> Outlook:
+        """At these numbers of shots, of which the largest leads; or at one, and the usual ones."""
+        listed = {*shots} if isinstance(shots, Sequence) else {shots, *_LISTED_SHOTS}
+        shots = max(shots) if isinstance(shots, Sequence) else shots
+        sources = [layer.noise.source for layer in self._layers.values() if layer.noise.source]
+        words = ["layer's own channels" if callable(s) else describe_noise(s) for s in sources]
+        real = NOISY if sources else IDEAL
+        with torch.enable_grad():
+            self._predict(first := self.layers_under(IDEAL))
+        costs = {n: each.cost(first[n], len(self._targets)) for n, each in self._layers.items()}
+
+        def bill(rows: int, jobs: int, kind: str) -> Bill:
+            counts = [(rows * getattr(cost, kind), cost.shot_seconds) for cost in costs.values()]
+            circuits, seconds = round(sum(n for n, _ in counts)), sum(n * s for n, s in counts)
+            return Bill(
+                circuits, circuits * shots, _JOB_SECONDS * jobs * len(costs) + seconds * shots
+            )
+
+        with progress_bar("Forecasting", 4) as advance:
+            outlook = Outlook(
+                metric=self._task.metric,
+                rows=len(self._targets),
+                constant=self._task.constant_on(self._targets),
+                noise=" and ".join(dict.fromkeys(words)) or None,
+                shots=shots,
+                ideal={count: self.score(IDEAL, count) for count in sorted({0, *listed})},
+                layers=costs,
+                prediction=bill(1, 1, "circuits"),
+                epoch=bill(training_rows, 2 * ceil(training_rows / _BATCH), "training_circuits"),
+                training_rows=training_rows,
+            )
+            advance(1)
+            outlook.noisy = {count: self.score(real, count) for count in outlook.ideal if sources}
+            outlook.fewest_shots = self._fewest_shots(real)
+            advance(1)
+            outlook.losses = self._noise_losses() if sources else {}
+            outlook.losses["shots"] = self._loss([((real, 0), (real, shots))])
+            advance(1)
+            if outlook.ideal[0].low <= outlook.constant:
+                outlook.notes.append("Even the ideal circuit is not surely better than a constant.")
+            elif sources:
+                self._find_failing_level(outlook)
+        if any(each.measurement.trajectories for each in self.layers_under(real).values()):
+            outlook.notes.append(
+                "The noise was sampled in trajectories, whose scatter lowers the noisy scores."
+            )
+        return outlook
+
+    def score_of(self, runs: Tensor) -> Score:
+        """That of outputs `(runs, rows, ...)`."""
+        task, rows = self._task, len(self._targets)
+        targets = torch.cat([self._targets] * len(runs))
+        parts = task.row_scores(task.read(runs.flatten(0, 1), targets), targets)
+        mean = float(parts.mean())
+        if task.kind == "regression":
+            error = _Z * float(parts.std()) / sqrt(rows)
+            return Score(mean, mean - error, min(mean + error, 1))
+        # Wilson's interval, for as many rows as these are worth once the classes are balanced.
+        mean, spread = min(mean, 1), _Z**2 * task.standard_error(0.75, self._targets) ** 2 / 0.1875
+        error = sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+        low, high = ((mean + spread / 2 + sign * error) / (1 + spread) for sign in (-1, 1))
+        return Score(mean, min(low, mean), max(high, mean))
+
+    def _layers_under(self, conditions: Conditions) -> dict[str, SampledLayer]:
+        return {
+            name: SampledLayer(layer.measurement(*conditions), self._rng)
+            for name, layer in self._layers.items()
+        }
+
+    @torch.no_grad()
+    def _outputs_under(self, conditions: Conditions, shots: int) -> Tensor:
+        layers = self.layers_under(conditions)
+        for layer in layers.values():
+            layer.shots = shots
+        return torch.stack([self._predict(layers) for _ in range(self.runs if shots else 1)])
+
+    def _fewest_shots(self, conditions: Conditions) -> int | None:
+        def is_enough(shots: int) -> bool:
+            return self.score(conditions, shots).value >= self.score(conditions, 0).value - POINT
+
+        return [*_SHOT_LADDER, None][bisect_left(_SHOT_LADDER, True, key=is_enough)]
+
+    def _noise_losses(self) -> dict[str, Loss]:
+        """Each is the mean of two orders: with the readout's errors added first, and last."""
+
+        def case(gates: int, readout: int, routed: bool = True) -> tuple[Conditions, int]:
+            return Conditions(gates, readout, routed), 0
+
+        return {
+            "gates": self._loss([(case(0, r), case(1, r, False)) for r in (0, 1)]),
+            "routing": self._loss([(case(1, r, False), case(1, r)) for r in (0, 1)]),
+            "readout": self._loss([(case(g, 0), case(g, 1)) for g in (0, 1)]),
+        }
+
+    def _loss(self, steps: Sequence[tuple[tuple[Conditions, int], ...]]) -> Loss:
+        lost = [self.score(*old).value - self.score(*new).value for old, new in steps]
+        moved = [(self._outputs(*old) - self._outputs(*new)).square().mean() for old, new in steps]
+        return Loss(float(np.mean(lost)), float(torch.stack(moved).sqrt().mean()))
+
+    def _find_failing_level(self, outlook: Outlook) -> None:
+        line, found = (outlook.ideal[0].value + outlook.constant) / 2, outlook.by_noise_level
+        for level in _NOISE_LEVELS:
+            found.append((level, self.score(Conditions(level, level), outlook.shots)))
+            if found[-1][1].value < line:
+                levels, scores = zip(*((np.log(x), s.value) for x, s in found[:-3:-1]), strict=True)
+                outlook.failing_level = float(np.exp(np.interp(line, scores, levels)))
+                return
