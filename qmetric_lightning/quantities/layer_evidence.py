@@ -1,6 +1,7 @@
 """When, and on which rows, the findings' evidence about a layer is collected."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.quantities.evidence import collect_evidence
@@ -36,6 +37,9 @@ def _collect(snapshot: Snapshot, call: Call) -> Evidence:
     circuit = noise = program = None
     with suppress(NotMeasurableError):
         circuit, noise = snapshot.circuit, snapshot.layer.noise()
+        if not noise.is_sampled:  # the shots that accelerating took away are still judged
+            own = snapshot.layer.configured_noise()
+            noise = replace(own, device=noise.device)
         program = snapshot.program
     seed, budget = snapshot.settings.seed, snapshot.settings.memory_budget
     return collect_evidence(

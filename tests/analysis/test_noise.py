@@ -378,3 +378,15 @@ def test_no_global_generator_or_thread_count_is_touched(bound, line):
     measure_qcf(bound, noise=line)
     measure_qcf(bound, trajectories=10)
     assert globals_now() == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_trajectories_under_pauli_noise_agree_with_the_density_matrix(seed):
+    names = ["rx", "ry", "p", "h", "sx", "cx", "cz", "rzx", "rzz", "ecr"]
+    circuit = transpile(random_circuit(3, 6, seed=seed), basis_gates=names, optimization_level=0)
+    model = model_with(pauli_error([("X", 0.002), ("Y", 0.01), ("I", 0.988)]), names[:5])
+    model.add_all_qubit_quantum_error(pauli_error([("ZX", 0.03), ("II", 0.97)]), names[5:])
+    sampled = measure_qcf(circuit, noise=model, trajectories=3000)
+    exact = measure_qcf(circuit, noise=model).value
+    assert sampled.value == pytest.approx(exact, abs=3.5 * sampled.standard_error)

@@ -92,7 +92,7 @@ def test_a_layer_tells_what_it_simulates_and_what_the_user_configured():
     (exact,) = find_quantum_layers(accelerate(stock_layer("sampler")))
     (sampled,) = find_quantum_layers(accelerate(stock_layer("sampler"), shots=7))
     assert (exact.noise().shots, exact.configured_noise().shots) == (None, 64)
-    assert (sampled.noise().shots, sampled.configured_noise().shots) == (7, 7)
+    assert (sampled.noise().shots, sampled.configured_noise().shots) == (7, 64)
 
 
 def test_a_replica_gets_its_layers_noise_back():

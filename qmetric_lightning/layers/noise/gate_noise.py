@@ -81,7 +81,9 @@ class GateNoise:
                 model.add_all_qubit_quantum_error(depolarizing_error(strength, width), f"{width}q")
             return model
         # Modelling every gate of a large device takes seconds; a circuit uses a handful.
-        device, size = self.backend.target, self.backend.target.num_qubits or 0
+        device = self.backend.target
+        if not (size := device.num_qubits):  # an ideal simulator of any width
+            return NoiseModel()
         places = {(name, qubits) for _, qubits, name in gates if max(qubits) < size}
         used = Target(
             num_qubits=device.num_qubits, dt=device.dt, qubit_properties=device.qubit_properties

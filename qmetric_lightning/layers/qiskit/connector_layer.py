@@ -46,8 +46,7 @@ class ConnectorLayer(QuantumLayer):
         return module.engine.simulated(own) if isinstance(module, AcceleratedConnector) else own
 
     def configured_noise(self) -> OutputNoise:
-        noise = self.noise()
-        return noise if noise.is_sampled else network_noise(self.module.neural_network)
+        return network_noise(self.module.neural_network)
 
     def misreading(self) -> str | None:
         is_stock = not isinstance(self.module, AcceleratedConnector)

@@ -1,4 +1,4 @@
-"""QCF: the circuit's ideal states against the same circuit run on Aer with noise.
+"""QCF: the circuit's ideal states against the same circuit run with noise.
 
 Importing this module does not load Aer; measuring does.
 """
@@ -24,6 +24,8 @@ from qmetric_lightning.layers.output_noise import (
 )
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.simulator import compile_angles
+from qmetric_lightning.simulator.noisy.density import WIDEST_DENSITY_MATRIX
+from qmetric_lightning.simulator.noisy.factors import WIDEST_FACTOR
 
 if TYPE_CHECKING:
     from qiskit_aer.noise import NoiseModel
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 # The usual amounts take about a second. They are counts, not times, so that results repeat.
 _GATE_OVERHEAD = 2**14
 _USUAL_DENSITY_WORK = 2**26
-_MOST_DENSITY_WORK = 2**29
+_MOST_DENSITY_WORK = 2**31
 _USUAL_TRAJECTORY_WORK = 2**29
 _MOST_TRAJECTORY_WORK = 2**33
 _MOST_ROWS = 32
@@ -100,7 +102,9 @@ def measure_qcf(
     """
     from qmetric_lightning.layers.noise.gate_noise import GateNoise
     from qmetric_lightning.layers.noise.noisy_circuit import Translation, with_channels
-    from qmetric_lightning.quantities.noise.noisy_runs import exact_fidelities, sampled_fidelities
+    from qmetric_lightning.quantities.noise.exact_fidelity import exact_fidelities
+    from qmetric_lightning.quantities.noise.noisy_runs import sampled_fidelities
+    from qmetric_lightning.quantities.noise.pauli_frames import framed_fidelities
 
     require_noise(noise)
     if trajectories is not None:
@@ -122,20 +126,28 @@ def measure_qcf(
             return with_channels(source(*row.split([len(input_params), len(weight_params)])))
         return translation.at(dict(zip(parameters, row.tolist(), strict=True)))
 
-    first = noisy_circuit(rows[0])
+    unbound = None if callable(source) else translation.unbound
+    first = unbound or noisy_circuit(rows[0])
     n_rows, shots = _plan(first, len(rows), trajectories, memory_budget)
     rows = rows[torch.linspace(0, len(rows) - 1, n_rows).round().long()]
-    circuits = [first, *map(noisy_circuit, rows[1:])]
+    circuits = [first] if unbound else [first, *map(noisy_circuit, rows[1:])]
     model, noisy_gates = gate_noise.model_and_count([circuit.gates for circuit in circuits])
     # A model does not list its relaxation in delays, nor a circuit which of its gates are errors.
     only_a_run_tells = callable(source) or any(name == "delay" for *_, name in first.gates)
     if not first.active or not (noisy_gates or only_a_run_tells):
         raise _untouched(model, first)
+    fidelities = None
     if shots is None:
-        fidelities = exact_fidelities(circuits, model)
-    else:
+        parts = zip(circuits, [rows] if unbound else rows[:, None], strict=True)
+        fidelities = torch.cat(
+            [exact_fidelities(c, parameters, r, model, memory_budget) for c, r in parts]
+        )
+    elif unbound:
+        fidelities = framed_fidelities(unbound, parameters, rows, model, shots, seed, memory_budget)
+    if fidelities is None:
         at_once = memory_budget // (_BYTES_PER_ENTRY * 2 ** len(first.active))
-        fidelities = sampled_fidelities(circuits, model, shots, at_once, seed)
+        bound = list(map(noisy_circuit, rows)) if unbound else circuits
+        fidelities = sampled_fidelities(bound, model, shots or 1, at_once, seed)
     value = min(float(fidelities.mean()), 1.0)
     if not noisy_gates and math.isclose(value, 1):
         raise _untouched(model, first)
@@ -178,7 +190,8 @@ def _plan(
 ) -> tuple[int, int | None]:
     """How many rows to simulate, and how many trajectories of each (None: its density matrix)."""
     width, gates = len(circuit.active), max(len(circuit.gates), 1)
-    if trajectories is None:
+    is_narrow = all(len(gate.qubits) <= WIDEST_FACTOR for gate in circuit.gates)
+    if trajectories is None and is_narrow and width <= WIDEST_DENSITY_MATRIX:
         # One row of several would leave the spread between them unknown.
         fewest, work = min(rows, 2), gates * (4**width + _GATE_OVERHEAD)
         room = memory_budget // (_BYTES_PER_ENTRY * 4**width)

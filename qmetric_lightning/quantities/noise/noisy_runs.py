@@ -1,4 +1,4 @@
-"""Runs circuits on Aer with and without noise, and compares the states on the user's qubits.
+"""Samples trajectories under any noise on Aer, and compares them with the ideal states.
 
 Aer leaves idle qubits out, so a small circuit on a large device stays small.
 """
@@ -11,25 +11,15 @@ import torch
 from qiskit import QuantumCircuit
 from qiskit.quantum_info import Statevector
 from qiskit_aer import AerSimulator
-from qiskit_aer.library import SaveDensityMatrix, SaveStatevector
+from qiskit_aer.library import SaveStatevector
 from qiskit_aer.noise import NoiseModel
 from torch import Tensor
 
-from qmetric_lightning import functional
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.noise.noisy_circuit import NoisyCircuit
+from qmetric_lightning.quantities.noise.exact_fidelity import DIRTY_ANCILLAS
 
 _LABEL = "state"
-
-
-def exact_fidelities(circuits: Sequence[NoisyCircuit], model: NoiseModel) -> Tensor:
-    """Each circuit's fidelity, from its density matrix: (circuits, 1)."""
-    jobs = [circuit.for_aer(circuit.gates) for circuit in circuits]
-    ideal = _ideal_states(circuits, jobs)
-    for job, circuit in zip(jobs, circuits, strict=True):
-        job.append(SaveDensityMatrix(len(circuit.logical), label=_LABEL), circuit.logical)
-    matrices = _run(jobs, method="density_matrix", noise_model=model)
-    return torch.stack(list(map(functional.qcf, ideal, matrices)))[:, None]
 
 
 def sampled_fidelities(
@@ -62,7 +52,7 @@ def _ideal_states(circuits: Sequence[NoisyCircuit], jobs: Sequence[QuantumCircui
     results = _run(list(map(_saving_states, circuits, jobs)))
     states = [_by_ancilla(c, state)[:, 0] for c, (state,) in zip(circuits, results, strict=True)]
     if not all(abs(torch.linalg.vector_norm(state) - 1) < 1e-6 for state in states):
-        raise NotMeasurableError("The circuit does not return its ancilla qubits to |0⟩.")
+        raise NotMeasurableError(DIRTY_ANCILLAS)
     return states
 
 
@@ -81,14 +71,9 @@ def _by_ancilla(circuit: NoisyCircuit, state: Statevector) -> Tensor:
 
 
 def _run(
-    jobs: list[QuantumCircuit],
-    shots: int = 1,
-    seed: int = 0,
-    *,
-    method: str = "statevector",
-    noise_model: NoiseModel | None = None,
+    jobs: list[QuantumCircuit], shots: int = 1, seed: int = 0, noise_model: NoiseModel | None = None
 ) -> list[Any]:
-    simulator = AerSimulator(method=method, noise_model=noise_model)
+    simulator = AerSimulator(method="statevector", noise_model=noise_model)
     result = simulator.run(jobs, shots=shots, seed_simulator=seed).result()
     if not result.success:
         raise NotMeasurableError(f"Aer could not simulate the noise: {result.status}")
