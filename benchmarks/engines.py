@@ -1,11 +1,13 @@
 """A training step in each framework, on its best settings.
 
 Each engine turns a workload into a function that returns the loss's gradient by the weights and,
-if the workload asks for it, by the inputs.
+if the workload asks for it, by the inputs. For inference it returns the outputs.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from copy import copy
+from functools import partial, reduce
+from operator import iadd, mul
 from typing import Any
 
 import jax
@@ -18,10 +20,22 @@ from qiskit_machine_learning.connectors import TorchConnector
 
 from benchmarks.families import Workload
 from qmetric_lightning import accelerate
+from qmetric_lightning.simulator import compile_states
 
 Step = Callable[[], Sequence[Any]]
 
 _PENNYLANE_GATES = {"h": qml.Hadamard, "cx": qml.CNOT, "rzz": qml.IsingZZ}
+# TensorCircuit keeps a state for each gate, so it takes a larger batch in pieces.
+_MOST_TAPED_AMPLITUDES = 2**23
+
+
+def _big_endian(work: Workload) -> Workload:
+    work = copy(work)
+    if work.has_amplitudes:
+        work.inputs = work.big_endian(work.inputs)
+    if work.variant in ("SamplerQNN", "states"):
+        work.targets = work.big_endian(work.targets)
+    return work
 
 
 def _torch_step(work: Workload, model: Callable[[Any], Any], weights: torch.Tensor) -> Step:
@@ -34,11 +48,16 @@ def _torch_step(work: Workload, model: Callable[[Any], Any], weights: torch.Tens
         torch.nn.functional.mse_loss(model(inputs), targets).backward()
         return [leaf.grad.cpu() for leaf in leaves]
 
-    return step
+    return torch.no_grad()(lambda: [model(inputs).cpu()]) if work.variant == "inference" else step
 
 
 def accelerated(work: Workload, device: str = "cpu") -> Step:
-    layer = accelerate(TorchConnector(work.network(), work.weights)).to(device)
+    network, weights = work.network(), torch.tensor(work.weights, device=device, requires_grad=True)
+    if work.variant == "states":
+        states = compile_states(network.circuit, network.input_params, network.weight_params)
+        return _torch_step(work, lambda x: torch.view_as_real(states(x, weights)), weights)
+    layer = accelerate(TorchConnector(network)).to(device, weights.dtype)
+    layer.weight.data.copy_(weights.detach())
     return _torch_step(work, layer, layer.weight)
 
 
@@ -47,49 +66,95 @@ def stock_connector(work: Workload) -> Step:
     return _torch_step(work, layer, layer.weight)
 
 
-def pennylane(work: Workload, name: str, diff_method: str, **options: Any) -> Step:
-    device = qml.device(name, wires=work.num_qubits, **options)
+def pennylane(work: Workload, name: str, diff_method: str) -> Step:
+    work, wires = _big_endian(work), range(work.num_qubits)
+    is_single = diff_method == "adjoint" and work.real == np.float32
+    device = qml.device(name, wires=wires, **({"c_dtype": np.complex64} if is_single else {}))
     # One pass for the whole vector-Jacobian product, in place of one for each output.
-    device_vjp = diff_method == "adjoint" and len(work.outputs) > 1
+    device_vjp = diff_method == "adjoint" and len(work.observables) > 1
+    sentences = [
+        sum(c * qml.pauli.PauliWord(dict(zip(on, word, strict=True))) for word, on, c in terms)
+        for terms in work.observables
+    ]
+    observables = [sentence.operation() for sentence in sentences]
 
     @qml.qnode(device, interface="torch", diff_method=diff_method, device_vjp=device_vjp)
     def circuit(inputs: torch.Tensor, weights: torch.Tensor) -> Any:
+        if work.has_amplitudes:
+            qml.AmplitudeEmbedding(inputs.T, wires, normalize=True)
         for op in work.ops:
             gate = _PENNYLANE_GATES.get(op.name) or getattr(qml, op.name.upper())
             gate(*op.angle(inputs, weights), wires=op.qubits)
-        return [qml.expval(qml.prod(*map(qml.Z, qubits))) for qubits in work.outputs]
+        read = {"SamplerQNN": qml.probs, "states": qml.state}.get(work.variant)
+        return read() if read else [qml.expval(observable) for observable in observables]
 
     def model(inputs: torch.Tensor) -> torch.Tensor:
         # A C++ device takes the rows one by one, which is quicker from NumPy.
         is_plain = diff_method == "adjoint" and not inputs.requires_grad
-        return torch.stack(circuit(inputs.numpy().T if is_plain else inputs.T, weights), -1).float()
+        outputs = circuit(inputs.numpy().T if is_plain else inputs.T, weights)
+        outputs = torch.stack(outputs, -1) if isinstance(outputs, Sequence) else outputs
+        return (torch.view_as_real(outputs) if outputs.is_complex() else outputs).to(inputs.dtype)
 
     weights = torch.tensor(work.weights, requires_grad=True)
     return _torch_step(work, model, weights)
 
 
-def tensorcircuit(work: Workload, light_cone: bool = False) -> Step:
-    backend = tc.set_backend("jax")
-    tc.set_dtype("complex64")
-    bits = np.arange(2**work.num_qubits)[:, None] >> np.arange(work.num_qubits)[::-1] & 1
-    signs = np.stack([(-1.0) ** bits[:, list(qubits)].sum(1) for qubits in work.outputs])
+def _tensorcircuit_readout(work: Workload, light_cone: bool, dense: bool) -> Callable[[Any], Any]:
+    n, backend = work.num_qubits, tc.backend
+    if work.variant == "SamplerQNN":
+        return lambda circuit: circuit.probability()
+    if work.variant == "states":
+        return lambda circuit: backend.stack([circuit.state().real, circuit.state().imag], -1)
+    if work.variant == "Hamiltonian":
+        (terms,) = work.observables
+        letters = [dict(zip(on, word, strict=True)) for word, on, _ in terms]
+        codes = [["IXYZ".index(own.get(qubit, "I")) for qubit in range(n)] for own in letters]
+        matrix = tc.quantum.PauliStringSum2COO(codes, [c for *_, c in terms], numpy=True)
+        matrix = matrix.astype(np.complex64).tocoo()
+        matrix = matrix.toarray() if dense else backend.coo_sparse_matrix_from_numpy(matrix)
+        return lambda circuit: tc.templates.measurements.operator_expectation(circuit, matrix)[None]
+    if light_cone:
+        return lambda circuit: backend.stack(
+            [circuit.expectation_ps(z=z, enable_lightcone=True).real for z in work.outputs]
+        )
+    masks = np.array([[sum(1 << n - 1 - qubit for qubit in on)] for on in work.outputs])
+    signs = ((-1.0) ** np.bitwise_count(np.arange(2**n) & masks)).astype(work.real)
+    return lambda circuit: signs @ circuit.probability()
+
+
+def tensorcircuit(work: Workload, light_cone: bool = False, dense: bool = False) -> Step:
+    tc.set_backend("jax")
+    tc.set_dtype("complex128" if work.variant == "float64" else "complex64")
+    work, read = _big_endian(work), _tensorcircuit_readout(work, light_cone, dense)
 
     def outputs(inputs: Any, weights: Any) -> Any:
-        circuit = tc.Circuit(work.num_qubits)
+        start = inputs / jax.numpy.linalg.norm(inputs) if work.has_amplitudes else None
+        circuit = tc.Circuit(work.num_qubits, inputs=start)
         for op in work.ops:
             angle = dict(zip(["theta"], op.angle(inputs, weights), strict=False))
             getattr(circuit, op.name)(*op.qubits, **angle)
-        if not light_cone:
-            return signs.astype(np.float32) @ circuit.probability()
-        values = [circuit.expectation_ps(z=z, enable_lightcone=True) for z in work.outputs]
-        return backend.real(backend.stack(values))
+        return read(circuit)
 
-    def loss(weights: Any, inputs: Any) -> Any:
-        return ((jax.vmap(outputs, (0, None))(inputs, weights) - work.targets) ** 2).mean()
+    def loss(weights: Any, inputs: Any, targets: Any) -> Any:
+        errors = jax.vmap(outputs, (0, None))(inputs, weights) - targets
+        return (errors**2).sum() / work.targets.size
 
+    weights, inputs, targets = map(jax.numpy.asarray, (work.weights, work.inputs, work.targets))
+    if work.variant == "inference":
+        predict = jax.jit(jax.vmap(outputs, (0, None)))
+        return lambda: [jax.block_until_ready(predict(inputs, weights))]
     gradient = jax.jit(jax.grad(loss, (0, 1) if work.input_gradients else (0,)))
-    arguments = jax.numpy.asarray(work.weights), jax.numpy.asarray(work.inputs)
-    return lambda: jax.block_until_ready(gradient(*arguments))
+    count = 1 if light_cone else work.batch * 2**work.num_qubits // _MOST_TAPED_AMPLITUDES
+    if count <= 1:
+        return lambda: jax.block_until_ready(gradient(weights, inputs, targets))
+    pieces = list(zip(np.array_split(inputs, count), np.array_split(targets, count), strict=True))
+
+    def step() -> Sequence[Any]:
+        found = [jax.block_until_ready(gradient(weights, *piece)) for piece in pieces]
+        by_weights, *by_inputs = zip(*found, strict=True)
+        return [sum(by_weights), *map(np.concatenate, by_inputs)]
+
+    return step
 
 
 def qulacs_adjoint(work: Workload) -> Step:
@@ -108,8 +173,10 @@ def qulacs_adjoint(work: Workload) -> Step:
         for ids, factor in paulis:
             circuit.add_parametric_multi_Pauli_rotation_gate(op.qubits, ids, 0)
             rotations.append((op, factor))
-    labels = [" ".join(f"Z {qubit}" for qubit in qubits) for qubits in work.outputs]
-    paulis = [qulacs.PauliOperator(label, 1) for label in labels]
+    observables = [qulacs.Observable(n) for _ in work.observables]
+    for observable, terms in zip(observables, work.observables, strict=True):
+        for word, on, c in terms:
+            observable.add_operator(c, " ".join(f"{p} {q}" for p, q in zip(word, on, strict=True)))
     state, adjoint, scratch = (qulacs.QuantumState(n) for _ in range(3))
     by_weight = np.array(
         [[f * (op.weight == k) for op, f in rotations] for k in range(len(work.weights))]
@@ -124,19 +191,27 @@ def qulacs_adjoint(work: Workload) -> Step:
         for at, (op, factor) in enumerate(rotations):
             if not op.encode:
                 circuit.set_parameter(at, factor * weights[op.weight])
-        by_angle = []
+        by_angle, outputs = [], []
         for row, targets in zip(rows, work.targets, strict=True):
             for at, (op, factor) in enumerate(rotations):
                 if op.encode:
                     circuit.set_parameter(at, factor * op.encode(row))
             state.set_zero_state()
             circuit.update_quantum_state(state)
-            observable = qulacs.Observable(n)
-            for pauli, label, target in zip(paulis, labels, targets, strict=True):
-                error = pauli.get_expectation_value(state).real - target
-                observable.add_operator(4 * error / work.targets.size, label)
-            observable.apply_to_state(scratch, state, adjoint)
+            if work.variant == "inference":
+                outputs.append([each.get_expectation_value(state).real for each in observables])
+                continue
+            if len(observables) == 1:  # which then need be applied only once
+                observables[0].apply_to_state(scratch, state, adjoint)
+                error = qulacs.state.inner_product(state, adjoint).real - targets.item()
+                adjoint.multiply_coef(4 * error / work.targets.size)
+            else:
+                errors = [each.get_expectation_value(state).real for each in observables] - targets
+                factors = (4 * errors / work.targets.size).tolist()
+                reduce(iadd, map(mul, observables, factors)).apply_to_state(scratch, state, adjoint)
             by_angle.append(circuit.backprop_inner_product(adjoint))
+        if outputs:
+            return [outputs]
         gradients = [by_weight @ np.sum(by_angle, 0), np.array(by_angle) @ by_input.T]
         return gradients[: 1 + work.input_gradients]
 
@@ -148,10 +223,9 @@ ENGINES: dict[str, Callable[[Workload], Step]] = {
     "ours, CUDA": partial(accelerated, device="cuda"),
     "stock": stock_connector,
     "default.qubit": partial(pennylane, name="default.qubit", diff_method="backprop"),
-    "lightning.qubit": partial(
-        pennylane, name="lightning.qubit", diff_method="adjoint", c_dtype=np.complex64
-    ),
+    "lightning.qubit": partial(pennylane, name="lightning.qubit", diff_method="adjoint"),
     "Qulacs": qulacs_adjoint,
     "TensorCircuit": tensorcircuit,
     "TensorCircuit, light cone": partial(tensorcircuit, light_cone=True),
+    "TensorCircuit, dense": partial(tensorcircuit, dense=True),
 }

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from qiskit.circuit import ParameterVector, QuantumCircuit
 from qiskit.quantum_info import SparsePauliOp
-from qiskit_machine_learning.neural_networks import EstimatorQNN
+from qiskit_machine_learning.circuit.library import raw_feature_vector
+from qiskit_machine_learning.neural_networks import EstimatorQNN, SamplerQNN
 
 
 class Op(NamedTuple):
@@ -26,27 +27,53 @@ class Op(NamedTuple):
         return () if self.weight is None else (weights[self.weight],)
 
 
+VARIANTS = ("SamplerQNN", "states", "amplitude encoding", "Hamiltonian", "float64", "inference")
+HAMILTONIAN_TERMS = 300
+
+Term = tuple[str, tuple[int, ...], float]
+"""Pauli letters, their qubits, and a coefficient."""
+
+
 @dataclass
 class Workload:
-    """One training step: the mean squared error of Z-string expectations, and its gradient."""
+    """One training step: the mean squared error of Z-string expectations, and its gradient.
+
+    A variant changes what is read, how the inputs enter or the precision, or takes no gradient.
+    """
 
     ops: list[Op]
     outputs: list[tuple[int, ...]]
     num_qubits: int
     batch: int
     input_gradients: bool = False
+    variant: str = ""
 
     def __post_init__(self) -> None:
-        rng = np.random.default_rng(0)
+        rng, n, variant = np.random.default_rng(0), self.num_qubits, self.variant
+        self.real = np.float64 if variant == "float64" else np.float32
+        self.has_amplitudes = variant == "amplitude encoding"
+        self.ops = [op for op in self.ops if not (op.encode and self.has_amplitudes)]
+        self.observables: list[list[Term]] = [[("Z" * len(on), on, 1.0)] for on in self.outputs]
         num_weights = 1 + max(op.weight or 0 for op in self.ops)
-        self.inputs = rng.uniform(0, 1, (self.batch, self.num_qubits)).astype(np.float32)
-        self.weights = rng.uniform(-1, 1, num_weights).astype(np.float32)
-        self.targets = rng.uniform(-1, 1, (self.batch, len(self.outputs))).astype(np.float32)
+        shape = self.batch, 2**n if self.has_amplitudes else n
+        self.inputs = rng.uniform(0, 1, shape).astype(self.real)
+        self.weights = rng.uniform(-1, 1, num_weights).astype(self.real)
+        if variant == "Hamiltonian":
+            self.observables = [[_random_term(rng, n) for _ in range(HAMILTONIAN_TERMS)]]
+        # States are compared by their real and imaginary parts, in Qiskit's order.
+        shape = {"SamplerQNN": (2**n,), "states": (2**n, 2)}.get(variant, (len(self.observables),))
+        self.targets = rng.uniform(-1, 1, (self.batch, *shape)).astype(self.real)
 
-    def network(self, as_written: bool = False) -> EstimatorQNN:
+    def big_endian(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of amplitudes or probabilities, for a framework whose qubit 0 is the highest bit."""
+        order = np.arange(2**self.num_qubits).reshape([2] * self.num_qubits).T.ravel()
+        return np.ascontiguousarray(rows[:, order])
+
+    def network(self, as_written: bool = False) -> EstimatorQNN | SamplerQNN:
         """The network as a Qiskit user builds it."""
-        x, w = ParameterVector("x", self.num_qubits), ParameterVector("w", len(self.weights))
-        circuit = QuantumCircuit(self.num_qubits)
+        n, w = self.num_qubits, ParameterVector("w", len(self.weights))
+        circuit = raw_feature_vector(2**n) if self.has_amplitudes else QuantumCircuit(n)
+        x = list(circuit.parameters) or ParameterVector("x", n)
         for op in self.ops:
             # As zz_feature_map writes it; the peers get the shorter form.
             if op.name == "rzz" and not as_written:
@@ -55,17 +82,17 @@ class Workload:
                 circuit.cx(*op.qubits)
             else:
                 getattr(circuit, op.name)(*op.angle(x, w), *op.qubits)
-        observables = [
-            SparsePauliOp.from_sparse_list([("Z" * len(qubits), qubits, 1)], self.num_qubits)
-            for qubits in self.outputs
-        ]
-        return EstimatorQNN(
-            circuit=circuit,
-            observables=observables,
-            input_params=x,
-            weight_params=w,
-            input_gradients=self.input_gradients,
-        )
+        options = {"input_params": x, "weight_params": w, "input_gradients": self.input_gradients}
+        if self.variant == "SamplerQNN":
+            return SamplerQNN(circuit=circuit, **options)
+        observables = [SparsePauliOp.from_sparse_list(terms, n) for terms in self.observables]
+        return EstimatorQNN(circuit=circuit, observables=observables, **options)
+
+
+def _random_term(rng: np.random.Generator, n: int) -> Term:
+    """On up to four qubits, as in a molecule or a lattice."""
+    qubits = rng.permutation(n)[: rng.integers(2, 5)].tolist()
+    return "".join(rng.choice(list("XYZ"), len(qubits))), tuple(qubits), rng.normal() / 10
 
 
 def _encoding(name: str, n: int, scale: float = 1) -> list[Op]:
