@@ -6,7 +6,8 @@ follow. Their gradients reach torch through an ordinary backward pass alone.
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing
+from torch.autograd import forward_ad
 from torch.func import debug_unwrap
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -17,12 +18,19 @@ _WRAPPED = (
 )
 _DUAL = "give forward-mode derivatives. Use backward() or torch.autograd.grad"
 _WITHOUT_VALUES = "run on fake tensors or on wrapper subclasses. Pass ordinary tensors"
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
 def require_eager(*tensors: Tensor) -> None:
     """Raise unless operations on `tensors` simply run, and only reverse mode watches them."""
-    if reason := _obstacle(tensors):
+    # Asking torch whether any transform is on takes a third of the time of finding which.
+    is_plain = forward_ad._current_level < 0 and not (
+        _are_functorch_transforms_active() or _is_tracing() or get_proxy_mode()
+    )
+    for tensor in tensors:
+        is_plain = is_plain and type(tensor) in _PLAIN_TYPES and _has_storage(tensor)
+    if not is_plain and (reason := _obstacle(tensors)):
         raise NotImplementedError(f"A simulated quantum layer cannot {reason}.")
 
 
@@ -34,12 +42,10 @@ def _obstacle(tensors: tuple[Tensor, ...]) -> str | None:
             return _WITHOUT_VALUES
         if debug_unwrap(tensor) is not tensor:
             return _WRAPPED
-        if unpack_dual(tensor).tangent is not None:
+        if forward_ad.unpack_dual(tensor).tangent is not None:
             return _DUAL
         try:
             tensor.data_ptr()
         except RuntimeError:  # batched by jacobian(vectorize=True) or is_grads_batched
             return _WRAPPED
-    # A new tensor shows a transform that wraps none of the arguments.
-    new = torch.empty(0)
-    return None if debug_unwrap(new) is new else _WRAPPED
+    return _WRAPPED if _are_functorch_transforms_active() else None

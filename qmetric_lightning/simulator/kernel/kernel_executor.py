@@ -141,7 +141,7 @@ class KernelExecutor:
         if self._is_state:
             outputs = zeros(rows, self._width, self._like.dtype)
         else:
-            outputs = self._like.new_empty((rows, self._width))
+            outputs = self._like.new_empty(rows, self._width)
         arguments.outputs = outputs.data_ptr()
         passes.forward.run(arguments)
         # The tape also keeps alive the memory that the arguments point to.
@@ -156,7 +156,7 @@ class KernelExecutor:
         arguments.outputs = by_output.data_ptr()
         by_per_row = by_shared = by_amplitudes = None
         if "per_row" in wanted:
-            by_per_row = like.new_empty((rows, len(self._columns.per_row)))
+            by_per_row = like.new_empty(rows, len(self._columns.per_row))
             arguments.by_per_row = by_per_row.data_ptr()
         if "shared" in wanted:
             is_whole = teams == 1  # else each team has a sum of its own
