@@ -1,6 +1,7 @@
 """Times a training step against the peers: `python -m benchmarks.training`.
 
 By default it runs the cases that have a target, against the peers that can be the fastest on them.
+That takes minutes, most of them TensorCircuit's compiling, which later runs find in a cache.
 A peer's gradients must equal ours. The exit status is 1 if they do not, or a target is missed.
 """
 
@@ -32,18 +33,18 @@ LEADS = {
     Case(PAPER, 16, 32): 5,
 }
 """How many times as long the fastest peer must take. Elsewhere it is 2, as `wanted_lead` says."""
+# The variants run on the family on which TensorCircuit comes closest, and compiles soonest.
 DEFAULT_CASES = [
-    *list(LEADS)[:-1],
-    *(Case(SU2, 8, 32, variant) for variant in VARIANTS),
-    *(Case(SU2, 16, 32, name) for name in ("SamplerQNN", "states", "float64", "inference")),
-    Case(SU2, 12, 32, "amplitude encoding"),
-    Case(SU2, 14, 1, "Hamiltonian"),
-    # Those of the whole grid on which a peer comes closest.
-    *(Case(CONTROLLED, *size) for size in ((8, 32), (12, 1), (16, 1), (16, 32))),
-    Case("reuploading", 12, 1),
+    *(Case(CONTROLLED, 8, 32, variant) for variant in VARIANTS),
+    Case(CONTROLLED, 12, 1, "Hamiltonian"),
+    Case(CONTROLLED, 12, 32, "amplitude encoding"),
+    *(Case(CONTROLLED, 16, 32, variant) for variant in ("SamplerQNN", "states", "inference")),
+    Case(CONTROLLED, 16, 1),
+    Case(CONTROLLED, 8, 32),
     Case("shallow_local", 3, 512),
     Case(PAPER, 3, 512),
     CASE_STUDY,
+    *(case for case in LEADS if case.family == SU2),
 ]
 # Beyond these many amplitudes in a batch, an engine takes minutes or too much memory.
 REACH = {"default.qubit": 2**17, "lightning.qubit": 2**21, "Qulacs": 2**21, "TensorCircuit": 2**25}
