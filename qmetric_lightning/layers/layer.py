@@ -40,6 +40,11 @@ class QuantumLayer:
         """Whether the user's code stands between a call and the framework's own circuit."""
         return False
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether it runs on its framework's own simulator or device, and could be accelerated."""
+        return False
+
     def parameters(self) -> list[nn.Parameter]:
         """The quantum parameters, each once, frozen ones too."""
         return list(self.module.parameters())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import getitem
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -22,12 +23,15 @@ class _Tap:
         self.original = module.forward
         self.was_patched = "forward" in vars(module)
         self.listeners: list[Listener] = []
+        self.seconds = 0.0
         self.diverted: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.diverted:
             return self.diverted(self.original, args, kwargs)
+        start = _clock()
         output = self.original(*args, **kwargs)
+        self.seconds = _clock() - start
         self._tell(args, kwargs, output)
         return output
 
@@ -55,6 +59,15 @@ def unlisten(module: nn.Module, listener: Listener) -> None:
         return
     tap.listeners.remove(listener)
     _untap(module, tap)
+
+
+def last_call_seconds(module: nn.Module) -> float:
+    """For a listener: how long the call took. 0 if it was diverted or compiled."""
+    return vars(module)["forward"].seconds
+
+
+def _clock() -> float:
+    return 0.0 if torch.compiler.is_compiling() else perf_counter()
 
 
 def has_listeners(module: nn.Module) -> bool:

@@ -20,6 +20,7 @@ from qmetric_lightning.recording.ledger import Ledger, explain
 from qmetric_lightning.recording.loop import Loop
 from qmetric_lightning.recording.outputs.presenter import Presenter
 from qmetric_lightning.recording.saved_state import SavedState
+from qmetric_lightning.recording.speed_watcher import SpeedWatcher
 from qmetric_lightning.recording.watcher import BatchResult, Moment, Watcher
 from qmetric_lightning.recording.wiring_watcher import WiringWatcher
 from qmetric_lightning.report.report import Report
@@ -27,7 +28,7 @@ from qmetric_lightning.simulator import logical_qubits
 
 Status = Literal["finished", "interrupted", "failed"]
 
-_WATCHERS = (GradientWatcher, WiringWatcher, CurveWatcher, LayerWatcher)
+_WATCHERS = (GradientWatcher, WiringWatcher, CurveWatcher, LayerWatcher, SpeedWatcher)
 ALL_GROUPS = frozenset(group for watcher in _WATCHERS for group in watcher.groups)
 
 
@@ -66,7 +67,6 @@ class Recorder:
     ) -> None:
         self.loop, self._presenter, self._step = loop, presenter, step
         layers = self.layers = find_quantum_layers(loop.model, settings.layers)
-        self._layers = layers
         for layer in layers:
             layer.attach()
         earlier = state.read_report() if state else None
@@ -190,7 +190,7 @@ class Recorder:
     def finish(self, status: Status, *, alone: bool = False) -> Report:
         """Complete the record. Call `gather` first. If this is interrupted, call it again."""
         self._each(lambda watcher: watcher.close())
-        for layer in self._layers:
+        for layer in self.layers:
             layer.detach()
         if self.loop.rank == 0:
             with self._ledger.measuring([]):

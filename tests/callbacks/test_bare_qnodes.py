@@ -10,6 +10,7 @@ from qmetric_lightning import QMetric, accelerate
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.replica import Replica
+from qmetric_lightning.recording import speed_watcher
 
 qml = pytest.importorskip("pennylane")
 pytestmark = pytest.mark.slow
@@ -308,3 +309,12 @@ def test_a_replica_sends_no_job_for_a_sampled_circuit_that_it_cannot_read():
     with qml.Tracker(DEVICE) as tracker, pytest.raises(NotMeasurableError):
         Replica(Unreadable()).simulate(lambda twin: twin(torch.ones(2, 2)))
     assert not tracker.totals
+
+
+@pytest.mark.parametrize("make", [RowByRow, torch_layer])
+def test_a_slow_stock_simulator_is_pointed_out_once(make, monkeypatch, caplog):
+    monkeypatch.setattr(speed_watcher, "PATIENCE", 0)
+    monkeypatch.setattr(speed_watcher, "_WORTH_SAYING", 0)
+    for model, times in ((accelerate(Dressed(make())), 0), (Dressed(make()), 1)):
+        fit(model)
+        assert caplog.text.count("accelerate(model)") == times

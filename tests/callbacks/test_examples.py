@@ -20,7 +20,7 @@ def assert_healthy(report):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cnn_front", "pennylane_regressor"])
+@pytest.mark.parametrize("name", ["cnn_front", "dressed_circuit", "pennylane_regressor"])
 def test_own_models(run, name):
     report = run(name)["qmetric"].report
     assert_healthy(report)
@@ -52,3 +52,10 @@ def test_torchmetrics_only(run):
     values = run("torchmetrics_only")["values"]
     assert values["loss"] < 0.5
     assert all(0 < value < math.inf for value in values.values())
+
+
+@pytest.mark.slow
+def test_qiskit_vqc(run):
+    names = run("qiskit_vqc")
+    assert names["accuracy"] > 0.85
+    assert 0 < names["report"].metrics["eee"] <= 2

@@ -17,13 +17,14 @@ class AcceleratedQNode(qml.QNode):
     """Takes and returns what the QNode does. A transform of it is a stock QNode again."""
 
     is_accelerated = True
+    simulator: QNodeSimulator
 
     def __init__(self, qnode: qml.QNode, engine: Engine) -> None:
         if isinstance(qnode, AcceleratedQNode):
             engine = engine.after(qnode.simulator.engine)
         if (own := qnode_noise(qnode)).is_hardware:
             engine.simulated(own)  # refuses now, unless told what to simulate
-        vars(self).update(vars(copy(qnode)), _tape=None, _qfunc_output=None)
+        self.__dict__.update(vars(copy(qnode)), _tape=None, _qfunc_output=None)
         self.simulator = QNodeSimulator(engine)
 
     @torch.compiler.disable  # the simulator has compiled the circuit already

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -15,21 +16,13 @@ from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.layer import QuantumLayer, component_names
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.layers.pennylane import interception
-from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer
+from qmetric_lightning.layers.pennylane.call_site import CallSite
+from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer, simulator_of
 from qmetric_lightning.layers.pennylane.quantum_call import QuantumCall, Roles
 from qmetric_lightning.layers.pennylane.reached_weights import ReachedWeights, watched_roles
 
 # So many different calls are compared as they happen. Later ones are, once for each measurement.
 _MOST_FORMS = 16
-
-
-class _CallSite(nn.Module):
-    """Stands for the QNode among modules: each of its calls is repeated here, for listeners."""
-
-    outputs: Any = None
-
-    def forward(self, inputs: Tensor) -> Any:
-        return self.outputs
 
 
 class BareQNodeLayer(QNodeLayer):
@@ -42,6 +35,8 @@ class BareQNodeLayer(QNodeLayer):
         parameter: Only the calls that this parameter reaches count, whichever module makes them.
     """
 
+    module: CallSite
+
     def __init__(
         self,
         name: str,
@@ -50,13 +45,17 @@ class BareQNodeLayer(QNodeLayer):
         others: Sequence[Any] = (),
         parameter: nn.Parameter | None = None,
     ) -> None:
-        super().__init__(name, _CallSite())
+        super().__init__(name, CallSite())
         self.owner, self.qnode = owner, qnode
         self._own, self._all, self._named = qnode, others, parameter
         self._reached = ReachedWeights(parameter)
         self._roles: dict[Hashable, Roles] = {}
         self._last: tuple[QuantumCall, Roles] | None = None
         self._failure: str | None = None
+
+    @property
+    def is_stock(self) -> bool:
+        return not (interception.route_of(self.owner) or simulator_of(self.qnode))
 
     def attach(self) -> None:
         if self._named is None or "pennylane" in sys.modules:
@@ -142,10 +141,10 @@ class BareQNodeLayer(QNodeLayer):
             if not self._reached.concerns(call):
                 return None
             self.qnode = qnode
-            return partial(self._repeat, self._follow(call))
+            return partial(self.module.repeat, self._follow(call), perf_counter())
         except Exception as error:  # the user's run must go on
             self._failure = self._refusal(str(error))
-            return partial(self._repeat, torch.zeros(0))
+            return partial(self.module.repeat, torch.zeros(0), perf_counter())
 
     def _match(self, qnode: Any) -> Any:
         """The owner's QNode that `qnode` is, or is a transform of."""
@@ -166,14 +165,6 @@ class BareQNodeLayer(QNodeLayer):
                 QuantumLayer.describe(self)
                 self._compare(call, roles)
         return roles.rows(call.tensors)
-
-    def _repeat(self, rows: Tensor, results: Any) -> None:
-        parts, _ = sys.modules["pennylane"].pytrees.flatten(results)
-        with suppress(RuntimeError, TypeError):  # then the listeners refuse the results
-            results = torch.cat([torch.as_tensor(p).reshape(len(rows), -1) for p in parts], 1)
-        vars(self.module)["outputs"] = results
-        self.module(rows)
-        vars(self.module)["outputs"] = None
 
     def _read_circuit(self, inputs: Tensor | None) -> LayerCircuit:
         self._reading = self._read(*self.last_call())

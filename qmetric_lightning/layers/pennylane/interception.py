@@ -82,8 +82,9 @@ class _Interception:
 _INTERCEPTION = _Interception()
 
 
-@torch.compiler.disable
 def _call(qnode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_call)(qnode, *args, **kwargs)
     stock_call = _INTERCEPTION.stock_call or type(qnode).__call__
     answer, listeners, is_fresh = _caller(qnode)
     told = [listener.before_call(qnode, args, kwargs, is_fresh) for listener in listeners]
@@ -100,10 +101,11 @@ def _caller(qnode: Any) -> tuple[Any, list[CallListener], bool]:
     everyone = list(_INTERCEPTION.listeners) if _INTERCEPTION.listeners else []
     code = getattr(qnode.func, "__closure__", None) and qnode.func.__code__
     frame: Any = sys._getframe(2)
-    answer, listeners, is_fresh, is_inside = None, [], False, True
+    listeners: list[CallListener] = []
+    answer, is_fresh, is_inside = None, False, True
     while frame and not (answer and (listeners or not everyone)):
         if code and is_inside:
-            is_fresh |= any(constant is code for constant in frame.f_code.co_consts)
+            is_fresh |= id(code) in map(id, frame.f_code.co_consts)
         if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_argcount:
             module = frame.f_locals.get("self")
             if isinstance(module, nn.Module):

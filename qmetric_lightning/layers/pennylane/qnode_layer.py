@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from qmetric_lightning.layers.pennylane.tape_reader import Reading
 
 
+def simulator_of(qnode: Any) -> Any:
+    """The `QNodeSimulator` of an accelerated QNode, or None."""
+    return qnode.simulator if getattr(type(qnode), "is_accelerated", False) else None
+
+
 class QNodeLayer(QuantumLayer):
     """A layer whose circuit is read from a QNode's call, and given up if a later one differs."""
 
@@ -55,8 +60,7 @@ class QNodeLayer(QuantumLayer):
     def _noise_of(self, qnode: Any, simulator: Any = None) -> OutputNoise:
         """That of `qnode`, or of the `QNodeSimulator` that runs it."""
         own = self._own_noise(qnode)
-        if simulator is None and getattr(type(qnode), "is_accelerated", False):
-            simulator = qnode.simulator
+        simulator = simulator or simulator_of(qnode)
         if simulator and not simulator.has_declined:
             with suppress(NotMeasurableError):  # its channels are not read yet
                 return simulator.engine.simulated(own)

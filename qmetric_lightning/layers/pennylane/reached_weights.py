@@ -19,7 +19,8 @@ def watched_roles(call: QuantumCall, earlier: tuple[QuantumCall, Roles] | None) 
         axes = {}  # reading gives the reason, and the gradients can still be followed
     # Without gradients, as in validation, a tensor does not show what it was computed from.
     known = {earlier[0].labels[index] for index in earlier[1].weights} if earlier else set()
-    inputs, weights = [], []
+    inputs: list[int] = []
+    weights: list[int] = []
     for index, (label, tensor) in enumerate(zip(call.labels, call.tensors, strict=True)):
         is_named = label in known or (tensor.grad_fn is None and WEIGHT_NAME.fullmatch(label))
         is_weight = index not in axes and (is_named or source_parameters(tensor))

@@ -1,7 +1,7 @@
 """The Python state that a quantum function's gates may depend on, and whether it has changed."""
 
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from operator import is_
@@ -34,7 +34,7 @@ class Surroundings(Reach):
         cells = getattr(roots[0].func, "__closure__", None) if is_fresh else None
         self._fresh_cells = set(map(id, cells or ()))
         self._contents: dict[int, tuple[Any, Any]] = {}
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         super().__init__(roots)
         self._hash = hash(tuple(self._key))
         self._sizes = [(vars(o), len(vars(o))) for o, _ in self._objects if hasattr(o, "__dict__")]

@@ -12,7 +12,7 @@ from qmetric_lightning.layers.description import CallConvention, LayerCircuit
 from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.layer import call_input, component_names, offers_circuit
 from qmetric_lightning.layers.output_noise import OutputNoise
-from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer
+from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer, simulator_of
 from qmetric_lightning.layers.pennylane.quantum_call import QuantumCall, Roles
 
 
@@ -38,6 +38,10 @@ class PennyLaneLayer(QNodeLayer):
 
         stock = sys.modules["pennylane"].qnn.TorchLayer.forward, AcceleratedTorchLayer.forward
         return type(self.module).forward not in stock
+
+    @property
+    def is_stock(self) -> bool:
+        return simulator_of(self.module.qnode) is None
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.module.qnode_weights.values())

@@ -20,6 +20,7 @@ class _AcceleratedNetwork(NeuralNetwork):
     """Takes and returns NumPy arrays in double precision, as the network that it is made from."""
 
     is_accelerated = True
+    engine: Engine
 
     def __init__(self, network: NeuralNetwork, engine: Engine) -> None:
         vars(self).update(vars(network), engine=engine, _readout=None)
@@ -56,7 +57,7 @@ class _AcceleratedNetwork(NeuralNetwork):
 
     def _array(self, values: Tensor) -> Any:
         if self.sparse:
-            from sparse import COO
+            from sparse import COO  # type: ignore[import-not-found]
 
             return COO(values.numpy())
         return values.numpy()

@@ -12,7 +12,7 @@ from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.layer import QuantumLayer, offers_circuit
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.layers.qiskit.accelerated_connector import AcceleratedConnector
-from qmetric_lightning.layers.qiskit.networks import describe_network, misreading
+from qmetric_lightning.layers.qiskit.networks import describe_network, is_accelerated, misreading
 from qmetric_lightning.layers.qiskit.primitives import network_noise
 
 
@@ -29,6 +29,12 @@ class ConnectorLayer(QuantumLayer):
     def overrides_forward(self) -> bool:
         stock = TorchConnector.forward, AcceleratedConnector.forward
         return type(self.module).forward not in stock
+
+    @property
+    def is_stock(self) -> bool:
+        return type(self.module) is TorchConnector and not is_accelerated(
+            self.module.neural_network
+        )
 
     def parameters(self) -> list[nn.Parameter]:
         # A subclass may add classical parameters, and a network may have no weights.

@@ -31,7 +31,7 @@ _RUNTIME_PRECISION, _RUNTIME_SHOTS, _LOCAL_RUNTIME_SHOTS = 2**-6, 4096, 1024
 _SINGLE_RUN = gradients.LinCombEstimatorGradient, gradients.LinCombSamplerGradient
 
 
-def network_noise(network: NeuralNetwork) -> OutputNoise:
+def network_noise(network: Any) -> OutputNoise:
     """The sampling and device noise of the network's primitive, and of its gradient's."""
     own = primitive_noise(network)
     return network.engine.simulated(own) if is_accelerated(network) else own
