@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from qmetric_lightning.analysis.kernel_model import KernelModel, is_kernel_model
 from qmetric_lightning.layers.isolation import isolated_rng
+from qmetric_lightning.layers.pennylane.interception import route_of
 from qmetric_lightning.layers.qiskit.fitted_estimator import FittedEstimator, is_estimator
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.progress_bar import progress_bar
@@ -86,6 +87,8 @@ def _simulated(replica: Replica[nn.Module], arguments: list[Tensor], budget: int
     for name, module in modules.items():
         if name and copy.get_submodule(name) is not module:
             copy.set_submodule(name, module)
+        if hasattr(route := route_of(module), "drop_stand_ins"):
+            route.drop_stand_ins()
     return copy
 
 

@@ -6,7 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from qmetric_lightning import QMetric, accelerate
+from qmetric_lightning import QMetric, accelerate, examine
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.replica import Replica
@@ -181,6 +181,15 @@ def test_accelerate_spares_the_device_and_keeps_the_report(kind, reference):
     assert tracker.totals
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_examine_takes_a_bare_qnode_as_a_torch_layer(kind):
+    reports = [examine(Dressed(make()), *data().dataset.tensors) for make in (kind, torch_layer)]
+    if kind is Restacked:  # without gradients its weights do not show their origin
+        reports[1].skipped["qvc"] = reports[0].skipped["qvc"]
+        del reports[1].metrics["qvc"]
+    assert_same_report(*reports)
+
+
 def test_watching_changes_no_bit_and_no_job():
     runs = []
     for watched in (False, True):
@@ -297,7 +306,9 @@ def test_a_replica_runs_on_the_simulator(kind):
     torch.testing.assert_close(outputs, model(inputs))
     torch.testing.assert_close(replica.model.quantum.angles.grad, model.quantum.angles.grad)
     modules = [type(layer.module) for layer in replica.layers.values()]
-    assert (modules, len(reasons)) == (([], 1) if kind is Restacked else ([CircuitModule], 0))
+    assert (modules, len(reasons)) == (
+        ([], 1) if kind in (Restacked, Sliced) else ([CircuitModule], 0)
+    )
 
 
 def test_a_replica_sends_no_job_for_a_sampled_circuit_that_it_cannot_read():

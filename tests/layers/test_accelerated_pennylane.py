@@ -81,6 +81,36 @@ def test_results_and_gradients_are_those_of_the_device(returns):
         assert_same(twin, layer, inputs, leaves=[inputs, layer.weights])
 
 
+def test_one_compiled_circuit_serves_every_size_of_batch():
+    def circuit(inputs, weights):
+        qml.AmplitudeEmbedding(inputs, range(2), normalize=True, pad_with=0.0)
+        qml.StronglyEntanglingLayers(weights, range(2))
+        return qml.probs(0)
+
+    stock = qnode(circuit)
+    fast = accelerate(stock)
+    for rows in (4, 1, 2):
+        assert_same(fast, stock, draw(rows, 3), draw(2, 2, 3))
+    assert len({id(plan.outputs) for plan in fast.simulator._plans.values()}) == 1
+
+
+def test_a_qnodes_own_channels_are_simulated():
+    def circuit(inputs, weights):
+        qml.RY(inputs[..., 1], 1)
+        qml.CRX(weights[0], [1, 0])
+        qml.AmplitudeDamping(0.3, 0)
+        qml.RY(weights[1] + inputs[..., 0], 0)
+        return [qml.expval(qml.Z(0)), qml.expval(qml.X(1))]
+
+    stock = qnode(circuit, device="default.mixed")
+    assert_same(accelerate(stock), stock, draw(3, 2), draw(2))
+
+
+def test_the_precision_is_that_of_the_device():
+    stock = qnode(usual, device="lightning.qubit")
+    assert_same(accelerate(stock), stock, draw(3, 2).float(), draw(1, 2).float())
+
+
 def test_any_layout_of_the_arguments():
     def circuit(params, first, second, depth):
         qml.RX(first[0] * params["scale"], 0)

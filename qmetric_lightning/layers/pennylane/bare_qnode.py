@@ -65,6 +65,16 @@ class BareQNodeLayer(QNodeLayer):
         interception.stop_listening(self)
 
     def parameters(self) -> list[nn.Parameter]:
+        """Those seen so far.
+
+        Raises:
+            NotMeasurableError: The calls have not shown where their weights come from.
+        """
+        if not self._reached.parameters and (self._failure or self._reached.is_untraced):
+            raise NotMeasurableError(
+                f"Layer {self.name!r} does not show which parameters are its weights. Name them "
+                "with layers=[...]."
+            )
         return self._reached.parameters
 
     def unreached(self, parameter: nn.Parameter) -> set[int]:

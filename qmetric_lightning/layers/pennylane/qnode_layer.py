@@ -49,7 +49,7 @@ class QNodeLayer(QuantumLayer):
             return
         self._compared = call.key
         try:
-            if self._read(call, roles).circuit != self._reading.circuit:
+            if self._read(call, roles).identity != self._reading.identity:
                 self._description = self._refusal("its gates change from call to call")
         except NotMeasurableError as error:
             self._description = str(error)

@@ -56,9 +56,15 @@ class Plan:
             for each in self.measurements[0]
         ]
 
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """That of the device's results, which does not follow the arguments'."""
+        is_lightning = self.reading.call.qnode.device.name.startswith("lightning")
+        return torch.get_default_dtype() if is_lightning else torch.float64
+
     def results(self, outputs: Tensor) -> Any:
         """What the QNode returns for `run`'s outputs."""
-        outputs = outputs.double() if self.reading.roles.axes else outputs.squeeze(0).double()
+        outputs = (outputs if self.reading.roles.axes else outputs.squeeze(0)).to(self.dtype)
         if outputs.shape[-1] == len(self.widths):
             parts = list(outputs.unbind(-1))
         else:
@@ -136,7 +142,7 @@ class QNodeSimulator:
         # Another size of batch, say, gives the same circuit. Channels are no part of that.
         known = (p for p in self._plans.values() if isinstance(p, Plan) and p.own == own)
         same = next(
-            (p for p in known if not own.device and p.reading.circuit == reading.circuit), None
+            (p for p in known if not own.device and p.reading.identity == reading.identity), None
         )
         with torch.inference_mode(False):
             plan = Plan(

@@ -46,13 +46,14 @@ class ReachedWeights:
     Attributes:
         components: Each value's index in `parameters` and flat position, in the circuit's order.
         has_several_sets: Whether two calls got different weights from the same parameters.
+        is_untraced: Whether it got weights only where autograd was off, which hides their origin.
     """
 
     def __init__(self, named: nn.Parameter | None = None) -> None:
         self._named = named
         self.parameters: list[nn.Parameter] = [] if named is None else [named]
         self.components = {(0, at): None for p in self.parameters for at in range(p.numel())}
-        self.has_several_sets = False
+        self.has_several_sets = self.is_untraced = False
         self._tensors: list[Tensor] | None = None
         self._values = self._source_values = torch.zeros(0)
         self._has_stepped = False
@@ -72,7 +73,8 @@ class ReachedWeights:
     def note(self, tensors: Sequence[Tensor]) -> None:
         """Learn from a call's weights."""
         if is_first := self._tensors is None:
-            self.components = {}
+            self.components, self.is_untraced = {}, bool(tensors)
+        self.is_untraced &= not torch.is_grad_enabled()
         self._tensors, values = [tensor.detach() for tensor in tensors], _flat(tensors)
         has_stepped = not _same(_flat(self.parameters), self._source_values)
         is_other = not is_first and not has_stepped and not _same(values, self._values)

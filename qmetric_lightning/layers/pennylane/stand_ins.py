@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from qiskit.circuit import Parameter
-from torch import Tensor, nn
+from torch import nn
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit_module import CircuitModule
-from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.engine import Engine
 from qmetric_lightning.layers.pennylane import interception
 from qmetric_lightning.layers.pennylane.bare_qnode import BareQNodeLayer
@@ -21,10 +19,10 @@ from qmetric_lightning.layers.pennylane.quantum_call import parameter_of
 
 @dataclass(frozen=True)
 class _StandIn:
-    """The submodule `name` answers the calls that run `circuit` on views of `parameters`."""
+    """The submodule `name` answers the calls that run one circuit on views of `parameters`."""
 
     name: str
-    circuit: LayerCircuit
+    identity: object
     parameters: list[nn.Parameter]
 
 
@@ -53,7 +51,7 @@ class _CopySimulator(QNodeSimulator):
         for stand_in in self.stand_ins.values() if plan else ():
             if plan and given == set(map(id, stand_in.parameters)):
                 if id(plan) not in self._matches:
-                    self._matches[id(plan)] = plan, plan.reading.circuit == stand_in.circuit
+                    self._matches[id(plan)] = plan, plan.reading.identity == stand_in.identity
                 if not self._matches[id(plan)][1]:
                     raise NotMeasurableError(
                         f"The gates of {stand_in.name!r} change between calls."
@@ -61,6 +59,12 @@ class _CopySimulator(QNodeSimulator):
                 rows = plan.reading.roles.rows(tensors)
                 return plan.results(self.owner.get_submodule(stand_in.name)(rows).flatten(1))
         return super().__call__(qnode, args, kwargs, is_fresh)
+
+    def drop_stand_ins(self) -> None:
+        """Be a bare QNode again, which tells of its own noise, but still runs on the simulator."""
+        for stand_in in self.stand_ins.values():
+            delattr(self.owner, stand_in.name)
+        self.stand_ins, self.has_declined = {}, True
 
     def _say(self, qnode: Any, text: str) -> None:
         """A copy is not the user's run."""
@@ -99,18 +103,18 @@ def _add_stand_in(layer: BareQNodeLayer, memory_budget: int) -> None:
     simulator, places = interception.route_of(owner), layer.weight_places()
     call, _ = layer.last_call()
     plan, _ = simulator.plan(call.qnode, call.args, call.kwargs, call.is_fresh)
-    if plan is None or plan.reading.circuit != circuit or isinstance(owner, nn.Sequential):
-        raise NotMeasurableError(f"Layer {layer.name!r} does more than run its circuit.")
-    weights: list[Tensor] = [call.tensors[index] for index in plan.reading.roles.weights]
-    if len(places) != len(circuit.weight_params) or not (
-        weights and all(map(parameter_of, weights))
+    if (
+        plan is None
+        or plan.reading.circuit.input_params != circuit.input_params
+        or isinstance(owner, nn.Sequential)
     ):
-        raise NotMeasurableError(f"Layer {layer.name!r} gets no parameters as they are.")
-    symbols = dict(zip(places, circuit.weight_params, strict=True))
+        raise NotMeasurableError(f"Layer {layer.name!r} does more than run its circuit.")
+    weights = [call.tensors[index] for index in plan.reading.roles.weights]
+    counts = {len(places), len(circuit.weight_params), sum(p.numel() for p in parameters)}
+    if len(counts) > 1 or not (weights and all(map(parameter_of, weights))):
+        raise NotMeasurableError(f"Layer {layer.name!r} does not get whole parameters as they are.")
     in_order = [
-        symbols[index, at] if (index, at) in symbols else Parameter(f"unused_{index}_{at}")
-        for index, parameter in enumerate(parameters)
-        for at in range(parameter.numel())
+        circuit.weight_params[at] for at in sorted(range(len(places)), key=places.__getitem__)
     ]
     variable = layer.name.rpartition(".")[2]
     name = f"{variable}_simulated" if hasattr(owner, variable) else variable
@@ -125,4 +129,7 @@ def _add_stand_in(layer: BareQNodeLayer, memory_budget: int) -> None:
             own_noise=own,
         )
     owner.add_module(name, module.train(owner.training))
-    simulator.owner, simulator.stand_ins[variable] = owner, _StandIn(name, circuit, parameters)
+    simulator.owner, simulator.stand_ins[variable] = (
+        owner,
+        _StandIn(name, plan.reading.identity, parameters),
+    )

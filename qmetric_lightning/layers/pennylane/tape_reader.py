@@ -51,9 +51,11 @@ class _Tape:
 
 @dataclass(frozen=True)
 class Reading:
-    """A call's ideal circuit. Two readings of one circuit have equal `circuit`s."""
+    """A call's ideal circuit."""
 
     circuit: LayerCircuit
+    identity: object
+    """Equal for two readings of one circuit. Qiskit cannot compare an amplitude encoding."""
     call: QuantumCall
     roles: Roles
     wires: Sequence[object]
@@ -137,8 +139,24 @@ def _read(call: QuantumCall, roles: Roles, rows: int, any_readout: bool) -> Read
         raise NotMeasurableError("its measurements change from call to call")
     cuts = trace.terms.uses_detached or bool(_WITHOUT_GRADIENTS & call.surroundings.names)
     described = LayerCircuit(circuit, inputs, weights, measured)
+    identity = (
+        [step.signature for step in tape.steps],
+        values,
+        tape.wires,
+        inputs,
+        weights,
+        measured,
+    )
     return Reading(
-        described, call, roles, tape.wires, tape.has_channels, tape.returned, cuts, has_effects
+        described,
+        identity,
+        call,
+        roles,
+        tape.wires,
+        tape.has_channels,
+        tape.returned,
+        cuts,
+        has_effects,
     )
 
 
