@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,12 @@ from torch.optim import Optimizer
 
 from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.recording.ledger import explain, log
-from qmetric_lightning.recording.plain.held_calls import ForwardPass, HeldCalls, inputs_of, replay
+from qmetric_lightning.recording.plain.held_calls import ForwardPass, HeldCalls, replay
+from qmetric_lightning.recording.plain.pass_batches import (
+    as_batch,
+    pair_with_targets,
+    sorted_inputs,
+)
 from qmetric_lightning.recording.plain.plain_loop import PlainLoop
 from qmetric_lightning.recording.plain.step_hooks import StepHooks, stepping_scaler
 from qmetric_lightning.recording.recorder import Recorder
@@ -79,6 +84,7 @@ class Feeder:
         self._epoch, self._is_in_epoch = 0, False
         self._steps = self._steps_in_epoch = self._optimizer_steps = 0
         self._has_backward = self._has_passes = self.has_failed = False
+        self._modes = torch._C._len_torch_function_stack()
         self._trained_on: list[Any] = []
         self._full_batch: list[Tensor] | None = None
         self._hooks = StepHooks(loop.model, loop.optimizers(), self)
@@ -112,7 +118,9 @@ class Feeder:
             and (batch.has_backward or batch.stepped or batch.loss is not None)
         ):
             self._close_batch()
-        if not (self._batch or self._has_backward or self._optimizer_steps):
+        # Modes such as a trace are a stack: one of the loop's own would be left before ours.
+        is_nested = torch._C._len_torch_function_stack() != self._modes
+        if not (self._batch or self._has_backward or self._optimizer_steps or is_nested):
             self._open([], is_live=True)
 
     @_contained
@@ -223,14 +231,14 @@ class Feeder:
             for optimizer in self._loop.optimizers():
                 self._optimizer_steps, batch.stepped = self._optimizer_steps + 1, True
                 self._recorder.before_step(optimizer, self._optimizer_steps)
-        self._recorder.end_batch(_as_batch(batch.passes, batch.targets), batch.loss, batch.stepped)
+        self._recorder.end_batch(as_batch(batch.passes, batch.targets), batch.loss, batch.stepped)
         self._steps += batch.stepped
         self._steps_in_epoch += batch.stepped or not self._optimizer_steps
 
     def _is_epoch_due(self, passes: Sequence[ForwardPass]) -> bool:
         if self._steps_per_epoch is None:
             # While every step gets the same rows, in any order, each is a pass over the data.
-            values = [_sorted(each) for each in inputs_of(passes)]
+            values = sorted_inputs(passes)
             first = self._full_batch = values if self._full_batch is None else self._full_batch
             if len(first) != len(values) or not all(map(torch.equal, first, values)):
                 self._steps_per_epoch, self._full_batch = 0, None
@@ -247,13 +255,13 @@ class Feeder:
         if self._validation is None:
             self._validation, self._loop.validates = _Validation(), True
             self._recorder.start_validation()
-        for part, own in _pair(passes, targets):
+        for part, own in pair_with_targets(passes, targets):
             self._recorder.start_validation_batch()
             with self.muted():
                 replay(part)
-            self._recorder.end_validation_batch(_as_batch(part, own))
+            self._recorder.end_validation_batch(as_batch(part, own))
         if loss is not None:
-            self._validation.losses.append((loss.item(), batch_size(_as_batch(passes, targets))))
+            self._validation.losses.append((loss.item(), batch_size(as_batch(passes, targets))))
 
     def _close_validation(self, scores: dict[str, float]) -> None:
         validation, self._validation = self._validation, None
@@ -276,29 +284,3 @@ class Feeder:
 
 def _copy(values: Tensor | None) -> Tensor | None:
     return None if values is None else values.detach().clone()
-
-
-def _sorted(values: Tensor) -> Tensor:
-    return values.detach().to_dense().real.flatten().float().sort().values
-
-
-def _as_batch(passes: Sequence[ForwardPass], targets: Tensor | None) -> dict[str, Tensor]:
-    inputs = inputs_of(passes, None if targets is None else len(targets))
-    batch = {f"x{position}": each for position, each in enumerate(inputs)}
-    return batch if targets is None else {"targets": targets} | batch
-
-
-def _pair(
-    passes: Sequence[ForwardPass], targets: Tensor | None
-) -> list[tuple[Sequence[ForwardPass], Tensor | None]]:
-    """The last passes whose rows add up to the targets', each with its own; else all as one."""
-    if targets is not None and len({each.module for each in passes}) == 1:
-        sizes: list[int] = []
-        with suppress(IndexError):
-            while sum(sizes) < len(targets):
-                sizes.insert(0, batch_size(passes[-1 - len(sizes)].inputs))
-        is_by_row = len(passes) == len(targets) and all(x.ndim < 2 for x in passes[0].inputs)
-        if sum(sizes) == len(targets) and not is_by_row:
-            parts = ([each] for each in passes[-len(sizes) :])
-            return list(zip(parts, targets.split(sizes), strict=True))
-    return [(passes, targets)]

@@ -165,21 +165,6 @@ def replay(passes: Iterable[ForwardPass]) -> None:
             tell(*call)
 
 
-def inputs_of(passes: Sequence[ForwardPass], rows: int | None = None) -> list[Tensor]:
-    """What the loop gave the model. Passes over parts of a batch, or its `rows`, are joined."""
-    parts = [each.inputs for each in passes if each.module is passes[0].module]
-    if len(parts) < 2:
-        return parts[0] if parts else []
-    parts = _map_tensors(Tensor.detach, parts)
-    with suppress(RuntimeError, ValueError):  # parts that do not fit together
-        joined = [torch.stack(each) for each in zip(*parts, strict=True)]
-        if len(parts) == rows and all(each.shape[1:2] != (1,) for each in joined):
-            return joined
-    with suppress(RuntimeError, ValueError):
-        return [torch.cat(each) for each in zip(*parts, strict=True)]
-    return []
-
-
 def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
