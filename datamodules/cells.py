@@ -8,6 +8,7 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from .numerals import is_missing, is_numeral
@@ -57,9 +58,7 @@ def read_cells(
         cause = str(error).rpartition("error: ")[2].strip()
         raise ValueError(f"it is no regular table ({cause}). Check its quotes.") from error
     cells.index += title + 1
-    codes, distinct = pd.factorize(cells.fillna("").to_numpy().ravel())
-    stripped = pd.Series([cell.strip() for cell in distinct], dtype=object).to_numpy()
-    values = stripped[codes].reshape(cells.shape)
+    values = np.frompyfunc(str.strip, 1, 1)(cells.to_numpy(object, na_value=""))
     filled = values != ""
     cells = pd.DataFrame(values, cells.index, cells.columns, dtype=object)[filled.any(axis=1)]
     _require_even_rows(cells, sample, _usual_width(sample))

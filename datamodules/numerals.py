@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,9 @@ def decimal_mark(cells: pd.DataFrame, *, trust_points: bool) -> str:
     Args:
         trust_points: Whether 1.234 is a decimal where no cell says otherwise.
     """
-    codes, distinct = pd.factorize(cells.to_numpy().ravel())
-    if trust_points and not any("," in cell for cell in distinct):
+    if trust_points and not any("," in "".join(column) for column in cells.to_numpy().T):
         return "."
+    codes, distinct = pd.factorize(cells.to_numpy().ravel())
     point, comma = (
         np.array([form.fullmatch(cell) is not None for cell in distinct])
         for form in _FORMS.values()
@@ -70,13 +71,21 @@ def decimal_mark(cells: pd.DataFrame, *, trust_points: bool) -> str:
 
 def to_numbers(cells: pd.DataFrame, mark: str) -> np.ndarray:
     """The cells' values, with NaN for each that is no number."""
-    codes, distinct = pd.factorize(cells.to_numpy().ravel())
+    return np.stack([_column_values(column, mark) for column in cells.to_numpy().T], axis=1)
+
+
+def _column_values(cells: np.ndarray, mark: str) -> np.ndarray:
+    # Python's own reading is much faster, but it takes 1_1 for 11.
+    if mark == "." and "_" not in "".join(cells):
+        with suppress(ValueError):
+            return cells.astype(float)
+    codes, distinct = pd.factorize(cells)
     is_number, plain = _FORMS[mark].fullmatch, _PLAIN[mark]
     values = [
         float(cell.translate(plain)) if is_number(cell) else _TRUTHS.get(cell.lower(), math.nan)
         for cell in distinct
     ]
-    return np.array(values, dtype=float)[codes].reshape(cells.shape)
+    return np.array(values, dtype=float)[codes]
 
 
 def require_numbers(cells: pd.DataFrame, mark: str, remedy: str) -> np.ndarray:

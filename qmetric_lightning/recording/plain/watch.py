@@ -121,7 +121,7 @@ def watch(
             writer, files = stack.enter_context(SummaryWriter(folder)), RunFiles(folder, TAG_PREFIX)
         boards = Boards([writer] if writer else [], TAG_PREFIX, {})
         presenter = Presenter(
-            files and (lambda: files), boards, verbose=verbose and is_first, html=html
+            (lambda: files) if files else None, boards, verbose=verbose and is_first, html=html
         )
         stack.callback(presenter.print_summary)
         loop = PlainLoop(model, optimizers, scaler, writer)
