@@ -58,7 +58,7 @@ def trainable_generators(layer: LayerCircuit) -> Generators:
     try:
         job = _job(layer, layer.circuit)
         rotations = as_rotations(job).rotations
-    except UnsupportedCircuitError:  # a fixed gate such as Toffoli's has no rotations as it is
+    except UnsupportedCircuitError:  # a unitary matrix has no rotations as it is
         job = _job(layer, transpile(flatten(layer.circuit), None, _BASIS, optimization_level=0))
         rotations = as_rotations(job).rotations
     qubits, trainable = job.num_qubits, _trainable_terms(job, layer)

@@ -14,7 +14,7 @@ _SOFT_PAUSE = 1
 # These threads spin between torch's operations, so they start at once, and threads of our own
 # would fight them for the cores. Where they cannot be had, as on Windows, we do start our own.
 run_in_parallel = getattr(_RUNTIME, "GOMP_parallel", None)
-MICROSECONDS_TO_START = 5 if run_in_parallel else 100
+MICROSECONDS_TO_START = 15 if run_in_parallel else 100
 """A thread is worth starting for work that takes at least this long."""
 
 # Simulating starts the threads even for a model that is too small for torch to do so. A forked

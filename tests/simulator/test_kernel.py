@@ -48,7 +48,6 @@ def threads(patch):
     small_blocks(patch)
     patch.setattr(torch, "get_num_threads", lambda: 3)
     patch.setattr(kernel_executor, "MICROSECONDS_TO_START", 1e-9)
-    patch.setattr(kernel_executor, "_SHORTEST_SHARED_BYTES", 0)
 
 
 def own_threads(patch):

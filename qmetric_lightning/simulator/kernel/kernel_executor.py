@@ -2,11 +2,9 @@
 
 from collections.abc import Set
 from ctypes import memmove
-from functools import cached_property
 from math import ceil
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +24,7 @@ from qmetric_lightning.simulator.openmp import MICROSECONDS_TO_START
 _VECTOR_MICROSECONDS = 1.4e-3
 _AXIS_VECTORS = 30  # what an axis costs beside its pass
 _TALLEST_FOR_ROWS_IN_LANES = 2**9
-_SHORTEST_SHARED_BYTES = 2**19
+_SWEPT_BYTES_A_MICROSECOND = 2**14
 _MOST_PASSES = 64
 _BYTES = torch.zeros(0, dtype=torch.uint8, device="cpu")
 
@@ -68,16 +66,8 @@ class KernelMethod:
         # On two cores, as the other methods were timed.
         return min(self.vectors(rows, lanes).values()) * _VECTOR_MICROSECONDS / 2 * 32 / rows
 
-    @cached_property
-    def places(self) -> np.ndarray:
-        is_needed = self.job.measurand.kind != "expectations"
-        return self.circuit.places() if is_needed else np.zeros(0)
-
     def executor(self, precision: Precision) -> "KernelExecutor":
         return KernelExecutor(self, precision.real)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "places"}
 
 
 class KernelExecutor:
@@ -108,16 +98,15 @@ class KernelExecutor:
         microseconds = costs[group_rows] * _VECTOR_MICROSECONDS / 4  # of the forward pass
         threads = max(1, min(threads, int(microseconds / MICROSECONDS_TO_START)))
         teams, parts = max(1, min(threads, groups, half // method.team_bytes(target.real_bytes))), 1
-        # Threads share a state if taking a row each would leave many of them idle.
-        if height >= _SHORTEST_SHARED_BYTES and ceil(groups / teams) * threads >= 1.5 * groups:
-            teams, parts = 1, threads
+        # Threads share a state if that keeps more of them busy than a row each does.
+        thread_bytes = ceil(_SWEPT_BYTES_A_MICROSECOND * MICROSECONDS_TO_START)
+        if (sharing := min(threads, height // thread_bytes)) >= 1.5 * groups / ceil(groups / teams):
+            teams, parts = 1, sharing
         keeps_states = bool(wanted) and groups * height <= half
-        call = Call(rows, wanted, dtype == torch.float64, teams, parts, keeps_states)
-        passes = Passes(method.circuit, self._columns, tables, target, call)
-        passes.arguments.places = method.places.ctypes.data
+        call = Call(rows, wanted, dtype == torch.float64, teams, parts, thread_bytes, keeps_states)
         if len(self._passes) >= _MOST_PASSES:
             self._passes.clear()
-        return passes
+        return Passes(method.circuit, self._columns, tables, target, call)
 
     def forward(
         self, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, wanted: Set[str]
@@ -149,7 +138,7 @@ class KernelExecutor:
 
     def backward(self, tape: Any, by_output: Tensor) -> list[Tensor | None]:
         passes, arguments, like, amplitudes, _ = tape
-        rows, wanted, _, teams, _, _ = passes.call
+        rows, wanted, teams = passes.call.rows, passes.call.wanted, passes.call.teams
         if by_output.dtype is not self._like.dtype:
             by_output = by_output.to(self._like.dtype)
         by_output = _plain(by_output)
@@ -159,14 +148,16 @@ class KernelExecutor:
             by_per_row = like.new_empty(rows, len(self._columns.per_row))
             arguments.by_per_row = by_per_row.data_ptr()
         if "shared" in wanted:
-            is_whole = teams == 1  # else each team has a sum of its own
-            by_shared = torch.empty_like(like) if is_whole else like.double().repeat(teams, 1)
+            if teams == 1:
+                by_shared = torch.empty_like(like)
+            else:  # each team has a sum of its own
+                by_shared = like.new_empty(teams, like.shape[0], dtype=torch.float64)
             arguments.by_shared = by_shared.data_ptr()
         if "amplitudes" in wanted:
             by_amplitudes = torch.empty_like(amplitudes).T
             arguments.by_amplitudes = by_amplitudes.data_ptr()
         passes.backward.run(arguments)
-        if by_shared is not None and not is_whole:
+        if by_shared is not None and teams > 1:
             by_shared = by_shared.sum(0)
         return [by_per_row, by_shared, by_amplitudes]
 

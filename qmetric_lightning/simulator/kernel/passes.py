@@ -37,6 +37,8 @@ class Call(NamedTuple):
     """Whether the tensors of values are in float64. The states have the target's precision."""
     teams: int
     parts: int
+    thread_bytes: int
+    """How much of a state is worth a thread of its own."""
     keeps_states: bool
     """Whether each row's final state waits for the backward pass, which else simulates again."""
 
@@ -59,8 +61,8 @@ class Pass:
             arguments.first_group, arguments.stop_group = group, group + 1
             for at, step in enumerate(self._steps):
                 arguments.first_step, arguments.stop_step, arguments.next_task = at, at + 1, 0
-                is_shared = step.block_bytes and step.height >= 8 * step.block_bytes
-                run_on_threads(self._driver, address, self._call.parts if is_shared else 1)
+                worth = step.height // self._call.thread_bytes if step.block_bytes else 1
+                run_on_threads(self._driver, address, max(1, min(worth, self._call.parts)))
         return None
 
 

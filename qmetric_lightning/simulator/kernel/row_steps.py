@@ -45,7 +45,7 @@ def _each_cell(
 
 
 def clear_columns(w: StepWriter) -> None:
-    """Ready the step's columns to be read into, or to be added to. Column 0 holds 1."""
+    """Zero the columns' sums and, unless `on_adjoint`, their values. Column 0 holds 1."""
     values, by_values = w.in_room("values", w.wide), w.in_room("by_values", w.wide)
     with w.loop(w.step.first, w.step.stop) as column:
         by_values[column] = None

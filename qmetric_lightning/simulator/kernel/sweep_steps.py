@@ -20,7 +20,7 @@ STATE_SHIFT = 24
 
 
 class AxisLine(NamedTuple):
-    """An axis for the block of its sweep. But for the last two, the masks are for byte offsets."""
+    """An axis for the block of its sweep. The first five masks are for offsets in bytes."""
 
     x: int
     z: int

@@ -60,6 +60,9 @@ class Tables:
             "summands": self._keep([summand[:2] for summand in self._summands]),
             "factors": self._keep([summand[2] for summand in self._summands], np.float64),
         }
+        if circuit.measurand.kind != "expectations":
+            self._arrays.append(circuit.places())
+            self.addresses["places"] = self._arrays[-1].ctypes.data
         del self._lines, self._summands
 
     def _padded(self, bits: int) -> int:
