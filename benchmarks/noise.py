@@ -47,7 +47,7 @@ def ours(work: Workload, noise: str) -> Step:
     return _torch_step(work, layer, layer.weight)
 
 
-def tensorcircuit(work: Workload, noise: str) -> Step:
+def tensorcircuit(work: Workload, noise: str, fused: bool = True) -> Step:
     backend = tc.set_backend("jax")
     tc.set_dtype("complex64")
     channels = {n: SuperOp(error).data.astype(np.complex64) for n, error in ERRORS[noise].items()}
@@ -56,8 +56,13 @@ def tensorcircuit(work: Workload, noise: str) -> Step:
         circuit = tc.DMCircuit(work.num_qubits)
         for op in work.ops:
             angle = dict(zip(["theta"], op.angle(inputs, weights), strict=False))
-            getattr(circuit, op.name)(*op.qubits, **angle)
-            circuit.apply_superoperator(channels[len(op.qubits)], *op.qubits)
+            channel = channels[len(op.qubits)]
+            if fused:  # each gate and its channel as one tensor
+                gate = getattr(tc.gates, op.name)(**angle).tensor.reshape(2 ** len(op.qubits), -1)
+                channel = channel @ jax.numpy.kron(gate, gate.conj())
+            else:
+                getattr(circuit, op.name)(*op.qubits, **angle)
+            circuit.apply_superoperator(channel, *op.qubits)
         values = [circuit.expectation_ps(z=list(z), reuse=False) for z in work.outputs]
         return backend.real(backend.stack(values))
 
@@ -86,7 +91,7 @@ def _time_here(engine: Any, family: str, noise: str, qubits: int) -> tuple[float
 def measure(*case: Any) -> tuple[float, np.ndarray] | None:
     """In a process of its own, so that thread pools do not mix. None if out of time or memory."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.noise"])
+    context.set_forkserver_preload(["benchmarks.engines"])
     with context.Pool(1) as pool:
         try:
             return pool.apply_async(_time_here, case).get(LONGEST_SECONDS)
