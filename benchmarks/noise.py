@@ -58,7 +58,9 @@ def tensorcircuit(work: Workload, noise: str, fused: bool = True) -> Step:
             angle = dict(zip(["theta"], op.angle(inputs, weights), strict=False))
             channel = channels[len(op.qubits)]
             if fused:  # each gate and its channel as one tensor
-                gate = getattr(tc.gates, op.name)(**angle).tensor.reshape(2 ** len(op.qubits), -1)
+                gate = getattr(tc.gates, op.name.replace("cx", "cnot"))(**angle).tensor.reshape(
+                    2 ** len(op.qubits), -1
+                )
                 channel = channel @ jax.numpy.kron(gate, gate.conj())
             else:
                 getattr(circuit, op.name)(*op.qubits, **angle)

@@ -20,7 +20,12 @@ from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.noise.device_layer import DeviceLayer
-from qmetric_lightning.quantities.noise.device_scores import NOISY, USUAL_SHOTS, DeviceScores
+from qmetric_lightning.quantities.noise.device_scores import (
+    NOISY,
+    USUAL_SHOTS,
+    DeviceScores,
+    with_fixed_threshold,
+)
 from qmetric_lightning.report.outlook import POINT, Outlook
 from qmetric_lightning.report.result import Result
 from qmetric_lightning.task import Task
@@ -174,26 +179,15 @@ def _loss(task: Task, outputs: Tensor, targets: Tensor, are_probabilities: bool)
 
 
 def _read_task(outputs: Tensor, targets: Tensor, threshold: float | None) -> Task:
-    """With its threshold fixed on the ideal outputs, so that noise cannot choose a better one."""
     if not (outputs.isfinite().all() and targets.isfinite().all()):
         raise NotMeasurableError(
             "The targets, or the model's outputs for the inputs, are not finite."
         )
     if (targets == targets[0]).all():
         raise ValueError("targets are the same in all rows, so they give no score.")
-    task = Task.of(targets, outputs)
-    task.read(outputs, targets)
-    if task.kind == "labels" or (
-        task.kind == "classes" and (task.width, outputs.shape[1]) == (2, 1)
-    ):
-        if threshold is None:
-            middle = sum(task.values or (0, 1)) / 2
-            at_zero, at_middle = (
-                replace(task, threshold=t).score(outputs, targets) for t in (0, middle)
-            )
-            threshold = middle if outputs.min() >= 0 or at_middle > at_zero + 5 * POINT else 0.0
-        return replace(task, threshold=threshold)
-    return task
+    return with_fixed_threshold(
+        replace(Task.of(targets, outputs), threshold=threshold), outputs, targets
+    )
 
 
 def _as_data(model: nn.Module, inputs: Any, targets: Any, name: str) -> tuple[Tensor, Tensor]:

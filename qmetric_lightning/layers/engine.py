@@ -39,7 +39,7 @@ class Engine:
     def __post_init__(self) -> None:
         require_noise(self.noise)
         if self.shots not in (None, "own"):
-            require_count(self.shots, "shots", 1)  # type: ignore[arg-type]
+            require_count(self.shots, "shots", 1)
         if self.trajectories is not None:
             require_count(self.trajectories, "trajectories", 2)
         if self.ignore_noise and self.noise is not None:

@@ -30,6 +30,11 @@ def layer_evidence(snapshot: Snapshot) -> Measurement:
             checked = _collect(snapshot, Call(inputs, first.outputs[:rows], first.weights))
         evidence.output_error = checked.output_error
         evidence.explained_error = checked.explained_error
+    layer = snapshot.layer
+    if layer.configured_noise().is_sampled and not layer.noise().is_sampled:
+        # They did not touch this run, so no rule may take them for the cause of its failure.
+        exact = {"derivative_noise": 0.0, "output_noise": 0.0, "shots": None}
+        evidence.update({"shots_left_out": {name: evidence.get(name) for name in exact}, **exact})
     return Measurement(evidence=dict(evidence))
 
 

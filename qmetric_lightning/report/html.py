@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from qmetric_lightning.report.figures import draw_figures
+from qmetric_lightning.report.outlook import outlook_of
 from qmetric_lightning.report.privacy import shareable
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.storage import write_atomically
@@ -36,6 +37,7 @@ def render_html(report: Record, figures: Mapping[str, Picture] | None = None) ->
         scores=formatting.final_scores(report),
         rows=formatting.metric_rows(report),
         skipped=formatting.skipped_by_reason(report),
+        outlook=outlook_of(report),
         pictures=(draw_figures(report) if figures is None else figures).values(),
     )
 

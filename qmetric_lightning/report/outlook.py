@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.tables import IntervalCell, Table
 from qmetric_lightning.report.views.picture import Picture, draw_picture
 
@@ -119,7 +120,7 @@ class Outlook(BaseModel):
 
     def tables(self, view: Any = None) -> Sequence[Table]:
         curves = self._curves()
-        scores = [
+        scores: list[Any] = [
             [
                 f"{shots:,}" if shots else "exact",
                 *(IntervalCell(*c[shots]) for c in curves.values()),
@@ -127,8 +128,10 @@ class Outlook(BaseModel):
             for shots in sorted(self.ideal, key=lambda shots: shots or float("inf"))
         ]
         interval = f"In brackets, the 95% interval of one run on {self.rows:,} rows."
-        losses = [[name, round(100 * s, 1) + 0.0, o] for name, (s, o) in self.losses.items()]
-        circuits = [
+        losses: list[Any] = [
+            [name, round(100 * s, 1) + 0.0, o] for name, (s, o) in self.losses.items()
+        ]
+        circuits: list[Any] = [
             [name, each.qubits, each.depth, each.two_qubit_gates, each.routing_gates]
             for name, each in self.layers.items()
         ]
@@ -136,7 +139,9 @@ class Outlook(BaseModel):
             "one prediction": self.prediction,
             f"an epoch of {self.training_rows:,} rows": self.epoch,
         }
-        bills = [[name, c, s, _duration(seconds)] for name, (c, s, seconds) in jobs.items()]
+        bills: list[Any] = [
+            [name, c, s, _duration(seconds)] for name, (c, s, seconds) in jobs.items()
+        ]
         title = self.metric[0].upper() + self.metric[1:]
         return [
             Table(title, ["Shots", *curves], scores, [interval, *self.notes]),
@@ -183,6 +188,12 @@ class Outlook(BaseModel):
 
         caption = "Bands are 95% intervals. Dotted: the exact ideal circuit, and a constant."
         return draw_picture(title, caption, draw)
+
+
+def outlook_of(report: Record) -> Outlook | None:
+    """That of a run which was given a backend or a noise model."""
+    stored = report.run and report.run.get("forecast")
+    return Outlook.model_validate(stored) if stored else None
 
 
 def _duration(seconds: float) -> str:

@@ -32,6 +32,6 @@ class Draws(nn.Module):
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["draws"] = [*self.seed, *self.calls]
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *_: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
         if saved := metadata.get("draws"):
             self.seed, self.calls = list(saved[:2]), list(saved[2:])

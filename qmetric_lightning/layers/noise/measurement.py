@@ -178,7 +178,7 @@ class Measurement:
         values = np.zeros((2 ** len(bits), width))
         for observable, paulis, coefficient in terms:
             values[:, observable] += (
-                coefficient * signs(len(bits), sum(map(bits.get, paulis)))[:, 0]
+                coefficient * signs(len(bits), sum(bits[q] for q in paulis))[:, 0]
             )
         return values
 

@@ -56,7 +56,7 @@ def bit_flips(up: float, down: float) -> Channel:
     return Channel(transfer)
 
 
-def _transfer(error: Any) -> np.ndarray:
+def _transfer(error: Any) -> Any:
     """Many times quicker than `to_quantumchannel`, since an error's circuits share their steps."""
     error = error.to_quantum_error() if hasattr(error, "to_quantum_error") else error
     return sum(map(np.multiply, error.probabilities, map(_of_circuit, error.circuits)))

@@ -33,7 +33,7 @@ class OnDevice:
     """
 
     def __init__(self, circuit: QuantumCircuit, under: OutputNoise, read: Iterable[int]) -> None:
-        noise = GateNoise(under.source, is_own=under.runs_as_written)  # type: ignore[arg-type]
+        noise = GateNoise(under.source, is_own=under.runs_as_written)
         translated = Translation(circuit, noise).unbound
         if translated is None:
             raise UnsupportedCircuitError(

@@ -38,7 +38,8 @@ def with_own_channels(layer: LayerCircuit, channels: Channels) -> RunningCircuit
     free, readings = list(unroll(layer.circuit)), []
     for seed in range(2):
         values = 0.1 + 0.8 * torch.rand(len(parameters), generator=generator.manual_seed(seed))
-        pair = channels(*values.double().tensor_split([len(layer.input_params)]), measured=True)
+        inputs, weights = values.double().tensor_split([len(layer.input_params)])
+        pair = channels(inputs, weights, measured=True)
         numbers = dict(zip(parameters, values.tolist(), strict=True))
         bound = assemble(free, layer.circuit.num_qubits).assign_parameters(numbers, strict=False)
         readings.append(list(_aligned(pair.noisy, list(unroll(bound)), free)))

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from math import ceil, sqrt
 from typing import NamedTuple
@@ -41,6 +42,19 @@ class Conditions(NamedTuple):
 IDEAL, NOISY = Conditions(0, 0), Conditions(1, 1)
 
 
+def with_fixed_threshold(task: Task, outputs: Tensor, targets: Tensor) -> Task:
+    """The threshold is chosen on the ideal outputs, so that noise cannot choose a better one."""
+    task.read(outputs, targets)
+    is_binary = task.kind == "classes" and (task.width, outputs[0].numel()) == (2, 1)
+    if not (is_binary or task.kind == "labels"):
+        return replace(task, threshold=None)
+    if task.threshold is not None:
+        return task
+    zero, middle = (replace(task, threshold=t) for t in (0.0, sum(task.values or (0, 1)) / 2))
+    gain = middle.score(outputs, targets) - zero.score(outputs, targets)
+    return middle if outputs.min() >= 0 or gain > 5 * POINT else zero
+
+
 class DeviceScores:
     """Scores one model on one set of rows. `layers` are by name."""
 
@@ -58,8 +72,11 @@ class DeviceScores:
         self.layers_under, self._outputs = cache(self._layers_under), cache(self._outputs_under)
         self.score = cache(lambda *case: self.score_of(self._outputs(*case)))
 
-    def outlook(self, shots: int | Sequence[int], training_rows: int) -> Outlook:
-        """At these numbers of shots, of which the largest leads; or at one, and the usual ones."""
+    def outlook(self, shots: int | Sequence[int], training_rows: int, padding: int = 0) -> Outlook:
+        """At these numbers of shots, of which the largest leads; or at one, and the usual ones.
+
+        `padding` counts the rows that `predict` runs only to fill its last batch.
+        """
         listed = {*shots} if isinstance(shots, Sequence) else {shots, *_LISTED_SHOTS}
         shots = max(shots) if isinstance(shots, Sequence) else shots
         sources = [layer.noise.source for layer in self._layers.values() if layer.noise.source]
@@ -67,7 +84,9 @@ class DeviceScores:
         real = NOISY if sources else IDEAL
         with torch.enable_grad():
             self._predict(first := self.layers_under(IDEAL))
-        costs = {n: each.cost(first[n], len(self._targets)) for n, each in self._layers.items()}
+        costs = {
+            n: each.cost(first[n], len(self._targets) + padding) for n, each in self._layers.items()
+        }
 
         def bill(rows: int, jobs: int, kind: str) -> Bill:
             counts = [(rows * getattr(cost, kind), cost.shot_seconds) for cost in costs.values()]

@@ -44,7 +44,8 @@ def framed_fidelities(
         return None
     index, rng = {qubit: at for at, qubit in enumerate(circuit.active)}, np.random.default_rng(seed)
     frames = np.zeros((len(rows) * shots, len(index)), int)
-    gates, angles, signs = [], {}, []
+    angles: dict[Parameter, object] = {}
+    gates, signs = [], []
     for gate in moved(with_errors(circuit.gates, ModelChannels(model)), index):
         step, width = gate.operation, len(gate.qubits)
         digits = 4 ** np.arange(width)

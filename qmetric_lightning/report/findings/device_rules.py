@@ -4,6 +4,7 @@ import math
 
 from qmetric_lightning.report.findings.readout_rules import COLLAPSED_SPREAD, SPREAD_ROWS
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
+from qmetric_lightning.report.outlook import outlook_of
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of
 
@@ -11,12 +12,14 @@ from qmetric_lightning.report.views.formatting import count_of
 WANTED_SIGNAL_TO_NOISE = 3.0
 # A fifth of the state is then lost; the case study loses a tenth under the default noise.
 NOISE_SENSITIVE_FIDELITY = 0.8
+NOISE_SENSITIVE_LOSS = 0.02
 
 
 @rule("device", Certainty.LIKELY, "Use the number of shots in the message", early=True)
 def shot_noise(report: Record, name: str) -> Found | str | None:
     """Sampling noise exceeds the circuit's derivatives, or what its inputs do to its outputs."""
     evidence = latest_evidence(report, name)
+    evidence = evidence.model_copy(update=evidence.get("shots_left_out"))
     signal, noise = evidence.derivative, evidence.derivative_noise
     spread, scatter = evidence.output_spread or 0.0, evidence.output_noise or 0.0
     if signal and noise and evidence.shots and signal < noise:
@@ -38,13 +41,29 @@ def shot_noise(report: Record, name: str) -> Found | str | None:
         )
     else:
         return None
+    if evidence.get("shots_left_out"):
+        words = "This run was exact, but the layer's own primitive or device samples."
+        return Found(f"{words} {message}", warn=False)
     return message
 
 
-@rule("device", Certainty.POSSIBLE, "Use fewer two-qubit gates")
+@rule("device", Certainty.POSSIBLE, "Train under the noise, or use fewer two-qubit gates")
 def noise_sensitive(report: Record, name: str) -> Found | str | None:
-    """QCF is below 0.8. Always `info`."""
+    """`noise=` costs over 0.02 of the score; without it, QCF is below 0.8. Always `info`."""
     fidelity = report.metrics.get(report.layer_key("qcf", name), math.nan)
+    if (outlook := outlook_of(report)) and outlook.noisy:
+        is_noisiest = name == max(outlook.layers, key=lambda n: outlook.layers[n].two_qubit_gates)
+        lost = outlook.ideal[outlook.shots].value - outlook.score.value
+        if not is_noisiest or lost <= NOISE_SENSITIVE_LOSS:
+            return None
+        causes = outlook.losses.keys() - {"shots"}
+        cause = max(sorted(causes), key=lambda cause: outlook.losses[cause])
+        message = (
+            f"{outlook.lead()[0]} Of the device's errors, those of {cause} cost the most. Train "
+            "under them with accelerate(model, noise=..., shots=...); forecast() shows what a "
+            "short fine-tuning recovers."
+        )
+        return Found(message, warn=False)
     if not fidelity < NOISE_SENSITIVE_FIDELITY:
         return None
     message = (

@@ -134,20 +134,20 @@ class DensityExecutor:
         if machine is None:
             machine = _Machine(self._method, key, frozenset(wanted), self._real)
             self._machines[key, frozenset(wanted)] = machine
-        terms = [
+        own, common = [
             np.array(each.numpy(force=True), np.float64, order="C") for each in (per_row, shared)
         ]
         outputs = np.zeros((rows, self._method.width))
         if self._kind == "paulis":
-            self._copy_states(machine, *terms, outputs)
+            self._copy_states(machine, own, common, outputs)
         else:
-            self._run(machine, False, *terms, outputs)
+            self._run(machine, False, own, common, outputs)
         if self._kind == "probabilities":
             outputs = _walsh_transform(outputs).clip(min=0)
-        return torch.from_numpy(outputs).to(self._real), (machine, terms, wanted)
+        return torch.from_numpy(outputs).to(self._real), (machine, own, common, wanted)
 
     def backward(self, tape: Any, by_output: Tensor) -> list[Tensor | None]:
-        machine, (per_row, shared), wanted = tape
+        machine, per_row, shared, wanted = tape
         by_outputs = np.array(by_output.numpy(force=True), np.float64, order="C")
         if self._kind == "probabilities":
             by_outputs = _walsh_transform(by_outputs)

@@ -60,7 +60,7 @@ def as_factors(job: SimulationJob) -> Iterator[Factor]:
             yield Factor(gate.qubits, gate.transfer[None])
         elif turns:
             wires = {qubit: (1 << at, 0) for at, qubit in enumerate(gate.qubits)}
-            for mask, coefficient in parity_terms(gate, wires):  # type: ignore[arg-type]
+            for mask, coefficient in parity_terms(gate, wires):
                 if mask:
                     angle = combine([(2 * coefficient, job.angles[gate])])
                     yield Factor(gate.qubits, _turning_parts(width, mask), angle, gate.per_row)

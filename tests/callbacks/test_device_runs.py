@@ -1,0 +1,44 @@
+"""Real runs with shots and noise."""
+
+import copy
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from qiskit.primitives import StatevectorEstimator
+from qmetric_lightning.models import HybridClassifier
+from torch.utils.data import DataLoader, TensorDataset
+
+from qmetric_lightning import QMetric, accelerate
+from tests.layers.noise_references import depolarizing, layer_of
+
+pytestmark = pytest.mark.slow
+X = torch.rand(96, 3, generator=torch.Generator().manual_seed(0)) / 4
+ROWS = DataLoader(TensorDataset(X, (X[:, 0] > 0.125).long()), batch_size=16)
+
+
+def fit(model, folder, epochs, *callbacks, checkpoint=None):
+    options = {"enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = Trainer(max_epochs=epochs, default_root_dir=folder, callbacks=[*callbacks], **options)
+    trainer.fit(model, ROWS, ROWS, ckpt_path=checkpoint)
+    return trainer
+
+
+def test_a_sampled_run_is_the_same_when_watched_and_when_resumed(tmp_path):
+    whole = accelerate(HybridClassifier(), depolarizing(), 50, seed=0)
+    halted, resumed = copy.deepcopy(whole), accelerate(HybridClassifier(), depolarizing(), 50)
+    fit(whole, tmp_path, 2, qmetric := QMetric())
+    fit(halted, tmp_path, 1).save_checkpoint(path := tmp_path / "halted.ckpt")
+    fit(resumed, tmp_path, 2, checkpoint=path)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    assert "layer's own" in qmetric.report.layers["quantum"].qcf_noise
+    HybridClassifier.load_from_checkpoint(path, engine="qiskit")
+
+
+def test_shot_noise_judges_the_primitive_of_an_exact_run(tmp_path):
+    model = HybridClassifier()
+    model.quantum = accelerate(layer_of(estimator=StatevectorEstimator(default_precision=2)))
+    fit(model, tmp_path, 1, qmetric := QMetric())
+    (finding,) = [each for each in qmetric.report.findings if each.code == "shot_noise"]
+    assert finding.severity == "info"
+    assert "This run was exact" in finding.message
