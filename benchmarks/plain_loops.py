@@ -20,6 +20,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from qmetric_lightning.models import HybridClassifier
 from torch.nn.functional import binary_cross_entropy_with_logits as criterion
+from torch.utils.data import DataLoader
 
 from qmetric_lightning import QMetric, examine, watch
 from qmetric_lightning.analysis.circuit_files import MOST_QASM3_CHARACTERS, parse_circuits
@@ -73,7 +74,8 @@ def in_trainer(qubits: int, rows: int, is_watched: bool) -> float:
             accelerator="cpu",
             **dict.fromkeys(off, False),
         )
-        trainer.fit(model, list(zip(inputs.split(32), targets.split(32), strict=True)))
+        batches = list(zip(inputs.split(32), targets.split(32), strict=True))
+        trainer.fit(model, DataLoader(batches, batch_size=None))
     return timed(marks)[0]
 
 
