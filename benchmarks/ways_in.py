@@ -1,5 +1,7 @@
 """Times `accelerate` on PennyLane's layers and Qiskit's estimators, against their stock forms.
 
+A bare QNode returns a list of columns, so its time includes splitting and stacking them again.
+
 python benchmarks/ways_in.py [--qubits 4 8 12]
 """
 

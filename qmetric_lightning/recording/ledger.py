@@ -93,6 +93,8 @@ class Ledger:
         while record.gradient_epochs and record.gradient_epochs[-1] >= self.epoch:
             record.gradient_epochs.pop()
             record.gradient_rms.pop()
+        for row in record.gradient_rms:  # a bare QNode may have got another parameter since
+            row += [math.nan] * (len(components) - len(row))
         record.gradient_epochs.append(self.epoch)
         record.gradient_rms.append(components)
 
