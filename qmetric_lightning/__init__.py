@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from qmetric_lightning.callbacks import GradientMonitor as GradientMonitor
     from qmetric_lightning.callbacks import QMetric as QMetric
     from qmetric_lightning.callbacks import TrainingDynamicsMonitor as TrainingDynamicsMonitor
+    from qmetric_lightning.experiments.troubleshooting import troubleshoot as troubleshoot
     from qmetric_lightning.layers.acceleration import accelerate as accelerate
     from qmetric_lightning.layers.description import LayerCircuit as LayerCircuit
     from qmetric_lightning.layers.description import Outcomes as Outcomes
@@ -65,6 +66,7 @@ _HOMES = {
     "plateau_scan": "analysis.plateau",
     "quantum_kernel": "analysis.quantum_kernel",
     "watch": "recording.plain.watch",
+    "troubleshoot": "experiments.troubleshooting",
 }
 _SUBPACKAGES = ("functional", "metrics")
 

@@ -14,15 +14,19 @@ if TYPE_CHECKING:
 
 def run(argv: list[str]) -> None:
     """Train, and end with the command that shows the run in TensorBoard."""
-    arguments = expand_arguments(argv)
+    arguments = expand_arguments([word for word in argv if word != "--troubleshoot"])
     # Imported late, so that a mistyped model does not wait seconds for its answer.
     from lightning.pytorch.loggers import TensorBoardLogger
 
+    from qmetric_lightning.cli.train_troubleshooting import troubleshoot_run, untrained_copy
     from qmetric_lightning.cli.training import TrainingCLI
 
     cli = TrainingCLI(arguments)
+    untrained = untrained_copy(cli) if "--troubleshoot" in argv else None
     cli.fit()
-    if cli.trainer.is_global_zero and (ends := _better_range(cli.config_init["qmetric"].report)):
+    if untrained is not None and cli.trainer.is_global_zero:
+        troubleshoot_run(cli, untrained)
+    elif cli.trainer.is_global_zero and (ends := _better_range(cli.config_init["qmetric"].report)):
         # Quoted, because zsh takes bare brackets for a file pattern.
         print('To scale the inputs so, add --data.input_range "[{:g},{:g}]"'.format(*ends))
     boards = [logger for logger in cli.trainer.loggers if isinstance(logger, TensorBoardLogger)]

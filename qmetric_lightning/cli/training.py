@@ -32,7 +32,8 @@ _DESCRIPTION = (
     "DataModule's class path; `--data table.csv --help` lists a table's options. "
     "--model is hybrid (the default) or "
     "classical; `--model.help HybridClassifier` lists a model's options. --paper selects the "
-    "paper's protocol: unscaled inputs, and features taken from the layer's output."
+    "paper's protocol: unscaled inputs, and features taken from the layer's output. "
+    "--troubleshoot then trains copies with remedies, to find what mends a run that did not learn."
 )
 _TRAINER_DEFAULTS = {
     "max_epochs": 30,

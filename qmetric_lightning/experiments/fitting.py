@@ -33,7 +33,7 @@ def fit(
     On a small model the Trainer takes most of the time, so a plain loop stands in for it unless
     the module or the options need more. `train` is iterated once for each epoch.
     """
-    hooks = {name for name in vars(model) | _own_methods(model) if not name.startswith("_")}
+    hooks = {name for name in vars(model) | own_methods(model) if not name.startswith("_")}
     hooks = {name for name in hooks if callable(getattr(LightningModule, name, None))}
     with quietly():
         if (
@@ -163,7 +163,7 @@ def _trainer_fit(
         if isinstance(callback, _package(model).callbacks.EarlyStopping)
     ]
     # These have run once. Again, they might put the user's device back in the simulator's place.
-    done = dict.fromkeys({"setup", "configure_model", "prepare_data"} & {*_own_methods(model)})
+    done = dict.fromkeys({"setup", "configure_model", "prepare_data"} & {*own_methods(model)})
     with (
         tempfile.TemporaryDirectory() as folder,
         overridden(
@@ -173,8 +173,8 @@ def _trainer_fit(
             **dict.fromkeys(done, ignore),
         ),
     ):
-        trainer = new_trainer(model, default_root_dir=folder, **isolated_copy(options))
-        trainer.fit(model, train, val if "validation_step" in _own_methods(model) else None)
+        trainer = new_trainer(model, default_root_dir=folder, **options)
+        trainer.fit(model, train, val if "validation_step" in own_methods(model) else None)
     model.trainer = None  # also for the LightningModules inside it
     return model
 
@@ -184,7 +184,8 @@ def takes_index(model: LightningModule) -> bool:
     return len(signature(model.training_step).parameters) > 1
 
 
-def _own_methods(model: LightningModule) -> dict[str, Any]:
+def own_methods(model: LightningModule) -> dict[str, Any]:
+    """What the module's classes define beyond Lightning's."""
     stock = _package(model).LightningModule.__mro__
     return {
         k: v for kind in type(model).__mro__ if kind not in stock for k, v in vars(kind).items()

@@ -53,7 +53,7 @@ def watch_step(model: LightningModule, batch: Any, targets: Tensor | None, max_e
         return returned[-1]
 
     with (
-        _outside_a_fit(model, max_epochs),
+        outside_a_fit(model, max_epochs),
         overridden(model, forward=tapped),
         suppress(_BackwardError),
     ):
@@ -112,7 +112,9 @@ class _Watcher(TorchFunctionMode):
 
 
 @contextmanager
-def _outside_a_fit(model: LightningModule, max_epochs: int) -> Iterator[None]:
+def outside_a_fit(model: LightningModule, max_epochs: int) -> Iterator[None]:
+    """Let the module's code log, and ask for its Trainer or optimizers, although none runs."""
+
     def optimizers(*args: Any, **kwargs: Any) -> Any:
         found = optimizers_of(model.configure_optimizers())[0]
         return found[0] if len(found) == 1 else found

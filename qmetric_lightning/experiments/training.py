@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -15,13 +15,21 @@ from qmetric_lightning.experiments.feed import Feed, fresh, loaders
 from qmetric_lightning.experiments.fitting import fit, quietly
 from qmetric_lightning.experiments.predictions import Step, watch_step
 from qmetric_lightning.experiments.starts import default_modules, redraw
-from qmetric_lightning.layers.isolation import isolated_rng
+from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
+from qmetric_lightning.layers.noise.draws import Draws
+from qmetric_lightning.layers.pennylane.torch_layer import PennyLaneLayer
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.task import TargetPointer, Task, find_targets
 
 Split = Literal["train", "val"]
 Rows = slice | Tensor
+
+TRAINER_OPTIONS = (
+    *("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "precision"),
+    *("max_steps", "limit_train_batches"),
+)
+"""The Trainer's arguments that shape the training."""
 
 _SCORED_ROWS = {"train": 512, "val": 4096}
 
@@ -36,6 +44,11 @@ class Predictions:
     comparison: str
     """The name of the torch loss that compared them, if one did."""
 
+    def as_read(self, task: Task) -> Task:
+        """The task, with a single output changing class where the loss takes it to."""
+        cuts = {"binary_cross_entropy_with_logits": 0.0, "binary_cross_entropy": 0.5}
+        return replace(task, threshold=cuts.get(self.comparison))
+
 
 class Workbench:
     """A module and its data. It can be pickled, to run seeds in other processes.
@@ -49,7 +62,7 @@ class Workbench:
         val: A loader. Without one, scores are of training rows.
         max_epochs: The length of a trial.
         targets: Where a batch holds its targets, as for `QMetric`.
-        **trainer_options: Further arguments of `Trainer`, such as ``gradient_clip_val``.
+        **trainer_options: Those of `TRAINER_OPTIONS` that the user's run has.
     """
 
     def __init__(
@@ -66,20 +79,38 @@ class Workbench:
             raise TypeError(f"module must be a LightningModule, not a {type(module).__name__}.")
         if isinstance(max_epochs, bool) or not isinstance(max_epochs, int) or max_epochs < 1:
             raise ValueError(f"max_epochs must be a whole number from 1 up, not {max_epochs!r}.")
+        if unfit := trainer_options.keys() - TRAINER_OPTIONS:
+            raise TypeError(
+                f"{min(unfit)} is no argument that a trial takes. Of the Trainer's it takes "
+                f"max_epochs, {', '.join(TRAINER_OPTIONS)}."
+            )
         self.max_epochs, self._pointer, self.trainer_options = max_epochs, targets, trainer_options
         replica = Replica(module, train, val)
         with isolated_rng(0), quietly():
-            self._train, self._val = loaders(replica.model.cpu(), replica.train, replica.val)
+            self.train, self._val = loaders(replica.model.cpu(), replica.train, replica.val)
             self.has_validation = self._val is not None
             self._feeds: dict[int, Feed] = {}
             self.batches: dict[Split, list[Any]] = {
-                "train": _first_rows(self._train, "train"),
-                "val": _first_rows(self._train if self._val is None else self._val, "val"),
+                "train": _first_rows(self.train, "train"),
+                "val": _first_rows(self.train if self._val is None else self._val, "val"),
             }
+            own = replica.layers
             self.unsimulated = replica.simulate(lambda m: self.step(m, self.batches["train"][0]))
+            """Why a layer runs as it is, and not on the simulator; by name."""
+            self.noiseless = replica.restore_noise()
+            """Why a layer runs without its device's noise; by name."""
+        self.bare = [name for name in replica.layers if name not in own]
+        """The layers that stand for a QNode which is no module."""
+        self.wires: dict[str, list[Any]] = {name: [] for name in self.bare} | {
+            name: list(layer.module.qnode.device.wires or ())
+            for name, layer in own.items()
+            if isinstance(layer, PennyLaneLayer)
+        }
+        """The layers that were written in PennyLane, with their devices' wires, if any."""
+        self.accelerated = [name for name, layer in own.items() if hasattr(layer.module, "engine")]
         self.model = replica.model
         """The module with its circuits on the simulator. Copy it with `start`."""
-        self._defaults = default_modules(self.model)
+        self.default_modules = default_modules(self.model)
         self.task = _task_of(self.predict(self.model, "train"), self.predict(self.model))
         """None if the loss compares no predictions with targets."""
 
@@ -93,22 +124,40 @@ class Workbench:
         replica = Replica(self.model)
         if seed:
             with isolated_rng(seed):
-                redraw(replica.model, self._defaults)
+                redraw(replica.model, self.default_modules)
+            for module in replica.model.modules():
+                if isinstance(module, Draws):
+                    module.seed = [seed, *module.seed[1:]]
         return replica
 
-    def fit(self, model: LightningModule, seed: int = 0, **options: Any) -> LightningModule:
-        """A trained copy of `model`. `options`, such as ``max_epochs``, are the Trainer's."""
+    def feed(self, seed: int) -> Feed:
+        """The training batches of this seed, from the first epoch on."""
         if seed not in self._feeds:
-            self._feeds = dict(list(self._feeds.items())[-3:]) | {seed: Feed(self._train, seed)}
-        options = {"max_epochs": self.max_epochs, **self.trainer_options, **options}
+            self._feeds = dict(list(self._feeds.items())[-3:]) | {seed: Feed(self.train, seed)}
+        return self._feeds[seed].rewind()
+
+    def fit(
+        self,
+        model: LightningModule,
+        seed: int = 0,
+        train: Iterable[Any] | None = None,
+        **options: Any,
+    ) -> LightningModule:
+        """A trained copy of `model`. `options`, such as ``max_epochs``, are the Trainer's."""
+        options = {"max_epochs": self.max_epochs, **isolated_copy(self.trainer_options), **options}
         val = Feed(self.batches["val"], 0) if self.has_validation else None
         with isolated_rng(seed):
-            return fit(model, self._feeds[seed].rewind(), val, **options)
+            return fit(
+                model, self.feed(seed) if train is None else Feed(train, seed), val, **options
+            )
+
+    def targets_of(self, batch: Any) -> Tensor | None:
+        return find_targets(batch, self._pointer)
 
     def step(self, model: LightningModule, batch: Any) -> Step:
         """The model's `training_step` on one of `batches`, without the update."""
         batch = fresh(batch)
-        return watch_step(model, batch, find_targets(batch, self._pointer), self.max_epochs)
+        return watch_step(model, batch, self.targets_of(batch), self.max_epochs)
 
     def predict(self, model: LightningModule, split: Split = "val") -> Predictions:
         """Outputs in evaluation mode, on the first 4096 validation or 512 training rows."""
@@ -116,7 +165,7 @@ class Workbench:
         with isolated_rng(0), quietly(), torch.no_grad(), evaluating(model):
             steps = [self.step(model, batch) for batch in batches]
         losses = [
-            (float(step.loss.mean()), batch_size(batch))
+            (float(step.loss.detach().mean()), batch_size(batch))
             for step, batch in zip(steps, batches, strict=True)
             if step.loss is not None
         ]
@@ -140,7 +189,7 @@ class Workbench:
             return -math.inf if math.isnan(found.loss) else -found.loss
         if found.outputs is None or found.targets is None:
             raise NotMeasurableError("The model's loss no longer compares it with the targets.")
-        return self.task.score(found.outputs[rows], found.targets[rows])
+        return found.as_read(self.task).score(found.outputs[rows], found.targets[rows])
 
 
 def _task_of(train: Predictions, val: Predictions) -> Task | None:

@@ -82,6 +82,18 @@ def with_more_depth(layer: LayerCircuit, blocks: int = 2) -> LayerCircuit:
     return replace(layer, circuit=circuit, weight_params=weights)
 
 
+def without_ansatz(layer: LayerCircuit) -> LayerCircuit:
+    """From the first trainable gate on, only the gates that take inputs, and only their weights."""
+    gates = _gates(layer)
+    first = next(
+        (i for i, gate in enumerate(gates) if _uses(gate, layer.weight_params)), len(gates)
+    )
+    later = [gate for gate in gates[first:] if _uses(gate, layer.input_params)]
+    circuit = _circuit_of(layer, [*gates[:first], *later])
+    weights = [weight for weight in layer.weight_params if weight in circuit.parameters]
+    return replace(layer, circuit=circuit, weight_params=weights)
+
+
 def with_local_readouts(layer: LayerCircuit, bases: str = "XYZ") -> LayerCircuit:
     """Each of `bases` measured on each qubit, in place of the readout."""
     readout = [

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from rich.console import Console
+from rich.text import Text
 
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.html import in_frame, render_page
@@ -34,6 +35,10 @@ class Result(ABC):
         """The sentences to read first. In LaTeX they are notes of the main table."""
         return ()
 
+    def listing(self) -> str:
+        """Source code to show after the lead, as it is."""
+        return ""
+
     def pictures(self) -> Mapping[str, Sequence[Picture]]:
         """The page's charts, by the heading under which they stand."""
         return {}
@@ -44,7 +49,10 @@ class Result(ABC):
 
     def show(self, console: Console | None = None) -> None:
         """Print the lead and the tables."""
-        for table in (Table("", [], [], self.lead()), *self.tables("terminal")):
+        print_table(Table("", [], [], self.lead()), console)
+        if listing := self.listing():  # unwrapped, so that it can be pasted
+            (console or Console()).print(Text(f"\n{listing}"), soft_wrap=True)
+        for table in self.tables("terminal"):
             print_table(table, console)
 
     def save(self, path: str | os.PathLike[str], form: Form | None = None) -> Path:

@@ -1,0 +1,87 @@
+"""From trials to findings: what they show to be the cause, and what they rule out."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from qmetric_lightning.experiments.remedies import Change
+from qmetric_lightning.experiments.search import SEEDS, Search, Trial
+from qmetric_lightning.report.findings.rule import Certainty, all_rules
+from qmetric_lightning.report.record import Finding, Stage
+from qmetric_lightning.report.views.formatting import count_of
+
+# No remedy of ours reaches the data themselves, so no trial contradicts a finding about them.
+_BEYOND_TRIALS: tuple[Stage, ...] = "data", "loss"
+
+
+def confirmed(search: Search, trials: Sequence[Trial]) -> str:
+    """The scores of these trials and of the unchanged module, in words."""
+    control = [search.run((), trial.seed) for trial in trials]
+    after, before = (fmean(trial.check for trial in each) for each in (trials, control))
+    return f"the {search.bench.metric} goes from {before:.3g} to {after:.3g}"
+
+
+def of_remedy(search: Search, winners: Sequence[Trial], ranked: Sequence[Change]) -> list[Finding]:
+    """One finding for each change: first those for which a sign was seen, then the most needed."""
+    changes = winners[0].changes
+    without = {c: search.run(other for other in changes if other is not c) for c in changes}
+    findings = []
+    for change in sorted(changes, key=lambda c: (not c.sign, without[c].merit, ranked.index(c))):
+        action = change.action[0].upper() + change.action[1:]
+        if len(changes) == 1:
+            evidence = confirmed(search, winners)
+        else:
+            others = f"with {count_of(len(changes) - 1, 'other change')}"
+            evidence = f"{others}, {confirmed(search, winners)}"
+            if not without[change].error:
+                evidence += f", and without this one to {without[change].check:.3g}"
+        message = " ".join(filter(None, [change.sign, f"{action}: {evidence}."]))
+        findings.append(warning(change.code, change.stage, message, change.layer))
+    return findings
+
+
+def of_noise(search: Search, ideal: Change | None) -> list[Finding]:
+    """Whether the module would learn on an ideal device."""
+    own = search.run()
+    if ideal is None or not search.run([ideal]).merit > own.merit + 2 * search.noise(own.merit):
+        return []
+    if not search.beats_control(trials := [search.run([ideal], seed) for seed in SEEDS]):
+        return []
+    message = (
+        f"Without its device's noise, {confirmed(search, trials)}. Use a quieter device, or a "
+        "circuit with fewer gates."
+    )
+    return [warning(ideal.code, ideal.stage, message, ideal.layer)]
+
+
+def uncontradicted(watched: Sequence[Finding]) -> list[Finding]:
+    """Those warnings of the unchanged run whose remedy the trials cannot have tried."""
+    certain = {rule.code for rule in all_rules() if rule.certainty == Certainty.BROKEN}
+    return [
+        finding.model_copy(update={"cause": None})
+        for finding in watched
+        if finding.severity == "warning" and not finding.cause
+        if finding.stage in _BEYOND_TRIALS or finding.code in certain
+    ]
+
+
+def of_failure(search: Search, reference: float | None) -> Finding:
+    """What was ruled out."""
+    tried = [trial for trial in search.trials if trial.changes and not trial.error]
+    stages = dict.fromkeys(change.stage for trial in tried for change in trial.changes)
+    message = (
+        f"None of {count_of(len(tried), 'trial')} did better on rows and seeds that had not chosen "
+        f"it. They changed the {', '.join(stages) or 'seed'}."
+    )
+    task = search.bench.task
+    if task and reference is not None and reference < task.constant + 3 * search.noise(reference):
+        message += (
+            f" A classical model reaches only {reference:.3g} too, where a constant gets "
+            f"{task.constant:.3g}. Check that the targets belong to the inputs, and that the "
+            "validation rows are prepared as the training rows are."
+        )
+        return warning("no_remedy", "data", message)
+    return warning("no_remedy", None, message)
+
+
+def warning(code: str, stage: Stage | None, message: str, layer: str | None = None) -> Finding:
+    return Finding(code=code, severity="warning", message=message, layer=layer, stage=stage)

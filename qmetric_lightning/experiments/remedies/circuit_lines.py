@@ -1,0 +1,125 @@
+"""The edits of `layers/edits.py` as lines of Qiskit or PennyLane, each with the place for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Text = tuple[str, str]
+
+_ENCODING = "in place of the gates that take inputs, and of all before the first trainable one"
+_ANSATZ = "from the first trainable gate on, delete those that take no input, and end with"
+
+
+@dataclass
+class Writer(ABC):
+    """For the layer at `site`, with these qubits or wires and so many inputs."""
+
+    site: str
+    qubits: Sequence[Any]
+    inputs: int
+
+    @abstractmethod
+    def angle_encoding(self) -> Text: ...
+
+    @abstractmethod
+    def reuploading(self, uploads: int) -> Text: ...
+
+    @abstractmethod
+    def readouts(self, bases: str) -> Text: ...
+
+    @abstractmethod
+    def _depth(self, blocks: int) -> str: ...
+
+    def more_depth(self, blocks: int) -> Text:
+        return f"In the circuit of {self.site}, after the last gate", self._depth(blocks)
+
+    def new_ansatz(self, blocks: int) -> Text:
+        return f"In the circuit of {self.site}, {_ANSATZ}", self._depth(blocks)
+
+    def _added(self, blocks: int) -> int:
+        return 2 * len(self.qubits) * (blocks + 1) + 3 * (len(self.qubits) - 1) * blocks
+
+
+class QiskitWriter(Writer):
+    """The lines call the circuit `circuit`, and the lists of its parameters `inputs`, `weights`."""
+
+    def angle_encoding(self) -> Text:
+        count = len(self.qubits)
+        gate = (
+            "circuit.ry" if self.inputs <= count else f"(circuit.ry, circuit.rz)[i // {count} % 2]"
+        )
+        lines = f"for i, x in enumerate(inputs):\n    {gate}(x, {list(self.qubits)}[i % {count}])"
+        return f"In the circuit of {self.site}, {_ENCODING}", lines
+
+    def reuploading(self, uploads: int) -> Text:
+        return (
+            f"Once the circuit of {self.site} has all its gates",
+            "once, own = circuit.copy(), list(weights)\n"
+            f"for upload in range(1, {uploads}):\n"
+            '    again = qiskit.circuit.ParameterVector(f"upload{upload}", len(own))\n'
+            "    circuit.compose(once.assign_parameters(dict(zip(own, again))), inplace=True)\n"
+            "    weights = [*weights, *again]  # start the new weights at 0.3 * torch.randn",
+        )
+
+    def readouts(self, bases: str) -> Text:
+        return (
+            f"Make {self.site} of an EstimatorQNN with these observables",
+            "from qiskit.quantum_info import SparsePauliOp\n"
+            "observables = [\n"
+            "    SparsePauliOp.from_sparse_list([(p, [q], 1)], circuit.num_qubits)\n"
+            f"    for p in {bases!r} for q in {list(self.qubits)}\n]",
+        )
+
+    def _depth(self, blocks: int) -> str:
+        return (
+            f'added = qiskit.circuit.ParameterVector("added", {self._added(blocks)})\n'
+            "weights = [*weights, *added]  # start the new weights at 0.3 * torch.randn\n"
+            f"angles, qubits = iter(added), {list(self.qubits)}\n"
+            f"for block in range({blocks + 1}):\n"
+            "    for q in qubits:\n"
+            "        circuit.rz(next(angles), q)\n"
+            "        circuit.ry(next(angles), q)\n"
+            f"    for pair in zip(qubits, qubits[1:]) if block < {blocks} else ():\n"
+            "        for gate in (circuit.rxx, circuit.ryy, circuit.rzz):\n"
+            "            gate(next(angles), *pair)"
+        )
+
+
+class PennyLaneWriter(Writer):
+    """The lines go into the quantum function, which takes `inputs`."""
+
+    def angle_encoding(self) -> Text:
+        count = len(self.qubits)
+        gate = "qml.RY" if self.inputs <= count else f"(qml.RY, qml.RZ)[i // {count} % 2]"
+        wire = f"{list(self.qubits)}[i % {count}]"
+        lines = f"for i in range({self.inputs}):\n    {gate}(inputs[..., i], wires={wire})"
+        return f"In the circuit of {self.site}, {_ENCODING}", lines
+
+    def reuploading(self, uploads: int) -> Text:
+        return (
+            f"Round all gates of {self.site}; put {uploads} before each shape in weight_shapes",
+            f"for upload in range({uploads}):  # start the later uploads at 0.3 * torch.randn\n"
+            "    ...  # your gates, with weights[upload] in place of weights",
+        )
+
+    def readouts(self, bases: str) -> Text:
+        names = ", ".join(f"qml.{basis}" for basis in bases)
+        return (
+            f"In the circuit of {self.site}, in place of its measurements",
+            f"return [qml.expval(p(wire)) for p in [{names}] for wire in {list(self.qubits)}]",
+        )
+
+    def _depth(self, blocks: int) -> str:
+        return (
+            f'# A new argument, `added`: weight_shapes["added"] = {self._added(blocks)}, '
+            "starting at 0.3 * torch.randn\n"
+            f"angles, wires = iter(added), {list(self.qubits)}\n"
+            f"for block in range({blocks + 1}):\n"
+            "    for wire in wires:\n"
+            "        qml.RZ(next(angles), wire)\n"
+            "        qml.RY(next(angles), wire)\n"
+            f"    for pair in zip(wires, wires[1:]) if block < {blocks} else ():\n"
+            "        for gate in (qml.IsingXX, qml.IsingYY, qml.IsingZZ):\n"
+            "            gate(next(angles), pair)"
+        )

@@ -1,0 +1,153 @@
+"""`troubleshoot`: finds by experiment why a module does not learn, and mends a copy of it."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from qmetric_lightning.callbacks import QMetric
+from qmetric_lightning.experiments import explanation
+from qmetric_lightning.experiments.remedies import Anatomy, Change, propose
+from qmetric_lightning.experiments.remedies.device import without_noise
+from qmetric_lightning.experiments.search import SEEDS, Search, Trial
+from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.troubleshooting_result import Troubleshooting
+from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.report.record import Finding
+from qmetric_lightning.report.report import Report
+from qmetric_lightning.task import TargetPointer, classical_reference, split_batch
+
+
+def troubleshoot(
+    module: LightningModule,
+    train: Any = None,
+    val: Iterable[Any] | None = None,
+    *,
+    max_epochs: int = 30,
+    targets: TargetPointer = None,
+    max_trials: int = 80,
+    progress: bool = True,
+    **trainer_options: Any,
+) -> Troubleshooting:
+    """Train copies of `module`, unchanged and with remedies, and give the smallest that works.
+
+    The copies use your loss and your optimizer, and run their circuits on the simulator. The
+    module, the data and the global random generators stay as they are.
+
+    Args:
+        module: An untrained LightningModule.
+        train: The training loader, or a DataModule. By default the module's own loaders.
+        val: The validation loader. Without one, the scores are of training rows.
+        max_epochs: As in your own run.
+        targets: Where a batch holds its targets: a key, an index, or a function of the batch. By
+            default they are looked for.
+        max_trials: The search ends after about so many trainings. Confirming takes a few more.
+        progress: Whether to show a progress bar.
+        **trainer_options: Those of your Trainer's arguments that change the training, such as
+            ``gradient_clip_val`` or ``accumulate_grad_batches``.
+    """
+    if isinstance(max_trials, bool) or not isinstance(max_trials, int) or max_trials < 1:
+        raise ValueError(f"max_trials must be a whole number from 1 up, not {max_trials!r}.")
+    with progress_bar("Troubleshooting", max_trials, progress) as advance:
+        bench = Workbench(
+            module, train, val, max_epochs=max_epochs, targets=targets, **trainer_options
+        )
+        search = Search(bench, lambda: advance(1), max_trials)
+        watcher = QMetric(targets=targets, trials=False, verbose=False, html=False)
+        search.record((), 0, bench.fit(bench.model, callbacks=[watcher]))
+        result = _investigate(search, watcher.report, _reference(bench, targets))
+    result.trials = search.trials
+    for trial in result.trials:
+        trial.model = None
+    own = bench.start().layers
+    stock = [why for name, why in bench.unsimulated.items() if name in own]
+    result.notes = [f"{why} So its circuit was not varied." for why in stock]
+    result.notes += [
+        f"The trials leave out the device's noise: {w}" for w in bench.noiseless.values()
+    ]
+    if bench.task and not bench.has_validation:
+        result.notes.append("There is no validation loader, so all scores are of training rows.")
+    return result
+
+
+def _investigate(search: Search, report: Report, reference: float | None) -> Troubleshooting:
+    own, metric = search.run(), search.bench.metric
+    assert own.model is not None
+    scores = f"As it is, your module's {metric} is {own.validation:.3g}"
+    scores += "." if reference is None else f", and a classical model's {reference:.3g}."
+    result = partial(Troubleshooting, metric, report.verdict)
+    has_learned = report.verdict.outcome == "learned"
+    healthy = result(f"Nothing to mend. {scores}", model=own.model)
+    if _is_level(search, own, reference):
+        return healthy
+    anatomy = Anatomy(search.bench, own.model)
+    changes, ideal = propose(anatomy), without_noise(anatomy)
+    search.changes = [*changes, *filter(None, [ideal])]
+    # A model that has learned is changed only for a fault that was seen.
+    ranked = [c for c in _ranked(changes, report.findings) if c.sign or not has_learned]
+    winners = search.mend(ranked, reference)
+    if not winners and (has_learned or _is_level(search, own, reference, 0.25)):
+        return healthy
+    watched = explanation.uncontradicted(report.findings)
+    noise = explanation.of_noise(search, ideal)
+    if lucky := None if winners else _other_start(search, reference):
+        message = f"From other starting weights, the unchanged module reaches {lucky.check:.3g}."
+        finding = explanation.warning("unlucky_start", "circuit", f"{message} Try several seeds.")
+        return result(f"Mended by another seed. {scores}", [finding], model=lucky.model)
+    if winners:
+        found = explanation.of_remedy(search, winners, ranked)
+        best = max(winners, key=lambda trial: trial.merit)
+        # A remedy that nothing pointed to may only make up for a cause beyond its reach.
+        is_direct = any(change.sign for change in best.changes) and _is_level(
+            search, best, reference
+        )
+        summary = (
+            f"{'Mended' if _is_level(search, best, reference, 0.25) else 'Improved'}. {scores} "
+            f"A remedy's scores are means of {len(SEEDS)} seeds, on rows that did not choose it."
+        )
+        findings = found + noise if is_direct else [*noise, *watched, *found]
+        return result(summary, findings, changes=best.changes, model=best.model)
+    if search.bench.task is None and own.merit > search.untrained and not (noise or watched):
+        return result(f"No trial gets much further. {scores}", model=own.model)
+    findings = [*noise, *watched, explanation.of_failure(search, reference)]
+    return result(f"Not mended. {scores}", findings)
+
+
+def _other_start(search: Search, reference: float | None) -> Trial | None:
+    """A seed with which the unchanged module learns: by training, and not from the outset."""
+    trial = max((search.run((), seed) for seed in SEEDS[1:]), key=lambda trial: trial.merit)
+    untrained = search.bench.score(search.bench.start(trial.seed).model)
+    has_trained = trial.validation > untrained + 2 * search.noise(untrained)
+    is_good = reference is None or _is_level(search, trial, reference, 0.25)
+    return trial if has_trained and is_good and search.is_gain([trial], [search.run()]) else None
+
+
+def _reference(bench: Workbench, pointer: TargetPointer) -> float | None:
+    """A classical model's score on the validation rows."""
+    sets = []
+    for split, batches in bench.batches.items():
+        inputs = [x for batch in batches if (x := split_batch(batch, pointer)[0]) is not None]
+        targets = bench.predict(bench.model, split).targets
+        if targets is None or sum(map(len, inputs)) != len(targets):
+            return None
+        sets.append((inputs, targets))
+    if bench.task is None or len({x.shape[1] for inputs, _ in sets for x in inputs}) > 1:
+        return None
+    known, asked = ((torch.cat(inputs), targets) for inputs, targets in sets)
+    return classical_reference(bench.task, *known, asked if bench.has_validation else None).score
+
+
+def _is_level(search: Search, trial: Trial, reference: float | None, slack: float = 0.1) -> bool:
+    """Whether it is as good as a classical model that has learned, but for `slack` of its gain."""
+    if search.bench.task is None or reference is None:
+        return False
+    gain, noise = reference - search.bench.task.constant, search.noise(reference)
+    return gain > 3 * noise and trial.validation > reference - max(slack * gain, noise)
+
+
+def _ranked(changes: Sequence[Change], findings: Sequence[Finding]) -> list[Change]:
+    """What was seen in the unchanged run comes first, and then the smallest change."""
+    stages = [finding.stage for finding in findings if finding.severity == "warning"][:1]
+    return sorted(changes, key=lambda c: (not c.sign, c.size - 1.2 * (c.stage in stages)))

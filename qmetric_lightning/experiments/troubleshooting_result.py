@@ -1,0 +1,74 @@
+"""What `troubleshoot` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from lightning.pytorch import LightningModule
+
+from qmetric_lightning.experiments.remedies.change import Change, source_of
+from qmetric_lightning.experiments.search import Trial
+from qmetric_lightning.report.record import Finding, Verdict
+from qmetric_lightning.report.result import Result, View
+from qmetric_lightning.report.tables import Table
+from qmetric_lightning.report.views.formatting import count_of, finding_heading
+
+_SHOWN_TRIALS = 8
+
+
+@dataclass(repr=False)
+class Troubleshooting(Result):
+    """Why a module does not learn, the trials that show it, and a mended copy."""
+
+    title = "Troubleshooting"
+
+    metric: str
+    """What the trials' scores are: "balanced accuracy", "R²" or "negative loss"."""
+    verdict: Verdict
+    """Of the module as it is."""
+    summary: str
+    findings: list[Finding] = field(default_factory=list)
+    """The likeliest cause first."""
+    trials: list[Trial] = field(default_factory=list)
+    """In the order in which they ran. The first is the unchanged module's."""
+    changes: tuple[Change, ...] = ()
+    """What mends it. Empty if it needs nothing, or if nothing was found."""
+    model: LightningModule | None = None
+    """A trained copy: mended, or unchanged if it learns as it is. None if nothing mends it."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def code(self) -> str:
+        """The lines that make `changes` in your own code."""
+        return source_of(self.changes)
+
+    def lead(self) -> Sequence[str]:
+        found = (f"{finding_heading(each)}. {each.message}" for each in self.findings)
+        return [self.summary, *found, *self.notes]
+
+    def listing(self) -> str:
+        return self.code
+
+    def tables(self, view: View) -> Sequence[Table]:
+        trials, notes = self.trials, []
+        if view == "terminal" and len(trials) > _SHOWN_TRIALS:
+            kept = [t for changes in ((), self.changes) for t in trials if t.changes == changes]
+            best = sorted((t for t in trials if t not in kept), key=lambda trial: -trial.merit)
+            trials = list(dict.fromkeys([*kept, *best]))[: max(_SHOWN_TRIALS, len(set(kept)))]
+            notes = [f"`.trials` also has {count_of(len(self.trials) - len(trials), 'other')}."]
+        digits = 17 if view == "csv" else 3
+        rows = [
+            [
+                trial.description + (f" (raised {trial.error})" if trial.error else ""),
+                trial.seed,
+                *(
+                    float(f"{score:.{digits}g}")
+                    for score in (trial.train, trial.choice, trial.check)
+                ),
+            ]
+            for trial in trials
+        ]
+        columns = ["Trial", "Seed", "Training", "Choosing", "Confirming"]
+        return [Table(f"Trials: {self.metric}, by the rows scored", columns, rows, notes)]  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return str(self)
