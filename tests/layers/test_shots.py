@@ -110,3 +110,10 @@ def test_empty_batches_and_rows_that_are_not_finite():
     layer = accelerate(layer_of(), depolarizing(), 10)
     assert layer(X[:0]).shape == (0, 1)
     assert layer(X * torch.tensor([[1], [torch.nan]])).isnan().tolist() == [[False], [True]]
+
+
+def test_half_precision_keeps_its_type():
+    layer = accelerate(layer_of(), depolarizing(), 10).bfloat16()
+    outputs = layer(X.bfloat16())
+    outputs.sum().backward()
+    assert outputs.dtype == layer.weight.grad.dtype == torch.bfloat16

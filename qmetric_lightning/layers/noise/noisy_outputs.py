@@ -83,7 +83,7 @@ class NoisyOutputs:
             rows = np.tile(rng.choice(len(norms), len(chosen), p=shares / shares.sum()), 2)
             moved = angles.numpy()[rows]
             moved[np.arange(len(rows)), np.tile(chosen, 2)] += np.repeat([pi, -pi], len(chosen)) / 2
-            given = torch.cat([inputs.detach()[rows], torch.from_numpy(moved).to(inputs)], 1)
+            given = torch.cat([inputs.detach()[rows], torch.from_numpy(moved).float()], 1)
             parts = shifted.distributions(given, weights, rng)
             one_shot = sum(part.variance(by_row[rows] / norms[rows]) for part in parts)
             found = np.reshape(one_shot, (2, -1)).mean(0) / noise.gradient_shots

@@ -4,8 +4,10 @@ The gates after the last that reads an input are the same for all rows. Where it
 observables are carried back through them once, and each row's state meets them there.
 """
 
+from bisect import bisect
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import addressof, c_char
 from math import inf
 from typing import Any, ClassVar
 
@@ -23,6 +25,7 @@ from qmetric_lightning.simulator.noisy.factors import as_blocks, as_factors, spl
 from qmetric_lightning.simulator.noisy.step_code import Call, compile_pass
 
 WIDEST_DENSITY_MATRIX = 11
+_USUAL_ROWS = 1, 4, 32, 256  # a plan serves all batches of about its size
 _VECTORS_WORTH_THREADS = 2**17
 
 
@@ -103,7 +106,7 @@ class _Machine:
         self.most_threads = room if is_worth_threads else 1
         self.idle: list[Tensor] = []
 
-    def run(self, is_backward: bool, rows: int, *addresses: int) -> Tensor:
+    def run(self, is_backward: bool, rows: int, *arrays: np.ndarray) -> Tensor:
         """Run a pass, and return the memory that it used."""
         try:
             memory = self.idle.pop()
@@ -112,6 +115,7 @@ class _Machine:
             numbers = memory.numpy()
             for start, values in self._constants:
                 numbers[start : start + len(values)] = values
+        addresses = [addressof(c_char.from_buffer(each)) if each.size else 0 for each in arrays]
         call = Call(*self._fixed, memory.data_ptr(), rows, *addresses)
         compile_pass(self._real == torch.float64, is_backward)(call)
         self.idle.append(memory)
@@ -129,14 +133,11 @@ class DensityExecutor:
         self, per_row: Tensor, shared: Tensor, amplitudes: None, wanted: set[str]
     ) -> tuple[Tensor, Any]:
         rows = per_row.shape[0]
-        key = next(size for size in (1, 4, 32, 256) if rows <= 2 * size or size == 256)
-        machine = self._machines.get((key, frozenset(wanted)))
-        if machine is None:
-            machine = _Machine(self._method, key, frozenset(wanted), self._real)
-            self._machines[key, frozenset(wanted)] = machine
-        own, common = [
-            np.array(each.numpy(force=True), np.float64, order="C") for each in (per_row, shared)
-        ]
+        key = _USUAL_ROWS[bisect(_USUAL_ROWS, rows // 2, hi=3)], frozenset(wanted)
+        machine = self._machines.get(key) or self._machines.setdefault(
+            key, _Machine(self._method, *key, self._real)
+        )
+        own, common = _in_double(per_row), _in_double(shared)
         outputs = np.zeros((rows, self._method.width))
         if self._kind == "paulis":
             self._copy_states(machine, own, common, outputs)
@@ -144,16 +145,22 @@ class DensityExecutor:
             self._run(machine, False, own, common, outputs)
         if self._kind == "probabilities":
             outputs = _walsh_transform(outputs).clip(min=0)
-        return torch.from_numpy(outputs).to(self._real), (machine, own, common, wanted)
+        return self._tensor(outputs), (machine, own, common, wanted)
 
     def backward(self, tape: Any, by_output: Tensor) -> list[Tensor | None]:
         machine, per_row, shared, wanted = tape
-        by_outputs = np.array(by_output.numpy(force=True), np.float64, order="C")
+        by_outputs = _in_double(by_output)
         if self._kind == "probabilities":
             by_outputs = _walsh_transform(by_outputs)
-        gradients = self._run(machine, True, per_row, shared, by_outputs)
-        pairs = zip(("per_row", "shared"), gradients, strict=True)
-        return [*(torch.from_numpy(each) if kind in wanted else None for kind, each in pairs), None]
+        by_per_row, by_shared = self._run(machine, True, per_row, shared, by_outputs)
+        return [
+            self._tensor(by_per_row) if "per_row" in wanted else None,
+            self._tensor(by_shared) if "shared" in wanted else None,
+            None,
+        ]
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values if self._real == torch.float64 else values.astype("f4"))
 
     def _run(
         self, machine: _Machine, is_backward: bool, per_row: Any, shared: Any, outputs: Any
@@ -161,16 +168,15 @@ class DensityExecutor:
         rows = len(outputs)
         threads = min(machine.most_threads, rows, torch.get_num_threads())
         by_per_row, by_shared = np.zeros(per_row.shape), np.zeros((threads, len(shared)))
+        if threads == 1:
+            machine.run(is_backward, rows, per_row, shared, outputs, by_per_row, by_shared)
+            return by_per_row, by_shared[0]
 
         def run(thread: int) -> None:
             first, end = rows * thread // threads, rows * (thread + 1) // threads
             arrays = per_row[first:], shared, outputs[first:], by_per_row[first:], by_shared[thread]
-            addresses = (array.__array_interface__["data"][0] for array in arrays)
-            machine.run(is_backward, end - first, *addresses)
+            machine.run(is_backward, end - first, *arrays)
 
-        if threads == 1:
-            run(0)
-            return by_per_row, by_shared[0]
         compile_pass(self._real == torch.float64, is_backward)
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(run, range(threads)))
@@ -181,9 +187,15 @@ class DensityExecutor:
         state, read = machine.state, len(self._method.job.measurand.qubits)
         axes = [state.legs[::-1].index(qubit) for qubit in reversed(range(len(state.legs)))]
         for row, output in zip(per_row, outputs, strict=True):
-            memory = machine.run(False, 1, row.ctypes.data, shared.ctypes.data).numpy()
+            memory = machine.run(False, 1, row, shared).numpy()
             entries = memory[state.start : state.start + state.size].reshape([4] * len(axes))
             output[:] = entries.transpose(axes)[(0,) * (len(axes) - read)].ravel()
+
+
+def _in_double(values: Tensor) -> np.ndarray:
+    """A copy, whose rows follow one another."""
+    values = values.float() if values.dtype == torch.bfloat16 else values
+    return values.numpy(force=True).astype(np.float64, order="C")
 
 
 def _walsh_transform(values: np.ndarray) -> np.ndarray:
