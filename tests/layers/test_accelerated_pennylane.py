@@ -144,8 +144,8 @@ def test_a_change_of_python_state_is_followed(monkeypatch, caplog):
     wires, options, settings, flip = [0], {"gate": qml.RX}, Settings(), False
     offset, scale, holder = np.zeros(1), torch.ones(()), SimpleNamespace(w=nn.Parameter(draw()))
 
-    def helper(x):
-        for _ in range(DEPTH):
+    def helper(x, repeats=1):
+        for _ in range(DEPTH * repeats):
             options["gate"](x * scale + offset[0] + settings.angle + holder.w, wires[-1])
 
     def circuit(x):
@@ -166,6 +166,7 @@ def test_a_change_of_python_state_is_followed(monkeypatch, caplog):
         lambda: options.update(gate=qml.RY),
         lambda: setattr(settings, "turns", 5),
         lambda: offset.fill(0.3),
+        lambda: setattr(helper, "__defaults__", (2,)),
         lambda: scale.data.mul_(2),
         lambda: holder.w.data.add_(1),
         lambda: setattr(holder, "w", nn.Parameter(torch.tensor(0.2))),

@@ -31,7 +31,10 @@ _OF_TORCH = {"_parameters", "_buffers", "_modules", "training"}
 _LISTS_ATTRIBUTES = {"getattr", "vars", "__dict__", "parameters", "named_parameters", "children"}
 # Any other property of a library may have effects, such as waiting for other processes.
 _HARMLESS_PROPERTIES = {"current_epoch", "device", "dtype", "global_step", "hparams"}
-_OUTSIDE = {"default_rng", "eval", "exec", "globals", "input", "open", "RandomState", "Generator"}
+_OUTSIDE = {
+    *("Generator", "RandomState", "default_rng", "eval", "exec", "globals", "input", "open"),
+    *("is_grad_enabled", "is_inference_mode_enabled", "requires_grad"),
+}
 _MOST_VALUES = 20_000
 
 
@@ -129,7 +132,10 @@ class Reach:
                     self.follow(dict.get, function.__globals__, name)
             for name in imports:
                 self.visit(sys.modules.get(name), name, None)
-            self.visit((function.__defaults__, function.__kwdefaults__), code.co_name, None)
+            self.slots.append(Slot(getattr, function, "__code__", code))  # a notebook reloads it
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name):
+                    self.follow(getattr, function, name)
         elif "<locals>" not in code.co_qualname:  # else it may wrap a function of the user's
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
