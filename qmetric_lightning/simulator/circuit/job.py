@@ -97,6 +97,9 @@ class SimulationJob:
 
         varying = [gate for gate in placed if isinstance(gate, Phase) and gate.angle is not None]
         per_row = [gate for gate in varying if gate.per_row]
+        # Inputs that are only amplitudes are many, and need not be carried along as terms.
+        self._has_only_amplitudes = bool(encodings and not per_row)
+        inputs = () if self._has_only_amplitudes else inputs
         self.per_row = RowExpressions([gate.angle for gate in per_row], inputs, weights)
         self.shared = TermTable(weights)
         self.angles = {gate: self.shared.form(gate.angle) for gate in varying if not gate.per_row}
@@ -117,6 +120,8 @@ class SimulationJob:
 
     def term_values(self, inputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The per-row terms `(rows, n)`, and the shared ones `(n,)`."""
+        if self._has_only_amplitudes:
+            inputs = inputs.detach()[:, :0]
         return self.per_row.terms(inputs, weights), self.shared.evaluate(weights)
 
     def amplitudes(self, inputs: Tensor, weights: Tensor) -> Tensor:
@@ -129,7 +134,7 @@ class SimulationJob:
 def _content(gate: Gate) -> Hashable:
     if isinstance(gate, Phase):
         return gate.qubits, gate.generator.tobytes(), gate.angle is None, gate.per_row
-    return type(gate), gate.qubits, gate.matrix.tobytes(), gate.standard is None
+    return type(gate).__name__, gate.qubits, gate.matrix.tobytes(), gate.standard is None
 
 
 def _place(gate: Lowered, bit: dict[int, int]) -> Lowered:

@@ -83,7 +83,8 @@ class KernelExecutor:
         self._tables: dict[int, Tables] = {}
         self._passes: dict[tuple[Any, ...], Passes] = {}
         products = job.per_row.products(), job.shared.products()
-        if not fused and None not in products and (any(products) or job.per_row.has_weights):
+        spares_work = (any(products) or job.per_row.has_weights) and not job.encodings
+        if spares_work and None not in products and not fused:
             self.fused = KernelExecutor(method, real, fused=True)
 
     def _plan(self, rows: int, wanted: Set[str], dtype: torch.dtype, threads: int) -> Passes:

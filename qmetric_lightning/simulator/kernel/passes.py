@@ -134,7 +134,10 @@ class Passes:
     def _simulate(self, is_repeat: bool = False) -> Iterator[Step]:
         columns, tables, bits = self._columns, self._tables, self._circuit.encoded_bits
         if not is_repeat:  # the room keeps the shared values for the backward pass
-            once = {"when": FIRST_GROUP | FIRST_PART, "is_double": self.call.is_double}
+            once: dict[str, Any] = {
+                "when": FIRST_GROUP | FIRST_PART,
+                "is_double": self.call.is_double,
+            }
             yield self._step(row_steps.clear_columns, range(columns.outputs.stop), **once)
             yield self._step(row_steps.read_shared, columns.shared, "shared", **once)
             yield from self._read_rows()
