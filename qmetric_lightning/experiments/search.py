@@ -17,7 +17,7 @@ from qmetric_lightning.layers.isolation import isolated_rng
 SEEDS = 0, 1, 2
 # A change is enough once it closes this share of the gap to the classical model, or to the best.
 _ENOUGH = 0.85
-_MOST_CHANGES, _WIDTH, _CONFIRMATIONS = 4, 10, 3
+_MOST_CHANGES, _WIDTH, _CONFIRMATIONS = 4, 10, 4
 
 
 @dataclass(eq=False)
@@ -52,6 +52,7 @@ class Search:
         self.bench, self._on_trial, self._max_trials = bench, on_trial, max_trials
         self.changes: Sequence[Change] = ()
         self._trials: dict[tuple[frozenset[Change], int], Trial] = {}
+        self._rejected: list[Trial] = []
         self._start = {split: bench.predict(bench.model, split) for split in bench.batches}
         self.choosing, self.checking = _halves(bench, self._start["val"])
         self.untrained = self._merit(*self._scores(bench.model)[:2])
@@ -100,17 +101,16 @@ class Search:
         base = self._floor
         has_gap = reference is not None and reference > base + self.noise(base)
         goal = base + _ENOUGH * (reference - base) if reference and has_gap else math.inf
-        singles = self._until(goal, ([change] for change in ranked))
-        self._combine(singles, ranked, goal)
-        if not self._reached(goal):
-            self._rebuild(ranked, goal)
-        rejected: list[Trial] = []
+        # A winner that other seeds do not bear out is set aside, and the search goes on.
         for _ in range(_CONFIRMATIONS):
-            if (winner := self._winner(ranked, goal, rejected)) is None:
+            singles = self._until(goal, ([change] for change in ranked))
+            self._combine([t for t in singles if t not in self._rejected], ranked, goal)
+            self._rebuild(ranked, goal)
+            if (winner := self._winner(ranked, goal)) is None:
                 break
             if self.beats_control(trials := [self.run(winner.changes, seed) for seed in SEEDS]):
                 return trials
-            rejected.append(winner)
+            self._rejected.append(winner)
         return None
 
     def beats_control(self, trials: Sequence[Trial]) -> bool:
@@ -142,20 +142,24 @@ class Search:
 
     def _until(self, goal: float, candidates: Iterable[Iterable[Change]]) -> list[Trial]:
         trials = []
-        for changes in candidates:
-            if self._reached(goal) or len(self._trials) >= self._max_trials:
+        for changes in map(tuple, candidates):
+            is_spent = sum(not seed for _, seed in self._trials) >= self._max_trials
+            if self._reached(goal) or (is_spent and (frozenset(changes), 0) not in self._trials):
                 break
             trials.append(self.run(changes))
         return trials
 
     def _reached(self, goal: float) -> bool:
-        return any(trial.merit >= goal for trial in self.trials if not trial.seed)
+        return any(trial.merit >= goal for trial in self._rivals())
+
+    def _rivals(self) -> list[Trial]:
+        return [t for t in self.trials if t.changes and not t.seed and t not in self._rejected]
 
     def _combine(self, singles: list[Trial], ranked: Sequence[Change], goal: float) -> None:
         """Add to the best so far whichever helps most, for as long as one does."""
         by_merit = [t.changes[0] for t in sorted(singles, key=lambda t: -t.merit) if not t.error]
         signed = [change for change in ranked if change.sign]
-        best = self._winner(ranked, goal, [], prune=False)
+        best = self._winner(ranked, goal, prune=False)
         if len(together := _compatible(signed)) > 1:
             best = max([best or self.run(), *self._until(goal, [together])], key=lambda t: t.merit)
         # A change may do nothing by itself, so each kind gets a turn after the best few.
@@ -178,15 +182,13 @@ class Search:
         more = [c for c in ranked if c.code in ("few_frequencies", "input_range", "too_short")]
         more = list({change.code: change for change in reversed(more)}.values())
         for changes in (parts, [*fixed, *more], [*parts, *more]):
-            if not self._reached(goal):  # these few run even when `max_trials` is spent
+            if changes and not self._reached(goal):  # these few run even when `max_trials` is spent
                 self.run(_compatible(changes))
 
-    def _winner(
-        self, ranked: Sequence[Change], goal: float, rejected: list[Trial], prune: bool = True
-    ) -> Trial | None:
+    def _winner(self, ranked: Sequence[Change], goal: float, prune: bool = True) -> Trial | None:
         """Of the trials that do about as well as the best, the smallest."""
         base = self._floor
-        rivals = [t for t in self.trials if t.changes and not t.seed and t not in rejected]
+        rivals = self._rivals()
         best = max((trial.merit for trial in rivals), default=-math.inf)
         if not best > base + self.noise(best):
             return None
@@ -197,7 +199,7 @@ class Search:
         for change in sorted(winner.changes, key=ranked.index, reverse=True) if prune else ():
             if len(winner.changes) > 1:
                 fewer = self.run(other for other in winner.changes if other is not change)
-                winner = fewer if fewer.merit >= enough and fewer not in rejected else winner
+                winner = fewer if fewer.merit >= enough and fewer in self._rivals() else winner
         return winner
 
     def _ordered(self, changes: Iterable[Change]) -> tuple[Change, ...]:

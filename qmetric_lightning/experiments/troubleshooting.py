@@ -78,9 +78,13 @@ def _investigate(search: Search, report: Report, reference: float | None) -> Tro
     scores = f"As it is, your module's {metric} is {own.validation:.3g}"
     scores += "." if reference is None else f", and a classical model's {reference:.3g}."
     result = partial(Troubleshooting, metric, report.verdict)
-    has_learned = report.verdict.outcome == "learned"
-    healthy = result(f"Nothing to mend. {scores}", model=own.model)
-    if _is_level(search, own, reference):
+    # The verdict also sees what these scores do not, such as outputs that the user misreads.
+    outcome, is_near = report.verdict.outcome, _is_level(search, own, reference, 0.25)
+    has_learned = outcome == "learned" or (outcome == "unknown" and is_near)
+    warnings = [finding for finding in report.findings if finding.severity == "warning"]
+    kept = warnings if outcome == "learned" else []
+    healthy = result(f"Nothing to mend. {scores}", kept, model=own.model)
+    if has_learned and _is_level(search, own, reference):
         return healthy
     anatomy = Anatomy(search.bench, own.model)
     changes, ideal = propose(anatomy), without_noise(anatomy)
@@ -88,8 +92,10 @@ def _investigate(search: Search, report: Report, reference: float | None) -> Tro
     # A model that has learned is changed only for a fault that was seen.
     ranked = [c for c in _ranked(changes, report.findings) if c.sign or not has_learned]
     winners = search.mend(ranked, reference)
-    if not winners and (has_learned or _is_level(search, own, reference, 0.25)):
+    if not winners and has_learned:
         return healthy
+    if not winners and is_near:
+        return result(f"No trial gets much further. {scores}", warnings, model=own.model)
     watched = explanation.uncontradicted(report.findings)
     noise = explanation.of_noise(search, ideal)
     if lucky := None if winners else _other_start(search, reference):

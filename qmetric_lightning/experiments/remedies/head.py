@@ -33,7 +33,7 @@ def squashing(anatomy: Anatomy, call: Call) -> str:
     values = values[values.isfinite().all(1)]
     if anatomy.task is None or anatomy.task.kind == "regression" or not len(values):
         return ""
-    is_wide, is_unit = values.shape[1] > 1, values.min() >= 0 and values.max() <= 1
+    is_wide, is_unit = values.shape[1] > 1, values.min() >= -1e-5 and values.max() <= 1 + 1e-5
     if is_wide and is_unit and (values.sum(1) - 1).abs().max() < 1e-3:
         return ".softmax(-1)"
     if is_wide and values.logsumexp(1).abs().max() < 1e-3:
@@ -89,6 +89,9 @@ def _more_readouts(anatomy: Anatomy, call: Call) -> Iterator[Change]:
         return
     later = anatomy.leaves[anatomy.leaves.index(call) + 1 :]
     squash = "" if any(each.has_weights for each in later) else squashing(anatomy, call)
+    outputs = call.outputs.flatten(1).float()
+    is_blind = len(outputs) > 1 and outputs.std(0).max() < 1e-5 < call.inputs.float().std(0).sum()
+    sign = f"The outputs of {call.label} are the same for all inputs." if is_blind else None
     for rank, bases in enumerate(("Z", "XYZ")):
         edit, width = local_readouts(anatomy, call, bases)
         layer = f"torch.nn.Linear({width}, {call.returned[0].numel()})"
@@ -103,6 +106,7 @@ def _more_readouts(anatomy: Anatomy, call: Call) -> Iterator[Change]:
             [edit, *edits, around(call, "outputs", source)],
             3 + rank / 2,
             [f"out of {call.name}"],
+            sign,
             layer=call.name,
         )
 

@@ -1,12 +1,16 @@
 """A usual loss in place of the user's, for outputs of the form that `forward` gives."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import torch
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, same
+from qmetric_lightning.experiments.fitting import quietly
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, Call, same
 from qmetric_lightning.experiments.remedies.change import Change, around, method, number, statement
 from qmetric_lightning.experiments.remedies.head import TAKE_LOGITS, squashing
+from qmetric_lightning.experiments.training import evaluating
+from qmetric_lightning.layers.isolation import isolated_rng
 
 
 def changes(anatomy: Anatomy) -> Iterator[Change]:
@@ -17,10 +21,6 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
         anatomy.bench.batches["train"][0],
     )
     if task is None or last is None or step.outputs is None or step.targets is None:
-        return
-    own_targets = anatomy.bench.targets_of(batch)
-    inputs, targets = (_item(batch, anatomy.field_of(t)) for t in (last.given, own_targets))
-    if not (inputs and targets) or own_targets is None or not _agree(anatomy):
         return
     sign: str | None
     form, width = squashing(anatomy, last), last.returned[0].numel()
@@ -36,8 +36,12 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
             "squashed_twice", "head", "leave the sigmoid out", [edit], 1, ["outputs"], sign
         )
         return
+    own_targets, (site, given) = anatomy.bench.targets_of(batch), _predictor(anatomy, last)
+    inputs, targets = (_item(batch, anatomy.field_of(t)) for t in (given, own_targets))
+    if not (inputs and targets) or own_targets is None or not _agree(anatomy):
+        return
     is_changed = not same(own_targets, step.targets)
-    start = f"x, y = {last.site}({inputs}), {targets}\nreturn torch.nn.functional."
+    start = f"x, y = {site}({inputs}), {targets}\nreturn torch.nn.functional."
     options = {}
     if task.kind == "regression" or (width == 1 and task.width > 2):
         if is_changed:  # `forward` gives other units than the batch holds
@@ -87,6 +91,17 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
                 sign,
                 last_resort=True,
             )
+
+
+def _predictor(anatomy: Anatomy, last: Call) -> tuple[str, torch.Tensor | None]:
+    """What to call for the outputs, and with which tensor. A step may repeat `forward`'s lines."""
+    entry, model = anatomy.entry, anatomy.model
+    if entry is None or anatomy.field_of(last.given) is not None:
+        return last.site, last.given
+    with suppress(Exception), isolated_rng(0), quietly(), evaluating(model):
+        if same(model(entry.given.clone()), last.returned):
+            return "self", entry.given
+    return "self", None
 
 
 def _item(batch: object, path: str | None) -> str | None:
