@@ -57,13 +57,14 @@ def troubleshoot(
         search = Search(bench, lambda: advance(1), max_trials)
         watcher = QMetric(targets=targets, trials=False, verbose=False, html=False)
         search.record((), 0, bench.fit(bench.model, callbacks=[watcher]))
-        result = _investigate(search, watcher.report, _reference(bench, targets))
+        notes: list[str] = []
+        result = _investigate(search, watcher.report, _reference(bench, targets), notes)
     result.trials = search.trials
     for trial in result.trials:
         trial.model = None
     own = bench.start().layers
     stock = [why for name, why in bench.unsimulated.items() if name in own]
-    result.notes = [f"{why} So its circuit was not varied." for why in stock]
+    result.notes = notes + [f"{why} So its circuit was not varied." for why in stock]
     result.notes += [
         f"The trials leave out the device's noise: {w}" for w in bench.noiseless.values()
     ]
@@ -72,7 +73,9 @@ def troubleshoot(
     return result
 
 
-def _investigate(search: Search, report: Report, reference: float | None) -> Troubleshooting:
+def _investigate(
+    search: Search, report: Report, reference: float | None, notes: list[str]
+) -> Troubleshooting:
     own, metric = search.run(), search.bench.metric
     assert own.model is not None
     scores = f"As it is, your module's {metric} is {own.validation:.3g}"
@@ -87,7 +90,7 @@ def _investigate(search: Search, report: Report, reference: float | None) -> Tro
     if has_learned and _is_level(search, own, reference):
         return healthy
     anatomy = Anatomy(search.bench, own.model)
-    changes, ideal = propose(anatomy), without_noise(anatomy)
+    changes, ideal = propose(anatomy, notes), without_noise(anatomy)
     search.changes = [*changes, *filter(None, [ideal])]
     # A model that has learned is changed only for a fault that was seen.
     ranked = [c for c in _ranked(changes, report.findings) if c.sign or not has_learned]

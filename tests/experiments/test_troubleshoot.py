@@ -9,6 +9,7 @@ import lightning as L
 import pennylane as qml
 import pytest
 import torch
+from qiskit.quantum_info import SparsePauliOp
 from sklearn.metrics import accuracy_score, r2_score
 from torch import nn
 from torch.nn import functional as F
@@ -35,6 +36,16 @@ class Blocked(Plain):
 
     def forward(self, x):
         return super().forward(self.front(x))
+
+
+class RowByRow(Plain):
+    def __init__(self):
+        super().__init__()
+        network = self.quantum.neural_network
+        network._observables = [SparsePauliOp("II")] * 2
+
+    def forward(self, x):
+        return self.head(torch.stack([self.quantum(row) for row in x]))
 
 
 class Regressor(Plain):
@@ -88,6 +99,7 @@ def wrapped():
         (lambda: Manual(lr=1e-6), 1, "learning_rate", "optimizer"),
         (Detached, 1, "graph_cut", "head"),
         (Blocked, 1, "gradient_blocked", "front"),
+        (RowByRow, 1, "narrow_readout", "readout"),
         (BareQNode, 1e-4, "input_range", "encoding"),
         (lambda: accelerate(Plain(), shots=1), 1, "shot_noise", "device"),
     ],

@@ -7,10 +7,18 @@ from qmetric_lightning.experiments.remedies.change import Change
 __all__ = ["Anatomy", "Change", "propose"]
 
 
-def propose(anatomy: Anatomy) -> list[Change]:
-    """Every change that applies to the model, in the order in which several are made."""
-    return [
-        change
-        for stage in (circuit, device, front, head, loss, optimizer, device)
-        for change in stage.changes(anatomy)
-    ]
+def propose(anatomy: Anatomy, skipped: list[str] | None = None) -> list[Change]:
+    """Every change that applies to the model, in the order in which several are made.
+
+    A model of unforeseen shape loses only the remedies that do not fit it, which `skipped` names.
+    """
+    changes: list[Change] = []
+    for stage in (circuit, front, head, loss, optimizer, device):
+        try:
+            changes.extend(stage.changes(anatomy))
+        except Exception as error:
+            if skipped is None:
+                raise
+            name = stage.__name__.rpartition(".")[2]
+            skipped.append(f"Some remedies for the {name} do not fit this module: {error!r}.")
+    return changes

@@ -18,6 +18,7 @@ from qmetric_lightning.experiments.remedies.change import Edit, on_optimizer, st
 from qmetric_lightning.experiments.training import Workbench, evaluating
 from qmetric_lightning.layers.discovery import find_nested_layers
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
+from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.task import batch_fields
 
 _KEPT_VALUES = 2**20
@@ -170,6 +171,7 @@ def site_of(model: nn.Module, name: str) -> str:
 def _trace(bench: Workbench, model: LightningModule) -> tuple[list[Call], Step]:
     calls: dict[str, Call] = {}
     steps: list[Step] = []
+    rows = batch_size(bench.batches["train"][0])
 
     def watching(name: str) -> Callable[[nn.Module, Any, Any], None]:
         def hook(module: nn.Module, args: Any, output: Any) -> None:
@@ -181,8 +183,14 @@ def _trace(bench: Workbench, model: LightningModule) -> tuple[list[Call], Step]:
                 calls[name].times += 1
                 calls[name].is_bare = name in bench.bare
             if (call := calls.get(name)) and len(call.seen) * given.numel() < _KEPT_VALUES:
-                pair = (torch.atleast_1d(t.detach().to_dense().clone()) for t in (given, output))
-                if given.shape[1:] == call.given.shape[1:]:
+                # A module that is called row by row gives one row of a table.
+                is_row = call.given.ndim == 1 and len(call.given) != rows
+                pair = (t.detach().to_dense().clone() for t in (given, output))
+                pair = (t.reshape(1, -1) if is_row else torch.atleast_1d(t) for t in pair)
+                if (
+                    given.shape[1:] == call.given.shape[1:]
+                    and output.shape[1:] == call.returned.shape[1:]
+                ):
                     call.seen.append(tuple(pair))
 
         return hook

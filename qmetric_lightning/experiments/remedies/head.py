@@ -85,19 +85,23 @@ def _has_rows(call: Call) -> bool:
 
 
 def _more_readouts(anatomy: Anatomy, call: Call) -> Iterator[Change]:
-    if not (isinstance(call.module, CircuitModule) and _has_rows(call)):
+    is_one_row = call.given.ndim == 1
+    if not (isinstance(call.module, CircuitModule) and (is_one_row or _has_rows(call))):
         return
+    own_width = call.returned.numel() if is_one_row else call.returned[0].numel()
     later = anatomy.leaves[anatomy.leaves.index(call) + 1 :]
     squash = "" if any(each.has_weights for each in later) else squashing(anatomy, call)
-    outputs = call.outputs.flatten(1).float()
-    is_blind = len(outputs) > 1 and outputs.std(0).max() < 1e-5 < call.inputs.float().std(0).sum()
+    outputs = call.outputs.reshape(-1, own_width).float()
+    is_blind = len(outputs) > 1 and outputs.std(0).max() < 1e-5 < call.inputs.float().std()
     sign = f"The outputs of {call.label} are the same for all inputs." if is_blind else None
     for rank, bases in enumerate(("Z", "XYZ")):
         edit, width = local_readouts(anatomy, call, bases)
-        layer = f"torch.nn.Linear({width}, {call.returned[0].numel()})"
+        layer = f"torch.nn.Linear({width}, {own_width})"
         name, edits = anatomy.added(anatomy.own_name("readout", call), layer)
         source = _shaped(f"{name}(x){squash}", call.returned)
-        if not rank and call.returned[0].numel() == width and _reads_each_z(call):
+        if is_one_row:
+            source = f"{name}(x.reshape(-1)){squash}.reshape({tuple(call.returned.shape)})"
+        if not rank and own_width == width and _reads_each_z(call):
             continue
         yield Change(
             "narrow_readout",
