@@ -45,7 +45,7 @@ def examine(model: Any, inputs: Any, targets: Any = None, **settings: Any) -> Re
     checked = Settings(**settings)
     name = type(model).__name__
     if is_estimator(model) or is_kernel_model(model):
-        kind = FittedEstimator if is_estimator(model) else KernelModel
+        kind = _Predicting if is_estimator(model) else KernelModel
         model = kind(model, checked.memory_budget)
         if targets is not None and not isinstance(inputs, DataLoader):
             targets = model.encode(targets)
@@ -77,6 +77,15 @@ def examine(model: Any, inputs: Any, targets: Any = None, **settings: Any) -> Re
     if any((noise := layer.noise()).device or noise.is_sampled for layer in recorder.layers):
         report.verdict.message += _IDEAL
     return report
+
+
+class _Predicting(FittedEstimator):
+    """Gives a score for each class, so that no threshold is left to guess."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = super().forward(inputs)
+        is_signed = self.classes is not None and outputs.shape[1] == 1
+        return torch.cat([-outputs, outputs], dim=1) if is_signed else outputs
 
 
 def _simulated(replica: Replica[nn.Module], arguments: list[Tensor], budget: int) -> nn.Module:

@@ -19,6 +19,8 @@ class Loop:
     validates: bool = True
     is_manual: bool = False
     """Whether the user's code, and not a framework, runs the backward pass and the optimizers."""
+    is_traceable: bool = False
+    """Whether a batch is announced before it runs, so that its operations can be traced."""
     scaler: Any = None
     """The `GradScaler`, if there is one."""
     sharded_by: str | None = None
@@ -29,8 +31,6 @@ class Loop:
     """The steps between two logged values of a single step."""
     followed: Collection[str] = ()
     """The metrics that decide something, such as an early stop, and so must never be stale."""
-    is_live: bool = True
-    """Whether the batch that starts is yet to run. If not, its calls are told afterwards."""
     name: str | None = None
     """The model's, if not that of its class."""
 

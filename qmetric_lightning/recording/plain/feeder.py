@@ -215,7 +215,7 @@ class Feeder:
         self._close_validation({})
         if not self._is_in_epoch:
             self._epoch, self._is_in_epoch, self._steps_in_epoch = self._epoch + 1, True, 0
-        self._loop.is_live = is_live
+        self._loop.is_traceable = is_live
         with self.muted():
             self._recorder.start_batch(self._epoch, self._steps)
             replay(passes)
