@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from qmetric_lightning.callbacks import GradientMonitor as GradientMonitor
     from qmetric_lightning.callbacks import QMetric as QMetric
     from qmetric_lightning.callbacks import TrainingDynamicsMonitor as TrainingDynamicsMonitor
+    from qmetric_lightning.experiments.ablation.ablate import ablate as ablate
     from qmetric_lightning.experiments.troubleshooting import troubleshoot as troubleshoot
     from qmetric_lightning.layers.acceleration import accelerate as accelerate
     from qmetric_lightning.layers.description import LayerCircuit as LayerCircuit
@@ -49,6 +50,7 @@ _HOMES = {
     "QMetric": "callbacks",
     "Report": "report.report",
     "TrainingDynamicsMonitor": "callbacks",
+    "ablate": "experiments.ablation.ablate",
     "accelerate": "layers.acceleration",
     "compare": "report.comparison.side_by_side",
     "effective_dimension": "analysis.effective_dimension",

@@ -6,14 +6,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qmetric_lightning.cli.config_files import MODELS
 from qmetric_lightning.cli.main import CommandParser
 from qmetric_lightning.cli.train_arguments import expand_arguments
-
-if TYPE_CHECKING:
-    from qmetric_lightning.cli.study_runs import Job
 
 _OUTPUTS: dict[Any, str] = {"html": "study.html", "csv": "study.csv", "latex": "study.tex"}
 _PER_RUN = ("--model", "--seed_everything", "--trainer.default_root_dir")
@@ -35,13 +32,19 @@ def run(argv: list[str]) -> None:
     from rich.progress import Progress
 
     from qmetric_lightning.cli.study_folder import StudyFolder
-    from qmetric_lightning.cli.study_runs import Job, resolve_settings
+    from qmetric_lightning.cli.study_runs import Job, resolve_settings, train
+    from qmetric_lightning.experiments.jobs import finished_jobs
     from qmetric_lightning.report.outputs import check_outputs
 
     outputs = {form: options.out / name for form, name in _OUTPUTS.items()}
     check_outputs("Comparison", outputs)
     folder = StudyFolder(options.out)
     arguments = {model: [*folder.former_defaults(), *own] for model, own in arguments.items()}
+    if options.ablate:
+        from qmetric_lightning.cli.study_ablation import run_ablation
+
+        with _termination_as_interrupt():
+            return run_ablation(options, folder, arguments, lambda: _cluster(options.dask))
     seeds = range(options.seeds)
     wanted = [Job(model, seed, arguments[model]) for seed in seeds for model in MODELS]
     with _termination_as_interrupt(), folder.claimed(resolve_settings(arguments)):
@@ -49,7 +52,7 @@ def run(argv: list[str]) -> None:
             with _cluster(options.dask), Progress(console=Console(stderr=True)) as progress:
                 done = len(wanted) - len(jobs)
                 bar = progress.add_task("Training", total=len(wanted), completed=done)
-                for job, files in _finished_runs(jobs, options.jobs):
+                for job, files in finished_jobs(train, jobs, options.jobs):
                     folder.store(job.model, job.seed, files)
                     progress.advance(bar)
     _tabulate(options.out, {m: [folder.run_path(m, seed) for seed in seeds] for m in MODELS})
@@ -71,6 +74,12 @@ def _parser() -> argparse.ArgumentParser:
         "--jobs", type=int, default=-1, metavar="N", help="runs at once (all cores)"
     )
     parser.add_argument("--dask", metavar="ADDRESS", help="run on the cluster of this scheduler")
+    parser.add_argument(
+        "--ablate", action="store_true", help="ask instead whether the hybrid's circuit matters"
+    )
+    parser.add_argument(
+        "--margin", type=float, default=0.02, help="the change that --ablate calls the same (0.02)"
+    )
     return parser
 
 
@@ -119,29 +128,14 @@ def _cluster(address: str | None) -> Iterator[None]:
         yield
 
 
-def _finished_runs(jobs: list["Job"], n_jobs: int) -> Iterator[tuple["Job", dict[str, bytes]]]:
-    from joblib import Parallel, delayed, effective_n_jobs
-    from joblib.parallel import get_active_backend
-
-    from qmetric_lightning.cli.study_runs import train
-
-    calls = [delayed(train)(job) for job in jobs]
-    if get_active_backend()[0].supports_return_generator:
-        yield from Parallel(n_jobs, return_as="generator_unordered", batch_size=1)(calls)
-        return
-    # Ray's backend returns only whole lists, so it gets a round at a time.
-    with Parallel(n_jobs) as parallel:
-        width = effective_n_jobs(n_jobs)
-        for start in range(0, len(calls), width):
-            yield from parallel(calls[start : start + width])
-
-
 def _tabulate(out: Path, runs: dict[str, list[Path]]) -> None:
     from qmetric_lightning.report.comparison.side_by_side import compare
     from qmetric_lightning.report.report import load_report
     from qmetric_lightning.report.tables import print_table, write_latex
 
-    comparison = compare(**{model: list(map(load_report, paths)) for model, paths in runs.items()})
+    comparison = compare(
+        *(list(map(load_report, runs[model])) for model in ("hybrid", "classical"))
+    )
     tables = comparison.paper_tables()
     for table in tables:
         print_table(table)

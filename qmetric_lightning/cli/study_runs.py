@@ -2,7 +2,6 @@
 
 import json
 import logging
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,8 +20,6 @@ _QUIET = (
     "--qmetric.verbose=false",
     "--qmetric.html=false",
 )
-# A cluster's worker may have several threads, and a seed is global to its process.
-_ONE_RUN_AT_A_TIME = threading.Lock()
 
 
 class Job(NamedTuple):
@@ -54,11 +51,19 @@ def resolve_settings(arguments: Mapping[str, list[str]]) -> StudySettings:
     return settings
 
 
+@contextmanager
+def prepared(job: Job, *more: str) -> Iterator[TrainingCLI]:
+    """The job's model, data and Trainer, from its seed."""
+    with _without_announcements():
+        yield TrainingCLI([*_QUIET, *job.arguments, f"--seed_everything={job.seed}", *more])
+
+
 def train(job: Job) -> tuple[Job, dict[str, bytes]]:
     """Train, and return the run's files by name: a worker may not share the study's disk."""
-    with _ONE_RUN_AT_A_TIME, _without_announcements(), TemporaryDirectory() as scratch:
-        own = [f"--seed_everything={job.seed}", f"--trainer.default_root_dir={scratch}"]
-        cli = TrainingCLI([*_QUIET, *job.arguments, *own])
+    with (
+        TemporaryDirectory() as scratch,
+        prepared(job, f"--trainer.default_root_dir={scratch}") as cli,
+    ):
         # The saved config.yaml must repeat the run after the scratch folder has gone.
         cli.config["trainer.default_root_dir"] = None
         cli.fit()

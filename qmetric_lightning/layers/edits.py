@@ -111,6 +111,43 @@ def encoding_only(layer: LayerCircuit) -> LayerCircuit:
     return replace(layer, circuit=_circuit_of(layer, gates[: max(encoding, default=-1) + 1]))
 
 
+def entangling_gates(layer: LayerCircuit) -> int:
+    """How many gates act on several qubits, SWAP aside."""
+    return sum(map(_entangles, _gates(layer)))
+
+
+def without_entanglement(layer: LayerCircuit) -> LayerCircuit:
+    """The circuit without its gates on several qubits, but for SWAP and amplitude encoding.
+
+    Phases between a CX and its repeat go too. The three are one ZZ rotation, as in the ZZ feature
+    map, and the phase alone would hand a product of inputs to one qubit.
+    """
+    gates, dropped = _gates(layer), set[int]()
+    wires: dict[object, list[int]] = {qubit: [] for qubit in layer.circuit.qubits}
+    for index, gate in enumerate(gates):
+        if gate.name == "cx":
+            control, target = (wires[qubit] for qubit in gate.qubits)
+            if control and gates[opening := control[-1]] == gate:
+                between = target[target.index(opening) + 1 :]
+                if all(gates[at].name in ("p", "rz", "u1") for at in between):
+                    dropped.update(between)
+                    del control[-1], target[-len(between) - 1 :]  # an outer pair may now meet
+                    continue
+        for qubit in gate.qubits:
+            wires[qubit].append(index)
+    kept = [
+        gate
+        for index, gate in enumerate(gates)
+        if index not in dropped
+        if not (_entangles(gate) and (gate.is_standard_gate() or not gate.is_parameterized()))
+    ]
+    return replace(layer, circuit=_circuit_of(layer, kept))
+
+
+def _entangles(gate: CircuitInstruction) -> bool:
+    return len(gate.qubits) > 1 and gate.name != "swap"
+
+
 def padded_weights(variant: LayerCircuit, weights: Tensor, generator: torch.Generator) -> Tensor:
     """The original's `weights`, and small random ones for the gates that `variant` adds."""
     added = torch.randn(len(variant.weight_params) - len(weights), generator=generator)

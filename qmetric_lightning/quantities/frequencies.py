@@ -113,6 +113,16 @@ class AllowedFrequencies:
         first = np.sort(np.unique(drawn + 0.0, axis=0, return_index=True)[1])
         return torch.from_numpy(drawn[first[:most]])
 
+    def lowest_vectors(self, most: int) -> Tensor:
+        """Like `vectors`, but those with the least sum of absolute values, in rising order."""
+        sums = np.zeros((1, len(self.variables)))
+        for steps in self._steps:
+            sums = _distinct((sums[:, None] + steps).reshape(-1, sums.shape[1]))
+            order = np.lexsort((*np.abs(sums).T, np.abs(sums).sum(1).round(_DECIMALS)))
+            sums = sums[order[: 4 * most]]
+        leading = sums[np.arange(len(sums)), (sums != 0).argmax(1)]
+        return torch.from_numpy(sums[leading > 0][:most])
+
     def values(self, inputs: Tensor) -> Tensor:
         """The variables `(rows, variables)` of inputs `(rows, inputs)`. Differentiable."""
         if not self._angles:

@@ -25,6 +25,7 @@ _OTHER_OPENINGS = {
     ("Report", "html"): _PAGE + r'[^<]* · QMetric</title>(?=.*<section id="(findings|metrics)")',
     ("Comparison", "csv"): r"\ufeffQuantity,[^\n]*\nRuns,",
     ("Comparison", "latex"): _TABLES + _CAPTION + r"(Comparison|Circuit metrics)\}",
+    ("Ablation", "csv"): r"\ufeffModel,Weights,Rate,[^\n]*\nOriginal,",
     ("Circuits by expressibility", "csv"): r"\ufeffrank,circuit,qubits,parameters,redundant,",
     ("Circuits by expressibility", "latex"): _TABLES + _CAPTION + "Most expressive first",
     ("Circuits by expressibility", "json"): r'\{\s*"format_version": \d+,\s*"circuits": \[',
