@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 from qiskit import QuantumCircuit, transpile
-from qiskit.circuit import ParameterVector
+from qiskit.circuit import Parameter, ParameterVector
 from qiskit.circuit.library import efficient_su2
 from qiskit.primitives import BackendEstimatorV2
 from qiskit.quantum_info import SparsePauliOp
-from qiskit_aer.noise import NoiseModel, ReadoutError
+from qiskit_aer.noise import NoiseModel, ReadoutError, pauli_error
 from qiskit_aer.primitives import EstimatorV2
 from qiskit_ibm_runtime.fake_provider import FakeCairoV2, FakeLimaV2, FakeManilaV2
 from qiskit_machine_learning.circuit.library import raw_feature_vector
@@ -106,6 +106,16 @@ def test_aers_estimator_has_no_readout_error_and_a_given_model_has():
     ideal = accelerate(layer_of())(X)
     torch.testing.assert_close(accelerate(stock)(X), ideal)
     torch.testing.assert_close(accelerate(stock, noise=model)(X), 0.8**3 * ideal)
+
+
+def test_errors_on_resets_and_measurements():
+    circuit, model = QuantumCircuit(1), NoiseModel()
+    circuit.reset(0)
+    circuit.ry(angle := Parameter("angle"), 0)
+    for name, share in (("reset", 0.1), ("measure", 0.25)):
+        model.add_all_qubit_quantum_error(pauli_error([("X", share), ("I", 1 - share)]), name)
+    layer = accelerate(layer_of((circuit, [angle], [])), noise=model)
+    torch.testing.assert_close(layer(X[:, :1]), 0.8 * 0.5 * X[:, :1].cos())
 
 
 def test_hardware_is_refused_unless_the_user_chooses():

@@ -8,7 +8,7 @@ from math import pi
 import numpy as np
 from qiskit import QuantumCircuit, transpile
 from qiskit.circuit import Measure
-from qiskit.circuit.library import RZGate, SXGate
+from qiskit.circuit.library import IGate, RZGate, SXGate
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.layers.noise.gate_noise import GateNoise
@@ -18,6 +18,7 @@ from qmetric_lightning.layers.noise.placed_gates import PlacedGate, assemble, mo
 from qmetric_lightning.layers.noise.routing import STANDARD_GATES
 from qmetric_lightning.layers.noise.running_circuit import TURNS, RunningCircuit
 from qmetric_lightning.layers.output_noise import OutputNoise
+from qmetric_lightning.simulator import is_reset
 from qmetric_lightning.simulator.circuit.channel import Channel
 
 _NATIVE_TURNS = {"X": [RZGate(pi / 2), SXGate()], "Y": [SXGate()], "Z": []}
@@ -47,7 +48,12 @@ class OnDevice:
 
     @cached_property
     def running(self) -> RunningCircuit:
-        return self._running(self.gates, self._channels(self.gates))
+        # A reset can only come first, where it does nothing but bring its errors.
+        circuit, gates = self._circuit, self.gates
+        resets = [circuit.find_bit(each.qubits[0]).index for each in circuit.data if is_reset(each)]
+        if not self.is_routed:
+            gates = [*(PlacedGate(IGate(), (qubit,), "reset") for qubit in resets), *gates]
+        return self._running(gates, self._channels(gates))
 
     @cached_property
     def unrouted_gates(self) -> list[PlacedGate]:

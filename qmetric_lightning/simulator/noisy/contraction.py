@@ -16,7 +16,8 @@ import numpy as np
 from qmetric_lightning.simulator.circuit.expressions import ONE
 from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.noisy.factors import Block, Factor
-from qmetric_lightning.simulator.noisy.step_code import DOT, LANES, MIX, Step
+from qmetric_lightning.simulator.noisy.step_code import DOT, MIX, Step
+from qmetric_lightning.simulator.noisy.vector_code import LANES
 
 _GROUND = np.array([1.0, 0, 0, 1])  # |0⟩⟨0| = (I + Z) / 2
 _NO_GRADIENT = -1

@@ -4,18 +4,23 @@ Gradients are added to their places, which the backward pass clears again as it 
 """
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 
-LANES = 16
+from qmetric_lightning.simulator.noisy.vector_code import (
+    DOUBLE,
+    INDEX,
+    INT,
+    LANES,
+    POINTER,
+    VectorWriter,
+)
+
 MIX, DOT = -1, -2
-_INT, _INDEX, _DOUBLE, _POINTER = ir.IntType(64), ir.IntType(32), ir.DoubleType(), ir.PointerType()
-_FAST = ("contract",)
 
 
 class Step(NamedTuple):
@@ -57,51 +62,47 @@ class Call(ctypes.Structure):
     )
 
 
-class _Writer:
+class _StepWriter(VectorWriter):
     """Writes the function that runs a range of steps for one row, forward or backward."""
 
-    def __init__(self, module: ir.Module, real: ir.Type, is_backward: bool) -> None:
-        self.real, self.vector = real, ir.VectorType(real, LANES)
-        kind = ir.FunctionType(ir.VoidType(), [_POINTER])
-        function = ir.Function(module, kind, "backward" if is_backward else "forward")
-        function.attributes.add("nounwind")
-        b = self.b = ir.IRBuilder(function.append_basic_block())
-        self.sums = [b.alloca(self.vector) for _ in range(LANES)]
-        self.angle = b.alloca(_DOUBLE)
+    def __init__(self, real: ir.Type, is_backward: bool) -> None:
+        super().__init__("backward" if is_backward else "forward", real)
+        b, function = self.b, self.function
+        self.angle = b.alloca(DOUBLE)
         self.call = call = {
-            name: self.load(function.args[0], _INT(at), _INT)
+            name: self.load(function.args[0], INT(at), INT)
             for at, (name, *_) in enumerate(Call._fields_)
         }
         for name, *_ in Call._fields_[4:]:
-            call[name] = call[name] if name == "rows" else b.inttoptr(call[name], _POINTER)
+            call[name] = call[name] if name == "rows" else b.inttoptr(call[name], POINTER)
         # Turn 0 runs the shared steps, then each row has one, and the last goes back through them.
-        with self.loop(b.add(call["rows"], _INT(1 + is_backward))) as turn:
-            row = b.sub(turn, _INT(1))
+        with self.loop(b.add(call["rows"], INT(1 + is_backward))) as turn:
+            row = b.sub(turn, INT(1))
             is_row = b.icmp_unsigned("<", row, call["rows"])
-            self.outputs = self.at(call["outputs"], b.mul(row, call["width"]), _DOUBLE)
+            self.outputs = self.at(call["outputs"], b.mul(row, call["width"]), DOUBLE)
             for own, shared in (("per_row", "shared"), ("by_per_row", "by_shared")):
-                values = self.at(call[own], b.mul(row, call["terms"]), _DOUBLE)
+                values = self.at(call[own], b.mul(row, call["terms"]), DOUBLE)
                 call[own] = b.select(is_row, values, call[shared])
-            first = b.select(is_row, call["shared_steps"], _INT(0))
+            first = b.select(is_row, call["shared_steps"], INT(0))
             end = b.select(is_row, call["all_steps"], call["shared_steps"])
             with self.when("<=", turn, call["rows"]), self.loop(b.sub(end, first)) as done:
                 self.step(b.add(first, done), self.mix, self.dot, self.apply)
             if is_backward:
-                with self.when(">", turn, _INT(0)), self.loop(b.sub(end, first)) as done:
-                    number = b.sub(b.sub(end, _INT(1)), done)
+                with self.when(">", turn, INT(0)), self.loop(b.sub(end, first)) as done:
+                    number = b.sub(b.sub(end, INT(1)), done)
                     self.step(number, self.mix_back, self.dot_back, self.apply_back)
         b.ret_void()
 
     def step(self, number: Any, mix: Callable, dot: Callable, apply: Callable) -> None:
-        start = self.at(self.call["steps"], self.b.mul(number, _INT(len(Step._fields))), _INT)
-        s = Step(*(self.load(start, _INT(at), _INT) for at in range(len(Step._fields))))
+        start = self.at(self.call["steps"], self.b.mul(number, INT(len(Step._fields))), INT)
+        s = Step(*(self.load(start, INT(at), INT) for at in range(len(Step._fields))))
         is_backward = mix == self.mix_back
         writers = {MIX: mix, DOT: dot} | {n: partial(apply, terms=n) for n in (1, 4, LANES)}
         if self.b.function.name == "backward" and not is_backward:
             del writers[DOT]  # the outputs are known
-        with self.when(">=", s.by_c if is_backward else _INT(0), _INT(0)):
+        with self.when(">=", s.by_c if is_backward else INT(0), INT(0)):
             for kind, write in writers.items():
-                with self.when("==", s.kind, _INT(kind)):
+                with self.when("==", s.kind, INT(kind)):
                     write(s)
 
     def mix(self, s: Step) -> None:
@@ -119,30 +120,30 @@ class _Writer:
             self.put(self.nth(s.by_c, i), self.vector(None))
         by_angle = self.across(total[0])
         with self.loop(s.by_b) as term:
-            slope = self.load(self.call["slopes"], b.add(s.b, term), _DOUBLE)
-            place = self.at(self.call["by_per_row"], self.index(s.bases, term), _DOUBLE)
+            slope = self.load(self.call["slopes"], b.add(s.b, term), DOUBLE)
+            place = self.at(self.call["by_per_row"], self.index(s.bases, term), DOUBLE)
             self.add_at(place, b.fmul(slope, by_angle))
 
     def dot(self, s: Step) -> None:
         with self.summing(1) as total, self.loop(s.count) as i:
             state = self.get(self.b.add(s.a, self.index(s.bases, i)))
             self.add_product(0, state, self.get(self.nth(s.b, i)))
-        self.add_at(self.at(self.outputs, s.c, _DOUBLE), self.across(total[0]))
+        self.add_at(self.at(self.outputs, s.c, DOUBLE), self.across(total[0]))
 
     def dot_back(self, s: Step) -> None:
-        b, by_output = self.b, self.spread(self.load(self.outputs, s.c, _DOUBLE))
-        with self.when(">=", s.by_a, _INT(0)), self.loop(s.count) as i:
+        b, by_output = self.b, self.spread(self.load(self.outputs, s.c, DOUBLE))
+        with self.when(">=", s.by_a, INT(0)), self.loop(s.count) as i:
             place = self.place(b.add(s.by_a, self.index(s.bases, i)))
             self.add_at(place, b.fmul(by_output, self.get(self.nth(s.b, i))))
-        with self.when(">=", s.by_b, _INT(0)), self.loop(s.count) as i:
+        with self.when(">=", s.by_b, INT(0)), self.loop(s.count) as i:
             state = self.get(b.add(s.a, self.index(s.bases, i)))
             self.add_at(self.place(self.nth(s.by_b, i)), b.fmul(by_output, state))
 
     def apply(self, s: Step, terms: int) -> None:
-        b, matrix = self.b, [self.get(self.nth(s.b, _INT(j))) for j in range(terms)]
+        b, matrix = self.b, [self.get(self.nth(s.b, INT(j))) for j in range(terms)]
         with self.each_group(s, s.a, terms) as (places, target):
             total = self.weighted([b.load(place, typ=self.real) for place in places], matrix)
-            with b.if_else(b.icmp_signed("==", s.adds, _INT(0))) as (is_first, is_later):
+            with b.if_else(b.icmp_signed("==", s.adds, INT(0))) as (is_first, is_later):
                 with is_first:
                     self.put(b.add(s.c, target), total)
                 with is_later:
@@ -150,117 +151,51 @@ class _Writer:
 
     def apply_back(self, s: Step, terms: int) -> None:
         b = self.b
-        with self.when(">=", s.by_b, _INT(0)):
+        with self.when(">=", s.by_b, INT(0)):
             with self.summing(terms) as totals, self.each_group(s, s.a, terms) as (places, target):
                 by_c = self.get(b.add(s.by_c, target))
                 for j, place in enumerate(places):
                     self.add_product(j, self.spread(b.load(place, typ=self.real)), by_c)
             for j, total in enumerate(totals):
-                self.add_at(self.place(self.nth(s.by_b, _INT(j))), total)
-        with self.when(">=", s.by_a, _INT(0)):
-            columns = [self.get(self.nth(s.b, _INT(j % terms))) for j in range(LANES)]
+                self.add_at(self.place(self.nth(s.by_b, INT(j))), total)
+        with self.when(">=", s.by_a, INT(0)):
+            columns = [self.get(self.nth(s.b, INT(j % terms))) for j in range(LANES)]
             for _ in range(4):  # so many perfect shuffles transpose the matrix
                 pairs = zip(columns[:8], columns[8:], strict=True)
                 columns = [self.riffle(*pair, half) for pair in pairs for half in (0, 8)]
             with self.each_group(s, s.by_a, terms) as (places, target):
                 start = self.place(b.add(s.by_c, target))
-                by_c = [self.load(start, _INT(j), self.real) for j in range(LANES)]
+                by_c = [self.load(start, INT(j), self.real) for j in range(LANES)]
                 total = self.weighted(by_c, columns)
                 for j, place in enumerate(places):
-                    self.add_at(place, b.extract_element(total, _INDEX(j)))
-        with self.when("==", s.adds, _INT(0)), self.loop(s.count) as i:
+                    self.add_at(place, b.extract_element(total, INDEX(j)))
+        with self.when("==", s.adds, INT(0)), self.loop(s.count) as i:
             self.put(b.add(s.by_c, b.mul(i, s.stride)), self.vector(None))
 
     @contextmanager
     def each_group(self, s: Step, start: Any, terms: int) -> Iterator[tuple[list[Any], Any]]:
         """For each i, the places of the entries that it reads, and the offset of its result."""
-        offsets = [self.index(s.offsets, _INT(j)) for j in range(terms)]
+        offsets = [self.index(s.offsets, INT(j)) for j in range(terms)]
         starts = [self.place(self.b.add(start, offset)) for offset in offsets]
         with self.loop(s.count) as i:
             base = self.index(s.bases, i)
             yield [self.at(each, base, self.real) for each in starts], self.b.mul(i, s.stride)
 
     def cos_and_sin(self, s: Step) -> list[Any]:
-        b, slopes = self.b, self.at(self.call["slopes"], s.b, _DOUBLE)
-        b.store(self.load(slopes, s.by_b, _DOUBLE), self.angle)
+        b, slopes = self.b, self.at(self.call["slopes"], s.b, DOUBLE)
+        b.store(self.load(slopes, s.by_b, DOUBLE), self.angle)
         with self.loop(s.by_b) as term:
-            value = self.load(self.call["per_row"], self.index(s.bases, term), _DOUBLE)
-            self.add_at(self.angle, b.fmul(value, self.load(slopes, term, _DOUBLE)))
-        functions = [b.module.declare_intrinsic(f"llvm.{f}", [_DOUBLE]) for f in ("cos", "sin")]
+            value = self.load(self.call["per_row"], self.index(s.bases, term), DOUBLE)
+            self.add_at(self.angle, b.fmul(value, self.load(slopes, term, DOUBLE)))
+        functions = [b.module.declare_intrinsic(f"llvm.{f}", [DOUBLE]) for f in ("cos", "sin")]
         return [b.call(function, [b.load(self.angle)]) for function in functions]
 
     def parts(self, s: Step, i: Any) -> list[Any]:
-        rows = (self.b.add(i, self.b.mul(s.count, _INT(part))) for part in range(3))
+        rows = (self.b.add(i, self.b.mul(s.count, INT(part))) for part in range(3))
         return [self.get(self.nth(s.a, row)) for row in rows]
 
-    @contextmanager
-    def loop(self, count: Any) -> Iterator[Any]:
-        b, before = self.b, self.b.block
-        test, body, after = (b.append_basic_block() for _ in range(3))
-        b.branch(test)
-        b.position_at_end(test)
-        i = b.phi(_INT)
-        b.cbranch(b.icmp_signed("<", i, count), body, after)
-        b.position_at_end(body)
-        yield i
-        i.add_incoming(_INT(0), before)
-        i.add_incoming(b.add(i, _INT(1)), b.block)
-        b.branch(test)
-        b.position_at_end(after)
-
-    def when(self, relation: str, left: Any, right: Any) -> Any:
-        return self.b.if_then(self.b.icmp_signed(relation, left, right))
-
-    @contextmanager
-    def summing(self, count: int) -> Iterator[list[Any]]:
-        """A list that afterwards holds the sums which `add_product` made."""
-        totals: list[Any] = []
-        for total in self.sums[:count]:
-            self.b.store(self.vector(None), total)
-        yield totals
-        totals += map(self.b.load, self.sums[:count])
-
-    def add_product(self, number: int, left: Any, right: Any) -> None:
-        self.b.store(self.fma(left, right, self.b.load(self.sums[number])), self.sums[number])
-
-    def weighted(self, weights: Sequence[Any], vectors: Sequence[Any]) -> Any:
-        """Σ weight · vector, in four chains that do not wait for each other."""
-        add = partial(self.b.fadd, flags=_FAST)
-        pairs = zip(map(self.spread, weights), vectors, strict=True)
-        products = [self.b.fmul(*pair, flags=_FAST) for pair in pairs]
-        return reduce(add, [reduce(add, products[at::4]) for at in range(min(4, len(products)))])
-
-    def fma(self, left: Any, right: Any, addend: Any) -> Any:
-        return self.b.fadd(self.b.fmul(left, right, flags=_FAST), addend, flags=_FAST)
-
-    def across(self, vector: Any) -> Any:
-        """The sum of the lanes, as a double."""
-        for half in (8, 4, 2, 1):
-            vector = self.b.fadd(vector, self.shuffle(vector, vector, range(half, LANES + half)))
-        total = self.b.extract_element(vector, _INDEX(0))
-        return self.b.fpext(total, _DOUBLE)
-
-    def spread(self, number: Any) -> Any:
-        first = self.b.insert_element(self.vector(None), self.b.fptrunc(number, self.real), _INT(0))
-        return self.shuffle(first, first, [0] * LANES)
-
-    def riffle(self, left: Any, right: Any, start: int) -> Any:
-        return self.shuffle(left, right, [start + j // 2 + j % 2 * LANES for j in range(LANES)])
-
-    def shuffle(self, left: Any, right: Any, lanes: Sequence[int]) -> Any:
-        return self.b.shuffle_vector(left, right, ir.VectorType(_INDEX, LANES)(list(lanes)))
-
-    def nth(self, start: Any, i: Any) -> Any:
-        return self.b.add(start, self.b.mul(i, _INT(LANES)))
-
     def index(self, table: Any, i: Any) -> Any:
-        return self.b.zext(self.load(self.call["indices"], self.b.add(table, i), _INDEX), _INT)
-
-    def at(self, pointer: Any, i: Any, kind: ir.Type) -> Any:
-        return self.b.gep(pointer, [i], source_etype=kind)
-
-    def load(self, pointer: Any, i: Any, kind: ir.Type) -> Any:
-        return self.b.load(self.at(pointer, i, kind), typ=kind)
+        return self.b.zext(self.load(self.call["indices"], self.b.add(table, i), INDEX), INT)
 
     def place(self, offset: Any) -> Any:
         return self.at(self.call["memory"], offset, self.real)
@@ -271,26 +206,8 @@ class _Writer:
     def put(self, offset: Any, vector: Any) -> None:
         self.b.store(vector, self.place(offset), align=4)
 
-    def add_at(self, place: Any, value: Any) -> None:
-        old = self.b.load(place, typ=value.type, align=4)
-        self.b.store(self.b.fadd(old, value), place, align=4)
-
 
 @cache
 def compile_pass(is_double: bool, is_backward: bool) -> Callable[[Call], None]:
     """The forward pass, or the backward one, which runs each row forward again as it goes."""
-    module = ir.Module()
-    name = _Writer(module, _DOUBLE if is_double else ir.FloatType(), is_backward).b.function.name
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-    )
-    code = llvm.parse_assembly(str(module))
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
-    passes.getModulePassManager().run(code, passes)
-    engine = llvm.create_mcjit_compiler(code, machine)
-    engine.finalize_object()
-    function = ctypes.CFUNCTYPE(None, ctypes.POINTER(Call))(engine.get_function_address(name))
-    function.engine = engine  # type: ignore[attr-defined]  # owns the machine code
-    return function
+    return _StepWriter(DOUBLE if is_double else ir.FloatType(), is_backward).compile(Call)
