@@ -34,7 +34,7 @@ ERRORS = {
 }
 QUICK = [
     *(("su2_circular", "depolarizing", qubits) for qubits in (4, 6, 8)),
-    *((family, "relaxation", 4) for family in FAMILIES),
+    *((family, "relaxation", 4) for family in FAMILIES if family != "su2_circular"),
 ]
 
 
@@ -47,7 +47,7 @@ def ours(work: Workload, noise: str) -> Step:
     return _torch_step(work, layer, layer.weight)
 
 
-def tensorcircuit(work: Workload, noise: str, fused: bool = True) -> Step:
+def tensorcircuit(work: Workload, noise: str) -> Step:
     backend = tc.set_backend("jax")
     tc.set_dtype("complex64")
     channels = {n: SuperOp(error).data.astype(np.complex64) for n, error in ERRORS[noise].items()}
@@ -56,14 +56,10 @@ def tensorcircuit(work: Workload, noise: str, fused: bool = True) -> Step:
         circuit = tc.DMCircuit(work.num_qubits)
         for op in work.ops:
             angle = dict(zip(["theta"], op.angle(inputs, weights), strict=False))
-            channel = channels[len(op.qubits)]
-            if fused:  # each gate and its channel as one tensor
-                gate = getattr(tc.gates, op.name.replace("cx", "cnot"))(**angle).tensor.reshape(
-                    2 ** len(op.qubits), -1
-                )
-                channel = channel @ jax.numpy.kron(gate, gate.conj())
-            else:
-                getattr(circuit, op.name)(*op.qubits, **angle)
+            # A gate and its channel as one tensor: that runs several times as fast as two.
+            gate = getattr(tc.gates, op.name.replace("cx", "cnot"))(**angle).tensor
+            gate = gate.reshape(2 ** len(op.qubits), -1)
+            channel = channels[len(op.qubits)] @ jax.numpy.kron(gate, gate.conj())
             circuit.apply_superoperator(channel, *op.qubits)
         values = [circuit.expectation_ps(z=list(z), reuse=False) for z in work.outputs]
         return backend.real(backend.stack(values))
