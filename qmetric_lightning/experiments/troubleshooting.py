@@ -55,7 +55,7 @@ def troubleshoot(
             module, train, val, max_epochs=max_epochs, targets=targets, **trainer_options
         )
         search = Search(bench, lambda: advance(1), max_trials)
-        watcher = QMetric(targets=targets, trials=False, verbose=False, html=False)
+        watcher = QMetric(targets=targets, verbose=False, html=False)
         search.record((), 0, bench.fit(bench.model, callbacks=[watcher]))
         notes: list[str] = []
         result = _investigate(search, watcher.report, _reference(bench, targets), notes)
@@ -159,4 +159,4 @@ def _is_level(search: Search, trial: Trial, reference: float | None, slack: floa
 def _ranked(changes: Sequence[Change], findings: Sequence[Finding]) -> list[Change]:
     """What was seen in the unchanged run comes first, and then the smallest change."""
     stages = [finding.stage for finding in findings if finding.severity == "warning"][:1]
-    return sorted(changes, key=lambda c: (not c.sign, c.size - 1.2 * (c.stage in stages)))
+    return sorted(changes, key=lambda c: (not c.sign, c.size - 2 * (c.stage in stages)))
