@@ -21,6 +21,7 @@ from qmetric_lightning.recording.loop import Loop
 from qmetric_lightning.recording.outputs.presenter import Presenter
 from qmetric_lightning.recording.saved_state import SavedState
 from qmetric_lightning.recording.speed_watcher import SpeedWatcher
+from qmetric_lightning.recording.verdict_watcher import VerdictWatcher
 from qmetric_lightning.recording.watcher import BatchResult, Moment, Watcher
 from qmetric_lightning.recording.wiring_watcher import WiringWatcher
 from qmetric_lightning.report.report import Report
@@ -29,6 +30,7 @@ from qmetric_lightning.simulator import logical_qubits
 Status = Literal["finished", "interrupted", "failed"]
 
 _WATCHERS = (GradientWatcher, WiringWatcher, CurveWatcher, LayerWatcher, SpeedWatcher)
+_WATCHERS = (GradientWatcher, WiringWatcher, CurveWatcher, LayerWatcher, VerdictWatcher)
 ALL_GROUPS = frozenset(group for watcher in _WATCHERS for group in watcher.groups)
 
 
@@ -228,6 +230,8 @@ class Recorder:
         with suppress(Exception):
             watcher.close()
         self._ledger.skip(watcher.keys, reason, say=True)
+        if isinstance(watcher, VerdictWatcher):
+            self._ledger.note_run(unscored=reason)
         for layer in self.report.layers if watcher.by_layer else ():
             self._ledger.skip(watcher.keys, reason, layer)
 

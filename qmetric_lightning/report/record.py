@@ -4,49 +4,14 @@ Epochs count from 1. Values are plain Python (``tensor.tolist()``, ``float(x)``)
 could not be measured keeps its default; it is never filled with a zero.
 """
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import JsonValue, model_validator
+
+from qmetric_lightning.report.outcome import Outcome, Scores, Trial, Updates
+from qmetric_lightning.report.parts import Number, OpenPart, Part
 
 FORMAT_VERSION = 2
-
-
-def _read_non_finite(value: Any) -> Any:
-    return float(value) if value in ("Infinity", "-Infinity", "NaN") else value
-
-
-Number = Annotated[float, BeforeValidator(_read_non_finite)]
-"""A float. Strict JSON has no infinity or NaN, so the file holds them as strings."""
-
-
-def _read_result(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _read_result(part) for name, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [_read_result(part) for part in value]
-    return _read_non_finite(value)
-
-
-class _Part(BaseModel):
-    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
-
-
-class _OpenPart(_Part):
-    """Beside its fields it takes any named result: numbers, text, and lists and dicts of them."""
-
-    model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(_read_result)]] = Field(init=False)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        """A field or a named result, or `default` if it was not measured."""
-        value = getattr(self, name, None)
-        return default if value is None else value
-
-    def update(self, results: Mapping[str, Any]) -> None:
-        """Set fields and named results, in the form that they have after saving and loading."""
-        for name, value in results.items():
-            setattr(self, name, value if name in type(self).model_fields else _read_result(value))
 
 
 Stage = Literal[
@@ -55,14 +20,14 @@ Stage = Literal[
 """Where a cause lies. The front is all before the circuit, and the head all from it to the loss."""
 
 
-class Verdict(_Part):
+class Verdict(Part):
     """Whether the model learned, as `qmetric_lightning.report.findings.judge` decides it."""
 
-    outcome: Literal["learned", "partly", "not_learned", "unknown"] = "unknown"
+    outcome: Outcome = "unknown"
     message: str = "The run has not been judged."
 
 
-class Finding(_Part):
+class Finding(Part):
     """One diagnosis, as `qmetric_lightning.report.findings.diagnose` makes it."""
 
     code: str
@@ -76,7 +41,7 @@ class Finding(_Part):
     """The code of the finding of which this one is likely a symptom."""
 
 
-class Run(_OpenPart):
+class Run(OpenPart):
     """What was trained, and how far it got."""
 
     model: str
@@ -102,9 +67,18 @@ class Run(_OpenPart):
     score_mode: Literal["max", "min"] = "max"
     non_finite_loss_steps: int = 0
     """Training batches whose loss was NaN or infinite."""
+    scores: Scores | None = None
+    unscored: str | None = None
+    """Why there are no `scores`, or why the inquiry into them broke off."""
+    signal: dict[str, Number] = {}
+    """For a model that has not learned: a classical model's cross-validated score on the "inputs",
+    "circuit_inputs", "states", "outputs", "exact_outputs", "random_outputs" and "predictions"."""
+    trials: dict[str, Trial] = {}
+    updates: dict[str, Updates] = {}
+    """For the "front", the "circuit" and the "head"."""
 
 
-class Evidence(_OpenPart):
+class Evidence(OpenPart):
     """What `quantities.evidence.collect_evidence` read off a layer at one moment.
 
     "Relative" is to the size that the outputs can have, so neither the loss's scale nor an
@@ -162,7 +136,7 @@ class Evidence(_OpenPart):
         return error is not None and explained is not None and error > 4 * explained
 
 
-class LayerRecord(_OpenPart):
+class LayerRecord(OpenPart):
     """One quantum layer. Each group of fields is filled by one monitor."""
 
     # Circuit
@@ -221,7 +195,7 @@ class LayerRecord(_OpenPart):
         return self
 
 
-class Record(_Part):
+class Record(Part):
     """The result of a monitored run, or of inspecting a circuit.
 
     The dictionaries use the catalog's keys. With several quantum layers they also have

@@ -65,12 +65,6 @@ def kernel_reference(task: Task, kernel: Tensor, targets: Tensor) -> Reference:
     return _best(task, found, truth, targets)
 
 
-def neighbour_reference(task: Task, distances: Tensor, targets: Tensor) -> Reference:
-    """The cross-validated score of nearest neighbours under any (rows, rows) distances."""
-    truth = task.encode(targets)
-    return _best(task, _neighbours(distances, truth - truth.mean(0), True), truth, targets)
-
-
 def _spread_over(rows: int, most: int) -> Tensor:
     if rows <= most:
         return torch.arange(rows)

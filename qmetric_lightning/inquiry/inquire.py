@@ -1,0 +1,139 @@
+"""An inquiry from start to end. A model that has learned pays only for its score."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry import stand_ins
+from qmetric_lightning.inquiry.rerun import Rerun, Variant
+from qmetric_lightning.inquiry.rows import field_key, input_key, output_key
+from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues
+from qmetric_lightning.inquiry.signal import circuit_clues, follow_signal, signal_rows
+from qmetric_lightning.inquiry.subject import Subject
+from qmetric_lightning.inquiry.trace import Node, ancestry
+from qmetric_lightning.inquiry.traced_step import TracedStep
+from qmetric_lightning.inquiry.trials import (
+    Trials,
+    allowed_work,
+    first_layers,
+    last_layers,
+    own_generator,
+    score_variant,
+)
+from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.report.outcome import Scores
+
+Results = Iterator[tuple[str | None, dict[str, Any]]]
+"""Named results as they come: for a layer's record, or with None for the run's."""
+
+# In turns. Below, the states are nearly alike; above, the two ends of the data meet.
+NARROW_ANGLES, WIDE_ANGLES = 0.08, 0.85
+_FLOOR_STEPS = 100
+_DIAGNOSTIC_TRIALS = ("loss_alone", "head_alone", "front_alone")
+
+
+def score_loss(subject: Subject, seed: int) -> Scores:
+    """Without targets: the loss between that of untrained weights and that of ideal outputs."""
+    if not (subject.step and subject.step.layers and subject.circuits):
+        raise NotMeasurableError("No targets were found; point to them with targets=...")
+    with own_generator(seed):
+        final, start = (
+            score_variant(subject, Rerun(subject, Variant(weights=weights)))
+            for weights in ("final", "start")
+        )
+        drawn = {n: replace(c, start=c.random_weights(seed)) for n, c in subject.circuits.items()}
+        untrained = min(start, score_variant(subject, Rerun(subject, Variant(drawn))))
+        hinted = stand_ins.with_hints(subject)
+        ideal = Rerun(hinted, stand_ins.ideal_outputs(hinted))
+        ideal.train(hinted.training, _FLOOR_STEPS)
+        floor = score_variant(hinted, ideal)
+    error = 0.02 * (max(floor, final) - untrained)
+    return Scores(
+        metric="loss",
+        source="training",
+        rows=len(subject.scored),
+        model=final,
+        constant=untrained,
+        error=error,
+        chance_error=error,
+        reference=floor,
+        reference_model="ideal outputs",
+    )
+
+
+def bypass_score(subject: Subject, seed: int) -> dict[str, float] | None:
+    """The score with the circuits' outputs, and with their means, if the inputs go round them."""
+    step = subject.step
+    if not (step and step.prediction and step.layers):
+        return None
+    if set(step.fields).isdisjoint(ancestry([step.prediction], step.layers)):
+        return None
+
+    def score(change: Callable[[Any], Any]) -> float:
+        real = {node: output_key(str(node.layer)) for node in step.layers}
+        given = {n: lambda rows, key=key: change(rows.columns[key]) for n, key in real.items()}
+        return score_variant(subject, Rerun(subject, Variant(stand_ins=given, weights="final")))
+
+    with own_generator(seed):
+        return {"with": score(lambda v: v), "without": score(lambda v: v.mean(0).expand_as(v))}
+
+
+def inquire(
+    subject: Subject, scores: Scores, seed: int, trials: bool, failed: Callable[[Exception], object]
+) -> Results:
+    """Gather the evidence on a model that has not learned. `failed` hears of a part that fails."""
+    task, circuits = subject.task, subject.circuits
+    step = subject.step
+    if step is None or (circuits and not step.layers):
+        step = _circuits_alone(subject)
+    if task:
+        yield None, data_clues(task, subject.training, subject.scored)
+    enough = len(subject.scored) >= 2 * FEWEST_TO_CROSS_VALIDATE
+    rows = signal_rows(
+        max(subject.scored, subject.training, key=len) if not enough else subject.scored, circuits
+    )
+    odd_angles = False
+    for name, circuit in circuits.items():
+        try:
+            clues = circuit_clues(task, rows, name, circuit)
+        except Exception as error:
+            failed(error)
+            continue
+        odd_angles |= not NARROW_ANGLES < clues.get("angle_spans", [0.5])[-1] < WIDE_ANGLES
+        yield name, clues
+    if task:
+        first, last = (
+            list(dict.fromkeys(str(node.layer) for node in ends(step.layers)))
+            for ends in (first_layers, last_layers)
+        )
+        yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
+    # No variant can mend data on which a classical model fails from one set to the other.
+    is_hopeless = (
+        task and scores.is_signal(scores.ceiling) and scores.share(scores.reference or 0) < 0.5
+    )
+    if not trials or is_hopeless or not subject.training.inputs.isfinite().all():
+        return
+    with progress_bar("Trying variants of the model", allowed_work(subject)) as advance:
+        tried = Trials(replace(subject, step=step), scores, seed, advance, failed)
+        tried.run(odd_angles=odd_angles)
+    real = [t.score for name, t in tried.results.items() if name not in _DIAGNOSTIC_TRIALS]
+    if real and (task is None or not scores.is_signal(scores.ceiling)):
+        scores = scores.model_copy(update={"best_trial": max(real)})
+        if task is None and scores.is_signal(max(*real, scores.model)):
+            scores.reference = None  # No circuit may be able to give the ideal outputs.
+    yield None, {"trials": tried.results, "scores": scores}
+
+
+def _circuits_alone(subject: Subject) -> TracedStep:
+    """A step in which each circuit gets the inputs that it had, for want of a traced one."""
+    layers, fields, count = [], {}, min(len(subject.training), 32)
+    for name, circuit in subject.circuits.items():
+        if (inputs := subject.training.columns.get(input_key(name))) is not None:
+            source = Node((count, *inputs.shape[1:]))
+            fields[source] = path = input_key(name)
+            for rows in (subject.training, subject.scored):
+                width = len(circuit.described.input_params) or 1
+                rows.columns[field_key(path)] = rows.columns[path].reshape(len(rows), -1, width)
+            layers.append(Node((count,), parents=[source], layer=name))
+    return TracedStep(Node((), parents=layers), fields, count)

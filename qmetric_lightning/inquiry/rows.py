@@ -1,0 +1,121 @@
+"""Rows of the data with all that the model made of them, and the task that they show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry.trace import Node, ancestry, run_operation
+from qmetric_lightning.inquiry.traced_step import TracedStep
+from qmetric_lightning.task import Task
+
+LAST_OUTPUT, STEP = "last output", "step"
+_MOST_COLUMNS = 1024
+
+
+def field_key(path: str) -> str:
+    return f"field {path}"
+
+
+def input_key(layer: str) -> str:
+    return f"inputs of {layer}"
+
+
+def output_key(layer: str) -> str:
+    return f"outputs of {layer}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Tensors on the CPU, each with one entry for each row."""
+
+    columns: dict[str, Tensor]
+    """The batch's fields, the quantum layers' inputs and outputs, and some modules' outputs."""
+    inputs: Tensor
+    """(rows, columns)"""
+    targets: Tensor
+    """As the loss takes them."""
+    predictions: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, chosen: Tensor | slice) -> Self:
+        columns = {key: column[chosen] for key, column in self.columns.items()}
+        predictions = None if self.predictions is None else self.predictions[chosen]
+        return type(self)(columns, self.inputs[chosen], self.targets[chosen], predictions)
+
+    def at_most(self, rows: int) -> Self:
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        return self if len(self) <= rows else self[order[:rows]]
+
+    def joined(self, keys: Sequence[str]) -> Tensor | None:
+        """The columns side by side; None if one is missing."""
+        parts = [self.columns[key] for key in keys if key in self.columns]
+        return side_by_side(parts) if parts and len(parts) == len(keys) else None
+
+
+def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """(rows, columns). Neighbouring columns of something as wide as an image are averaged."""
+    table = torch.cat([part.reshape(len(part), -1).double() for part in parts], dim=1)
+    is_wide = table.shape[1] > _MOST_COLUMNS
+    return F.adaptive_avg_pool1d(table, _MOST_COLUMNS) if is_wide else table
+
+
+def read_rows(columns: dict[str, Tensor], target: str | None, step: TracedStep | None) -> Rows:
+    """Give the captured columns their roles. `target` is the path of the targets' field."""
+    count, key = len(columns[STEP]), field_key(target or "")
+    keys = [field_key(path) for path in step.input_fields] if step else []
+    if not keys or not all(each in columns for each in keys):
+        keys = [each for each in columns if each.startswith(field_key("")) and each != key]
+    inputs = side_by_side([columns[each] for each in keys] or [torch.zeros(count, 1)])
+    if target is None or key not in columns:
+        return Rows(columns, inputs, torch.zeros(count, 0))
+    rows = Rows(columns, inputs, columns[key], columns.get(LAST_OUTPUT))
+    if step is None or step.prediction is None or step.target is None:
+        return rows
+    try:
+        predictions, targets = (_redo(end, step, columns) for end in (step.prediction, step.target))
+    except (KeyError, RuntimeError, IndexError, ValueError):
+        return rows  # Validation takes another way through the model.
+    is_spoilt = len(targets.unique()) < min(2, len(rows.targets.unique()))
+    return replace(rows, predictions=predictions, targets=rows.targets if is_spoilt else targets)
+
+
+def _redo(end: Node, step: TracedStep, columns: dict[str, Tensor]) -> Tensor:
+    """A node's values for all rows, from the last modules' real outputs."""
+    given = {node: field_key(path) for node, path in step.fields.items()}
+    for node in step.anchors:
+        given[node] = next((k for k in reversed(node.modules) if k in columns), node.modules[0])
+    nodes, count, parts = ancestry([end], given), len(columns[STEP]), []
+    if len(nodes) == 1:
+        return columns[given[end]]
+    if step.stale.intersection(nodes).difference(given):
+        raise ValueError("It comes from outside torch.")
+    held = {node: node.tensor.detach().cpu() for node in nodes if node.tensor is not None}
+    # The operations may hold the batch's size.
+    for chosen in (torch.arange(count + -count % step.rows) % count).split(step.rows):
+        values = {node: tensor.clone() for node, tensor in held.items()}
+        for node in nodes:
+            if node in given:
+                values[node] = columns[given[node]][chosen]
+            elif node.function:
+                values[node] = run_operation(node, values)
+        parts.append(values[end])
+    return torch.cat(parts)[:count]
+
+
+def read_task(sets: Sequence[Rows], step: TracedStep | None) -> Task:
+    """The task, with the threshold that the loss implies for a single output."""
+    if len({rows.targets.shape[1:].numel() for rows in sets}) > 1:
+        raise NotMeasurableError("The targets have one shape in training, another in validation.")
+    targets = torch.cat([rows.targets.reshape(len(rows), -1).double() for rows in sets])
+    task = Task.of(targets, sets[-1].predictions)
+    names = {node.name for node in step.loss_nodes} if step and step.prediction else set()
+    if names & {"binary_cross_entropy_with_logits", "soft_margin_loss"}:
+        return replace(task, threshold=0.0)
+    return replace(task, threshold=0.5) if "binary_cross_entropy" in names else task

@@ -1,0 +1,131 @@
+"""Scores the model, and classical models on the same rows."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry.rows import STEP, Rows
+from qmetric_lightning.report.outcome import Scores
+from qmetric_lightning.task import Task, classical_reference
+from qmetric_lightning.task.scoring import as_table
+
+FEWEST_ROWS, FEWEST_TO_CROSS_VALIDATE = 4, 30
+# A model this near to a perfect score has learned, whatever a forest would reach.
+_NEARLY_PERFECT = 0.85
+# More than a sample of the rows, or another way to average them, explains.
+_OTHER_ACCURACY = 0.15
+
+
+def score_run(
+    task: Task, training: Rows | None, validation: Rows | None, logged: float | None
+) -> Scores:
+    """Score the validation rows, or else the last training rows. `logged` is the user's accuracy.
+
+    Raises:
+        NotMeasurableError: There are too few rows, or no predictions that fit the targets.
+    """
+    recent = _recent(training) if training and training.predictions is not None else None
+    is_validated = bool(validation and validation.predictions is not None)
+    rows = validation if is_validated else recent
+    if rows is None or rows.predictions is None:
+        raise NotMeasurableError("No module was seen to return a prediction for each row.")
+    if len(rows) < FEWEST_ROWS or len(rows.targets.unique(dim=0)) < 2:
+        if is_validated and recent:
+            return score_run(task, training, None, None)
+        raise NotMeasurableError("There are too few rows, or too few different targets, to score.")
+    constant, reading = task.constant_on(rows.targets), reading_of(task, rows)
+    model = task.score_reading(reading, rows.targets)
+    scores = Scores(
+        metric=task.metric,
+        source="validation" if is_validated else "training",
+        rows=len(rows),
+        model=model,
+        constant=constant,
+        error=task.standard_error(model, rows.targets),
+        chance_error=task.standard_error(constant, rows.targets),
+    )
+    if is_validated and logged is not None and task.kind == "classes":
+        _heed_logged(scores, task.encode(rows.targets), reading, logged)
+    if is_validated and recent:
+        scores.training = task.score_reading(reading_of(task, recent), recent.targets)
+    trees = scores.model < constant + _NEARLY_PERFECT * (1 - constant)
+    if is_validated and training:
+        test = rows.inputs, rows.targets
+        found = classical_reference(task, training.inputs, training.targets, test, trees=trees)
+    else:
+        known = training or rows
+        found = classical_reference(task, known.inputs, known.targets, trees=trees)
+    scores.reference, scores.reference_model = found.score, found.model
+    if is_validated and training and trees:
+        # Both sets alone: a fault in the data pulls the reference down with the model.
+        if len(rows) >= FEWEST_TO_CROSS_VALIDATE:
+            scores.within_validation = classical_reference(task, rows.inputs, rows.targets).score
+        if scores.outcome != "learned" or not scores.is_signal(scores.reference):
+            within = classical_reference(task, training.inputs, training.targets).score
+            scores.within_training = within - task.constant_on(training.targets) + constant
+    return scores
+
+
+def reading_of(task: Task, rows: Rows) -> Tensor:
+    assert rows.predictions is not None
+    predictions = as_table(rows.predictions)
+    if task.kind == "regression" and task.width == 1 and predictions.shape[1] > 1:
+        # A mean beside its variance, or quantiles.
+        predictions = max(predictions.T, key=lambda column: task.score(column, rows.targets))
+    return task.read(predictions, rows.targets)
+
+
+def _recent(rows: Rows) -> Rows:
+    """The rows of the last fifth of the steps, or the last 64: earlier weights were others."""
+    steps = rows.columns[STEP]
+    return rows[steps >= min(0.8 * steps.max(), steps.sort().values[-64:][0])]
+
+
+def _heed_logged(scores: Scores, truth: Tensor, reading: Tensor, logged: float) -> None:
+    """The user's own accuracy shows how the outputs are read, which the loss may not."""
+    plain, majority = float((truth * reading).sum(1).mean()), float(truth.mean(0).max())
+    margin = _OTHER_ACCURACY + scores.error
+    if logged < min(plain, scores.model) - margin:
+        scores.misread, scores.model = scores.model, logged
+    elif logged > max(plain, scores.model, majority) + margin:
+        gain = (logged - majority) / (1 - majority)
+        scores.model = scores.constant + gain * (1 - scores.constant)
+
+
+def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
+    """What is odd about the data, and about the predictions on the scored `rows`."""
+    clues: dict[str, Any] = {}
+    if task.kind == "classes":
+        counts = task.encode(rows.targets).sum(0)
+        names = task.values or range(task.width)
+        trained = task.encode((training or rows).targets).sum(0)
+        predicted = reading_of(task, rows).sum(0)
+        for key, seen in (("untrained_classes", trained), ("unpredicted_classes", predicted)):
+            clues[key] = [f"{names[i]:g}" for i in range(task.width) if counts[i] and not seen[i]]
+        clues["rarest_share"] = float(trained[trained > 0].min() / trained.sum())
+        clues["balance"] = clues["rarest_share"] * task.width
+    assert rows.predictions is not None
+    for key, values in (("target_range", rows.targets), ("prediction_range", rows.predictions)):
+        clues[key] = [float(values.min()), float(values.max())]
+    if training and training is not rows:
+        clues["training_rows"] = len(training)
+        if training.inputs.shape[1] == rows.inputs.shape[1]:
+            clues["input_shift"] = _shift(training.inputs, rows.inputs)
+    return clues
+
+
+def _shift(training: Tensor, validation: Tensor) -> dict[str, Any] | None:
+    """The column whose quartiles differ most between the sets, if by more than their spread."""
+    levels = training.new_tensor([0.1, 0.25, 0.5, 0.75, 0.9])
+    ours, theirs = (each.nanquantile(levels, dim=0) for each in (training, validation))
+    spread = torch.minimum(ours[-1] - ours[0], theirs[-1] - theirs[0])
+    spread = spread.clamp(min=0.1 * float((ours[-1] - ours[0]).max()))
+    distance = ((ours - theirs).abs().mean(0) / spread).nan_to_num()
+    column = int(distance.argmax())
+    if distance[column] < 0.3 + 2 / math.sqrt(min(len(training), len(validation))):
+        return None
+    ends = [each[[0, -1], column].tolist() for each in (ours, theirs)]
+    return {"column": column, "training": ends[0], "validation": ends[1]}

@@ -1,0 +1,112 @@
+"""Small networks that take the place of a part of the model, so that the rest is tested alone."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from qmetric_lightning.inquiry.rerun import StandIn, Variant
+from qmetric_lightning.inquiry.rows import Rows
+from qmetric_lightning.inquiry.subject import Subject
+from qmetric_lightning.layers.description import LayerCircuit, Outcomes
+from qmetric_lightning.task import classical_reference
+
+_HINTS, _HIDDEN = "hints", 24
+_DIAGONALISED_QUBITS = 8
+
+
+def with_hints(subject: Subject) -> Subject:
+    """Add to each row what a classical model predicts for it: as much signal as there is."""
+    task, training, scored = subject.task, subject.training, subject.scored
+    known, asked = training.inputs, scored.inputs
+    if task:
+        known = classical_reference(task, known, training.targets).estimates
+        test = scored.inputs, scored.targets
+        is_apart = scored is not training
+        asked = known
+        if is_apart:
+            asked = classical_reference(task, training.inputs, training.targets, test).estimates
+    centre, spread = known.mean(0), known.std(0, correction=0).clamp(min=1e-12)
+    training, scored = (
+        replace(rows, columns=rows.columns | {_HINTS: ((hints - centre) / spread).float()})
+        for rows, hints in ((training, known), (scored, asked))
+    )
+    return replace(subject, training=training, scored=scored)
+
+
+def ideal_predictions(subject: Subject) -> Variant:
+    """Only the loss is the user's. It trains a line through the hints."""
+    step, task, real = subject.step, subject.task, subject.scored.predictions
+    assert step and step.prediction and task and real is not None
+    line = nn.Linear(subject.training.columns[_HINTS].shape[1], real.shape[1:].numel())
+    nn.init.zeros_(line.weight), nn.init.zeros_(line.bias)
+    real, targets = real.reshape(len(real), -1).double(), subject.training.targets.float()
+    is_share = task.kind != "regression" and real.min() >= 0 and real.max() <= 1
+    several = real.shape[1] > 1
+
+    def predict(rows: Rows) -> Tensor:
+        free = line(rows.columns[_HINTS])
+        if task.kind == "regression":
+            return targets.mean(0).flatten() + targets.std(0).flatten() * free
+        if several and (real.logsumexp(1).abs() < 1e-3).all():
+            return free.log_softmax(1)
+        if is_share and task.threshold != 0:
+            return free.softmax(1) if several and task.kind == "classes" else free.sigmoid()
+        return free
+
+    return Variant(stand_ins={step.prediction: predict}, parameters=[*line.parameters()], rate=0.1)
+
+
+def ideal_outputs(subject: Subject) -> Variant:
+    """The head and the loss are the user's. The circuits give whatever their readouts could."""
+    assert subject.step is not None
+    stand_ins, parameters = {}, []
+    for name, circuit in subject.circuits.items():
+        nodes = [node for node in subject.step.layers if node.layer == name]
+        for node in nodes:
+            by_row = node.shape[:1] == (subject.step.rows,) and bool(node.parents)
+            size = math.prod(node.shape[1:] if by_row else node.shape)
+            network = _network(subject.training.columns[_HINTS].shape[1], size)
+            stand_ins[node] = _within_range(network, circuit.described, by_row)
+            parameters += network.parameters()
+    return Variant(stand_ins=stand_ins, parameters=parameters, rate=0.1)
+
+
+def _within_range(network: nn.Module, circuit: LayerCircuit, by_row: bool) -> StandIn:
+    readout = circuit.readout
+
+    def free(rows: Rows) -> Tensor:
+        hints = rows.columns[_HINTS]
+        return 0.3 * network(hints if by_row else 0 * hints[:1])
+
+    if isinstance(readout, Outcomes):
+        width = math.prod(
+            readout.shape or (max(readout.columns or [2 ** len(readout.qubits) - 1]) + 1,)
+        )
+        return lambda rows: free(rows).reshape(-1, width).softmax(1)
+    ends = []
+    for observable in readout:
+        if len(observable) > 1 and observable.num_qubits <= _DIAGONALISED_QUBITS:
+            ends.append(torch.linalg.eigvalsh(torch.tensor(observable.to_matrix()))[[0, -1]])
+        else:
+            ends.append(abs(observable.coeffs).sum() * torch.tensor([-1.0, 1.0]))
+    low, high = torch.stack([each.float() for each in ends]).T
+    return lambda rows: low + (high - low) * (1 + free(rows).reshape(-1, len(low)).sin()) / 2
+
+
+def own_head(subject: Subject, *, hidden: bool = False) -> nn.Module:
+    """A linear head on standardised features, or one with a hidden layer, at the targets' scale."""
+    assert subject.task is not None
+    width, truth = subject.task.width, subject.task.encode(subject.training.targets).float()
+    middle = [nn.LazyLinear(_HIDDEN), nn.Tanh()] if hidden else []
+    standardise = nn.LazyBatchNorm1d(affine=False, track_running_stats=False)
+    head = nn.Sequential(standardise, *middle, nn.LazyLinear(width))
+    if subject.task.kind == "regression":
+        centre, spread = truth.mean(0), truth.std(0)
+        head.register_forward_hook(lambda module, args, output: centre + spread * output)
+    return head
+
+
+def _network(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, outputs))

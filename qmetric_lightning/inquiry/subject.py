@@ -1,0 +1,67 @@
+"""What an inquiry has to work on."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from qmetric_lightning.inquiry.rows import Rows
+from qmetric_lightning.inquiry.traced_step import TracedStep
+from qmetric_lightning.layers.description import LayerCircuit, Outputs, outputs_of_any_shape
+from qmetric_lightning.quantities.snapshot import simulation_work
+from qmetric_lightning.simulator import logical_qubits
+from qmetric_lightning.task import Task
+
+
+@dataclass(frozen=True)
+class Circuit:
+    """A quantum layer's circuit, with its weights in double precision."""
+
+    described: LayerCircuit
+    start: Tensor
+    final: Tensor
+    trains: bool = True
+
+    @cached_property
+    def program(self) -> Outputs:
+        return self.described.compile_outputs()
+
+    @cached_property
+    def row_work(self) -> int:
+        return simulation_work(self.described.circuit)
+
+    @cached_property
+    def qubits(self) -> int:
+        return len(logical_qubits(self.described.circuit))
+
+    def random_weights(self, seed: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        return math.tau * torch.rand(len(self.start), generator=generator).double()
+
+    def outputs(self, inputs: Tensor | None, weights: Tensor) -> Tensor:
+        """(..., *shape) for inputs (..., inputs), as the layer gives them."""
+        width = len(self.described.input_params)
+        inputs = weights.new_zeros(0) if inputs is None else inputs if width else inputs[..., :0]
+        return outputs_of_any_shape(self.program, width, inputs, weights)
+
+    def run(self, inputs: Tensor, seed: int | None) -> Tensor:
+        """(rows, outputs) at the final weights, or at the random ones of `seed`."""
+        weights = self.final if seed is None else self.random_weights(seed)
+        rows = inputs.reshape(len(inputs), -1, len(self.described.input_params) or 1)
+        return self.outputs(rows, weights).reshape(len(inputs), -1)
+
+
+@dataclass
+class Subject:
+    """A model at the end of its run."""
+
+    training: Rows
+    scored: Rows
+    """The rows of the verdict: those of validation, if there are any."""
+    task: Task | None
+    """None for a loss without targets."""
+    step: TracedStep | None
+    circuits: dict[str, Circuit] = field(default_factory=dict)
+    """By layer, in the order in which they run."""

@@ -1,0 +1,163 @@
+"""The torch operations of one training step, as a graph that can be run again.
+
+Running the graph calls torch alone, on copies. So a trial can use the user's own front, head and
+loss without running any of the user's code.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+# Starting values are kept of so many weights. Of the others, a trial takes the final ones.
+_MOST_STARTING_VALUES = 2**22
+_CPU = torch.device("cpu")
+_ORDER = count()
+
+
+@dataclass(eq=False)
+class Node:
+    """One tensor of the step: an operation's result, a quantum layer's, or one that was there."""
+
+    shape: tuple[int, ...]
+    differentiable: bool = False
+    function: Callable[..., Any] | None = None
+    arguments: Any = ((), {})
+    """Positional and named, with a node in each tensor's place."""
+    parents: list["Node"] = field(default_factory=list)
+    part: int | None = None
+    """Which of the function's results it is, if there are several."""
+    in_place: bool = False
+    layer: str | None = None
+    tensor: Tensor | None = None
+    """The tensor itself, if no traced operation made it."""
+    start: Tensor | None = None
+    """A parameter's values during the step."""
+    modules: list[str] = field(default_factory=list)
+    """The module calls that returned it, innermost first."""
+    dtype: torch.dtype = torch.float32
+    """The precision to run it in again, if it holds real numbers."""
+    order: int = field(default_factory=lambda: next(_ORDER))
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "").strip("_")
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.tensor, nn.Parameter)
+
+
+def ancestry(ends: Iterable[Node], stops: Collection[Node] = ()) -> list[Node]:
+    """`ends` and all that they depend on, in the order of the step, but nothing before `stops`."""
+    found = set(waiting := list(ends))
+    while waiting:
+        if (node := waiting.pop()) not in stops:
+            waiting += (new := set(node.parents) - found)
+            found |= new
+    return sorted(found, key=lambda node: node.order)
+
+
+def descendants(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """`sources`, and those of the ordered `nodes` that depend on them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.parents):
+            found.add(node)
+    return found
+
+
+def run_operation(node: Node, values: Mapping[Node, Tensor], *, dropout: bool = False) -> Tensor:
+    """The node's tensor from those of its parents."""
+    assert node.function is not None
+    args, kwargs = _mapped(node.arguments, lambda v: values[v] if isinstance(v, Node) else v)
+    if "dropout" in node.name and not dropout:
+        return args[0]
+    if node.in_place:
+        args = (args[0].clone(), *args[1:])
+    result = node.function(*args, **kwargs)
+    return args[0] if node.in_place else result if node.part is None else result[node.part]
+
+
+class Tracer(TorchFunctionMode):
+    """While entered, notes every operation up to the first backward pass, and changes none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.loss: Node | None = None
+        self.has_failed = False
+        self._nodes = WeakTensorKeyDictionary()
+        self._room = _MOST_STARTING_VALUES
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if self.loss is None and not self.has_failed:
+            try:
+                self._note(func, args, kwargs, result)
+            except Exception:
+                self.has_failed = True
+        return result
+
+    def node(self, tensor: Tensor) -> Node:
+        """The tensor's node as it is now."""
+        if tensor not in self._nodes:
+            node = self._nodes[tensor] = _node_for(tensor, tensor=tensor)
+            if node.is_parameter and tensor.numel() <= self._room:
+                node.start, self._room = tensor.detach().clone(), self._room - tensor.numel()
+        return self._nodes[tensor]
+
+    def note_layer(self, name: str, inputs: Tensor | None, output: Tensor) -> None:
+        """A quantum layer is one operation, whatever its framework did inside."""
+        parents = [] if inputs is None else [self.node(inputs)]
+        self._nodes[output] = _node_for(output, parents=parents, layer=name)
+
+    def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name = getattr(function, "__name__", "")
+        if name == "backward":
+            self.loss = self.node(args[0] if isinstance(args[0], Tensor) else args[0][0])
+            return
+        in_place = name == "__setitem__" or bool(kwargs.get("inplace"))
+        if args and result is args[0]:
+            if not (in_place or name.startswith("__i") or name.removesuffix("__").endswith("_")):
+                return  # such as float() of a float
+            in_place = name != "requires_grad_"
+            if not in_place:
+                return
+        results = args[0] if in_place else result
+        several = isinstance(results, tuple | list)
+        parts = enumerate(results) if several else [(None, results)]
+        if not (tensors := [(part, t) for part, t in parts if isinstance(t, Tensor)]):
+            return
+        parents: list[Node] = []
+
+        def replaced(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                parents.append(self.node(value))
+                return parents[-1]
+            return _CPU if isinstance(value, torch.device) else value
+
+        arguments = _mapped((args, kwargs), replaced)
+        for part, tensor in tensors:
+            node = _node_for(tensor, function=function, arguments=arguments, parents=parents)
+            node.part, node.in_place = part, in_place
+            self._nodes[tensor] = node
+
+
+def _node_for(value: Tensor, **fields: Any) -> Node:
+    dtype = torch.float64 if value.dtype == torch.float64 else torch.float32
+    return Node(tuple(value.shape), value.requires_grad, dtype=dtype, **fields)
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(part, change) for part in value])
+    if type(value) is dict:
+        return {key: _mapped(part, change) for key, part in value.items()}
+    return change(value)

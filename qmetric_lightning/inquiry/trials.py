@@ -1,0 +1,191 @@
+"""Which variants of a failed model are trained, in which order, and for how long."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from qmetric_lightning.inquiry import stand_ins
+from qmetric_lightning.inquiry.rerun import Rerun, Variant
+from qmetric_lightning.inquiry.rows import input_key
+from qmetric_lightning.inquiry.scores import reading_of
+from qmetric_lightning.inquiry.subject import Circuit, Subject
+from qmetric_lightning.inquiry.trace import Node, ancestry
+from qmetric_lightning.layers import edits
+from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.report.outcome import Scores, Trial
+
+# Counted work, of about a nanosecond, and not the clock: a seeded run must repeat.
+NARROW_WORK, WIDE_WORK, NARROW_QUBITS = 3.5e9, 14e9, 8
+_STEPS, _FEWEST_STEPS, _SHARE_OF_ONE = 200, 20, 1 / 9
+_COMPILING_WORK = 5e7
+_INPUT_RANGES = ((0.0, 3.0), (0.0, 1.0), (0.0, 0.3))
+_SCORED_ROWS = 512
+
+
+def allowed_work(subject: Subject) -> float:
+    qubits = max((circuit.qubits for circuit in subject.circuits.values()), default=0)
+    return NARROW_WORK if qubits <= NARROW_QUBITS else WIDE_WORK
+
+
+@contextmanager
+def own_generator(seed: int) -> Iterator[None]:
+    """The traced operations, such as dropout, take no generator but the global one."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def score_variant(subject: Subject, rerun: Rerun) -> float:
+    """On the verdict's rows, in its metric; without targets, the loss's negative."""
+    rows = subject.scored.at_most(_SCORED_ROWS)
+    predictions = rerun.predict(rows)
+    if subject.task is None:
+        return -float(predictions.mean())
+    reading = reading_of(subject.task, replace(rows, predictions=predictions))
+    return subject.task.score_reading(reading, rows.targets)
+
+
+class Trials:
+    """Each trial changes one thing. The later ones run only if the earlier leave the cause open.
+
+    Args:
+        advance: Told of the work that is done.
+        failed: Told why a trial could not run.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        scores: Scores,
+        seed: int,
+        advance: Callable[[float], None],
+        failed: Callable[[Exception], object],
+    ) -> None:
+        assert subject.step is not None
+        self._subject, self._step = stand_ins.with_hints(subject), subject.step
+        self._scores, self._seed, self._advance, self._failed = scores, seed, advance, failed
+        self._left = self._work = allowed_work(subject)
+        self._has_users_head = bool(self._step.prediction or subject.task is None)
+        self.results: dict[str, Trial] = {}
+
+    def run(self, *, odd_angles: bool) -> None:
+        """`odd_angles` if the encoding's angles cover too little or too much of the circle."""
+        subject, step, attempt = self._subject, self._step, self._attempt
+        is_mended = self._has_users_head and attempt("usual_optimizer", Variant)
+        self._has_users_head &= "usual_optimizer" in self.results
+        if subject.task and not self._has_users_head:
+            is_mended = attempt("own_head", self._with_circuits)
+        if not is_mended and self._has_users_head and self._settings_mend():
+            return
+        if not is_mended and subject.task:
+            if step.prediction:
+                attempt("loss_alone", partial(stand_ins.ideal_predictions, subject))
+            if self._has_users_head and step.layers:
+                attempt("head_alone", partial(stand_ins.ideal_outputs, subject))
+            if any(node.is_parameter for node in ancestry(step.layers)):
+                attempt("front_alone", self._front_alone)
+        if not subject.circuits:
+            return
+        if odd_angles:
+            is_mended |= self._try_ranges()
+        if is_mended:
+            return
+        attempt("new_weights", partial(self._edited, None))
+        if subject.task:
+            attempt("more_readouts", partial(self._edited, edits.with_local_readouts, True))
+        attempt("more_depth", partial(self._edited, edits.with_more_depth))
+        if subject.task:
+            attempt("angle_encoding", partial(self._edited, edits.with_angle_encoding))
+            attempt("reuploading", partial(self._edited, edits.with_reuploading))
+            if not odd_angles:
+                self._try_ranges()
+            if self._has_users_head:
+                attempt("own_head", partial(self._with_circuits, None, True))
+
+    def _settings_mend(self) -> bool:
+        step, circuits = self._step, self._subject.circuits.values()
+        frozen = any(node.is_parameter and not node.differentiable for node in step.nodes)
+        options = {
+            "no_penalty": step.has_penalty and Variant(penalty=False),
+            "no_dropout": step.first("dropout") and Variant(dropout=False),
+            "thawed": (frozen or not all(c.trains for c in circuits)) and Variant(thaw=True),
+        }
+        return any(self._attempt(name, partial(replace, v)) for name, v in options.items() if v)
+
+    def _try_ranges(self) -> bool:
+        for ends in _INPUT_RANGES:
+            if self._attempt("input_range", partial(self._rescaled, *ends), ends):
+                return True
+        return False
+
+    def _attempt(
+        self, name: str, make: Callable[[], Variant], ends: tuple[float, float] | None = None
+    ) -> bool:
+        """Train a variant, and say whether it learned. Of one name the best result stays."""
+        try:
+            with own_generator(self._seed):
+                rerun = Rerun(self._subject, make())
+                work = min(self._left, _SHARE_OF_ONE * self._work)
+                if (steps := min(_STEPS, int(work / rerun.step_work))) < _FEWEST_STEPS:
+                    return False
+                self._left -= (spent := steps * rerun.step_work + _COMPILING_WORK)
+                rerun.train(self._subject.training, steps)
+                score = score_variant(self._subject, rerun)
+        except Exception as error:
+            self._failed(error)
+            return False
+        self._advance(spent)
+        if name not in self.results or score > self.results[name].score:
+            self.results[name] = Trial(score=score, steps=steps, input_range=ends)
+        return self._subject.task is not None and self._scores.is_mended(score)
+
+    def _with_circuits(
+        self, circuits: dict[str, Circuit] | None = None, own_head: bool = False
+    ) -> Variant:
+        if self._has_users_head and not own_head:
+            return Variant(circuits or {})
+        head, ends = stand_ins.own_head(self._subject), last_layers(self._step.layers)
+        return Variant(circuits or {}, own_head=head, features=ends)
+
+    def _edited(
+        self, edit: Callable[[LayerCircuit], LayerCircuit] | None, is_readout: bool = False
+    ) -> Variant:
+        """With `edit` applied to each circuit; with None, from small random weights."""
+        generator, circuits = torch.Generator().manual_seed(self._seed), {}
+        ends = {node.layer for node in last_layers(self._step.layers)}
+        for name, circuit in self._subject.circuits.items():
+            if name in ends or not is_readout:
+                described = edit(circuit.described) if edit else circuit.described
+                kept = circuit.start if edit else circuit.start[:0]
+                weights = edits.padded_weights(described, kept, generator)
+                circuits[name] = Circuit(described, weights, weights)
+        return self._with_circuits(circuits, is_readout)
+
+    def _rescaled(self, low: float, high: float) -> Variant:
+        circuits = {}
+        for name in {str(node.layer) for node in first_layers(self._step.layers)}:
+            circuit = self._subject.circuits[name]
+            inputs = self._subject.training.columns[input_key(name)].double()
+            inputs = inputs.reshape(-1, len(circuit.described.input_params))
+            scaling = edits.rescaling(inputs, low, high)
+            described = edits.with_scaled_inputs(circuit.described, *scaling)
+            circuits[name] = replace(circuit, described=described)
+        return self._with_circuits(circuits)
+
+    def _front_alone(self) -> Variant:
+        inputs = [parent for node in first_layers(self._step.layers) for parent in node.parents]
+        return Variant(own_head=stand_ins.own_head(self._subject, hidden=True), features=inputs)
+
+
+def first_layers(layers: list[Node]) -> list[Node]:
+    """Those that no other quantum layer feeds."""
+    return [node for node in layers if set(layers).isdisjoint(ancestry(node.parents))]
+
+
+def last_layers(layers: list[Node]) -> list[Node]:
+    """Those that feed no other quantum layer."""
+    feeding = set(ancestry(parent for node in layers for parent in node.parents))
+    return [node for node in layers if node not in feeding]

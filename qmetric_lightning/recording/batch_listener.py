@@ -1,0 +1,133 @@
+"""Listens to what a model's modules return within one batch, and traces one training step."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from qmetric_lightning.inquiry.rows import LAST_OUTPUT, input_key, output_key
+from qmetric_lightning.inquiry.trace import Tracer
+from qmetric_lightning.layers.layer import QuantumLayer, call_input
+from qmetric_lightning.recording.forward_tap import listen, unlisten
+
+_Call = tuple[str, Tensor | None, Tensor]
+"""A module's name, and its first input and its output."""
+
+# Wider outputs are no predictions, and copying them would cost.
+_WIDEST_OUTPUT = 2**16
+
+
+class BatchListener:
+    """At first it listens to every module. Once a step is traced, few are needed."""
+
+    def __init__(self, model: nn.Module, layers: Sequence[QuantumLayer]) -> None:
+        self._layers = {layer.name: layer for layer in layers}
+        inside = {part for layer in layers for part in layer.module.modules()}
+        for module in model.modules():
+            if isinstance(module, Metric | MetricCollection | torch.jit.ScriptModule):
+                inside |= set(module.modules())
+        self.can_trace = not any(map(_changes_under_tracing, model.modules()))
+        self._modules = {
+            name: module
+            for name, module in model.named_modules()
+            if module not in inside
+            and not type(module).__name__.endswith("Loss")
+            and (self.can_trace or module is model)
+        } | {layer.name: layer.module for layer in layers}
+        self._listeners = {name: partial(self._note, name) for name in self._modules}
+        self._tracing = ExitStack()
+        self.tracer: Tracer | None = None
+        self.calls: list[_Call] = []
+        """Of the present batch, in the order in which they returned."""
+        self._counts: Counter[str] = Counter()
+        self._is_on = False
+        self._copies: dict[str, list[Tensor]] = {}
+        for name, module in self._modules.items():
+            listen(module, self._listeners[name])
+
+    def start(self, *, trace: bool = False) -> None:
+        self.stop()
+        self.calls, self._copies, self._is_on = [], {}, True
+        self._counts.clear()
+        self.tracer = self._tracing.enter_context(Tracer()) if trace else None
+
+    def stop(self) -> None:
+        self._is_on = False
+        if self.tracer:
+            self._tracing.close()
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Let go of the other modules, but for the quantum layers."""
+        for name in self._listeners.keys() - {*names, *self._layers}:
+            unlisten(self._modules[name], self._listeners.pop(name))
+
+    def close(self) -> None:
+        self.stop()
+        self._layers, self.calls, self._copies, self.tracer = {}, [], {}, None
+        self.keep_only(())
+
+    @property
+    def model_input(self) -> Tensor | None:
+        """What the whole model was called with, or else the first of its modules."""
+        whole = [inputs for name, inputs, _ in self.calls if not name]
+        return next(iter(whole or [inputs for _, inputs, _ in self.calls]), None)
+
+    def columns(self, rows: int, wanted: Collection[str]) -> dict[str, Tensor]:
+        """Copies with an entry for each row: the layers' values, the last output, the `wanted`."""
+        columns = {}
+        for key, parts in self._copies.items():
+            if key.startswith((input_key(""), output_key(""))):
+                # A layer may be called for each row, or on several patches of each.
+                whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+                is_by_row = len(parts) in (1, rows) and len(whole) % rows == 0
+                if is_by_row and whole.numel():
+                    columns[key] = whole if len(whole) == rows else whole.unflatten(0, (rows, -1))
+            elif len(parts[0]) == rows:
+                columns[LAST_OUTPUT] = parts[0]
+                if key in wanted:
+                    columns[key] = parts[0]
+        return columns
+
+    def _note(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        if not self._is_on:
+            return
+        try:
+            if isinstance(output, tuple | list | Mapping):
+                parts = output.values() if isinstance(output, Mapping) else output
+                output = next((p for p in parts if isinstance(p, Tensor) and p.ndim), None)
+            if isinstance(output, Tensor):
+                self._keep(name, args, kwargs, output)
+        except Exception:  # This runs inside the user's forward pass.
+            self._is_on, self._copies = False, {}
+
+    def _keep(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], output: Tensor
+    ) -> None:
+        inputs, key = call_input(args, kwargs), f"{name}#{self._counts[name]}"
+        self._counts[name] += 1
+        self.calls.append((name, inputs, output))
+        tracer = self.tracer if self.tracer and self.tracer.loss is None else None
+        if layer := self._layers.get(name):
+            if tracer:
+                tracer.note_layer(name, inputs, output)
+            rows = layer.rows(args, kwargs).clone()
+            outputs = layer.output_rows(output, len(rows)).clone()
+            if self._counts[name] == 1 or len(rows) == 1:  # not LBFGS's later evaluations
+                self._copies.setdefault(input_key(name), []).append(rows)
+                self._copies.setdefault(output_key(name), []).append(outputs)
+        if output.ndim and output.shape[1:].numel() <= _WIDEST_OUTPUT:
+            if tracer:
+                tracer.node(output).modules.append(key)
+            self._copies[key] = [output.detach().to_dense().clone()]
+
+
+def _changes_under_tracing(module: nn.Module) -> bool:
+    """Compiled code would be compiled again, and attention would leave its fast path."""
+    is_compiled = hasattr(module, "_orig_mod") or getattr(module, "_compiler_ctx", None)
+    is_compiled = is_compiled or getattr(module, "_compiled_call_impl", None)
+    return bool(is_compiled) or (isinstance(module, nn.MultiheadAttention) and not module.training)

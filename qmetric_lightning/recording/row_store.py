@@ -1,0 +1,48 @@
+"""Keeps some of the batches of an epoch, evenly spread, however many there are."""
+
+import torch
+from torch import Tensor
+
+from qmetric_lightning.inquiry.rows import STEP
+
+_MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 2048, 64, 2**23
+
+
+class RowStore:
+    """When it is full, it drops every other batch and from then on takes half as many."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[int, int, dict[str, Tensor]]] = []
+        self._offered = self._values = self.rows = 0
+        self._stride = 1
+
+    def wants_next(self) -> bool:
+        """Whether to keep the batch that is about to run. Ask once for each."""
+        self._offered += 1
+        return (self._offered - 1) % self._stride == 0
+
+    def add(self, columns: dict[str, Tensor], rows: int, step: int) -> None:
+        """Keep `columns`, which must be copies."""
+        if rows > _MOST_ROWS:
+            chosen = torch.randperm(rows, generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]
+            columns, rows = {key: part[chosen] for key, part in columns.items()}, _MOST_ROWS
+        self._batches.append((step, rows, columns))
+        self.rows += rows
+        self._values += sum(map(Tensor.numel, columns.values()))
+        is_full = self.rows > _MOST_ROWS or self._values > _MOST_VALUES
+        if is_full and self.rows > 2 * _FEWEST_ROWS and len(self._batches) > 1:
+            before, self._batches, self._stride = self.rows, self._batches[::2], 2 * self._stride
+            self.rows = sum(count for _, count, _ in self._batches)
+            self._values = self._values * self.rows // before
+
+    def columns(self) -> dict[str, Tensor]:
+        """On the CPU, those that all batches have in one shape, and each row's step."""
+        steps, counts, batches = zip(*self._batches, strict=True)
+        joined = {STEP: torch.tensor(steps).repeat_interleave(torch.tensor(counts))}
+        for key in batches[-1]:
+            parts = [batch[key] for batch in batches if key in batch]
+            if len(parts) == len(batches) and len({p.shape[1:].numel() for p in parts}) == 1:
+                column = torch.cat([part.reshape(-1, *parts[0].shape[1:]).cpu() for part in parts])
+                is_half = column.is_floating_point() and column.element_size() < 4
+                joined[key] = column.float() if is_half else column.clone()
+        return joined

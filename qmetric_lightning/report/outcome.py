@@ -1,0 +1,119 @@
+"""The parts of a record that say how well a model did, and how its variants did."""
+
+from typing import Literal
+
+from qmetric_lightning.report.parts import Number, Part
+
+Outcome = Literal["learned", "partly", "not_learned", "unknown"]
+
+# Of the way from the constant predictor to the best classical model. A small quantum model that
+# works ends a little short of a forest; one with a fault, at two thirds or less.
+LEARNED_SHARE, PARTLY_SHARE = 0.78, 0.25
+# The best of several models on targets that are pure noise is about 1.5 errors above the constant.
+SIGNAL_ERRORS = 3.0
+# Beyond this, chance alone covers most of the scale.
+_LARGEST_ERROR = 0.12
+
+
+class Scores(Part):
+    """All in `metric`, where higher is better. A loss without targets is negated."""
+
+    metric: Literal["balanced accuracy", "R²", "loss"] | str
+    source: Literal["validation", "training"]
+    rows: int
+    model: Number
+    constant: Number
+    """The best constant prediction's; without targets, that of untrained weights."""
+    error: Number
+    """The standard error of `model`."""
+    chance_error: Number
+    """That of a model which guesses."""
+    reference: Number | None = None
+    """The best classical model's, trained on the training rows."""
+    reference_model: str | None = None
+    training: Number | None = None
+    """The model's own on the last training rows, if `source` is validation."""
+    within_training: Number | None = None
+    """The best classical model's, cross-validated on the training rows alone."""
+    within_validation: Number | None = None
+    best_trial: Number | None = None
+    misread: Number | None = None
+    """What the outputs score as the loss reads them, if the logged accuracy is far lower."""
+
+    @property
+    def ceiling(self) -> float:
+        """The best score that is known to be possible."""
+        within = self.within_validation
+        known = self.reference, self.best_trial, None if within is None else within - self.error
+        best = max((score for score in known if score is not None), default=self.constant)
+        return best if self.is_signal(best) else max(best, self.within_training or best)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.reaches(self.model):
+            return "learned"
+        if self.metric != "loss" and self.chance_error > _LARGEST_ERROR * 2 * (1 - self.constant):
+            return "unknown" if self.share(self.model) > PARTLY_SHARE else "not_learned"
+        is_above = self.model > self.constant + 2 * self.chance_error
+        return "partly" if is_above and self.share(self.model) > PARTLY_SHARE else "not_learned"
+
+    def share(self, score: float, of: float | None = None) -> float:
+        """How far `score` gets from the constant to the ceiling, or to the score `of`."""
+        gap = (self.ceiling if of is None else of) - self.constant
+        return (score - self.constant) / gap if gap > 0 else float(score > self.constant)
+
+    def is_signal(self, score: float | None) -> bool:
+        """Whether `score` beats the constant by more than chance."""
+        return score is not None and score > self.constant + SIGNAL_ERRORS * self.chance_error
+
+    def reaches(self, score: float) -> bool:
+        """Whether a model with this score has learned."""
+        if self.is_signal(self.ceiling) or self.is_signal(score):
+            is_above = score > self.constant + 1.5 * self.chance_error
+            return is_above and self.share(score + self.error) >= LEARNED_SHARE
+        # On a few rows nothing is beyond chance, but a nearly perfect score is no failure.
+        return self.metric != "loss" and self.share(score, 1.0) >= 0.6
+
+    def is_mended(self, score: float) -> bool:
+        """Whether a variant with this score has learned, and clearly more than the model."""
+        gain, lost = score - max(self.model, self.constant), self.ceiling - self.model
+        return self.reaches(score) and gain > 0.5 * min(lost, self.ceiling - self.constant)
+
+
+class Trial(Part):
+    """A variant of the model, trained briefly on the sampled rows."""
+
+    score: Number
+    """As `Scores.model`, on the same rows."""
+    steps: int
+    input_range: tuple[Number, Number] | None = None
+
+
+class Updates(Part):
+    """What became of the trainable weights of the front, the circuits or the head."""
+
+    names: list[str]
+    unoptimized: list[str] = []
+    """Those in no optimizer."""
+    gradient: Literal["none", "zero", "some"] = "none"
+    """The most that a backward pass gave them, in the steps that were looked at."""
+    gradient_used: bool = False
+    """Whether an optimizer stepped while they had one."""
+    gradient_kept: bool = False
+    """Whether the last step's gradient was still there at the next backward pass."""
+    uphill: Number | None = None
+    """The mean cosine between a step and the gradient; negative for descent."""
+    step_size: Number | None = None
+    """The RMS change of a weight in one step: the upper quartile over the steps looked at."""
+    moved: Number | None = None
+    """The RMS distance from the starting weights."""
+    shrunk: Number | None = None
+    """The final weights' norm over that of the starting ones."""
+    jumps: int = 0
+    """How often they changed between two epochs."""
+    optimizer: str | None = None
+    rates: tuple[Number, Number] | None = None
+    """The first and the last learning rate."""
+    rate_sum: Number | None = None
+    """The learning rate, summed over all steps."""
+    weight_decay: Number | None = None
