@@ -36,9 +36,11 @@ def run(argv: list[str]) -> None:
 
 
 def _better_range(report: "Report") -> tuple[float, float] | None:
+    from qmetric_lightning.report.findings.encoding_rules import advised_range
+
     for finding in report.findings:
         if (finding.code, finding.severity) == ("encoding_wraps", "warning") and finding.layer:
-            return report.layers[finding.layer].evidence[-1].suggested_input_range
+            return advised_range(report, finding.layer)
     return None
 
 

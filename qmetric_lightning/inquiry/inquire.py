@@ -22,13 +22,11 @@ from qmetric_lightning.inquiry.trials import (
     score_variant,
 )
 from qmetric_lightning.progress_bar import progress_bar
-from qmetric_lightning.report.outcome import Scores
+from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES, Scores
 
 Results = Iterator[tuple[str | None, dict[str, Any]]]
 """Named results as they come: for a layer's record, or with None for the run's."""
 
-# In turns. Below, the states are nearly alike; above, the two ends of the data meet.
-NARROW_ANGLES, WIDE_ANGLES = 0.08, 0.85
 _FLOOR_STEPS = 100
 _DIAGNOSTIC_TRIALS = ("loss_alone", "head_alone", "front_alone")
 
@@ -90,9 +88,8 @@ def inquire(
     if task:
         yield None, data_clues(task, subject.training, subject.scored)
     enough = len(subject.scored) >= 2 * FEWEST_TO_CROSS_VALIDATE
-    rows = signal_rows(
-        max(subject.scored, subject.training, key=len) if not enough else subject.scored, circuits
-    )
+    rows = subject.scored if enough else max(subject.scored, subject.training, key=len)
+    rows = signal_rows(rows, circuits)
     odd_angles = False
     for name, circuit in circuits.items():
         try:
@@ -107,12 +104,12 @@ def inquire(
             list(dict.fromkeys(str(node.layer) for node in ends(step.layers)))
             for ends in (first_layers, last_layers)
         )
+        if (inputs := rows.joined([input_key(name) for name in first])) is not None:
+            at_ends = (inputs.abs() > 0.99 * inputs.abs().max()) | (inputs.abs() < 1e-3)
+            yield None, {"saturated": bool(at_ends.double().mean() > 0.9)}
         yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
     # No variant can mend data on which a classical model fails from one set to the other.
-    is_hopeless = (
-        task and scores.is_signal(scores.ceiling) and scores.share(scores.reference or 0) < 0.5
-    )
-    if not trials or is_hopeless or not subject.training.inputs.isfinite().all():
+    if not trials or not scores.transfers or not subject.training.inputs.isfinite().all():
         return
     with progress_bar("Trying variants of the model", allowed_work(subject)) as advance:
         tried = Trials(replace(subject, step=step), scores, seed, advance, failed)

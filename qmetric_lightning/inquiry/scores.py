@@ -97,7 +97,9 @@ def _heed_logged(scores: Scores, truth: Tensor, reading: Tensor, logged: float) 
 
 def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
     """What is odd about the data, and about the predictions on the scored `rows`."""
-    clues: dict[str, Any] = {}
+    # K classes need about log2(K) coordinates.
+    needed = math.ceil(math.log2(task.width)) if task.kind == "classes" else task.width
+    clues: dict[str, Any] = {"needed_outputs": needed}
     if task.kind == "classes":
         counts = task.encode(rows.targets).sum(0)
         names = task.values or range(task.width)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.rows import Rows, input_key, output_key, side_by_side
 from qmetric_lightning.inquiry.subject import Circuit
-from qmetric_lightning.layers.description import Outcomes
+from qmetric_lightning.layers.description import LayerCircuit, Outcomes
 from qmetric_lightning.layers.edits import encoding_only, with_local_readouts
-from qmetric_lightning.simulator import compile_angles, compile_states, flatten
+from qmetric_lightning.simulator import compile_angles, compile_states, flatten, logical_qubits
 from qmetric_lightning.task import Task, classical_reference
 from qmetric_lightning.task.classical_reference import kernel_reference
 
@@ -77,7 +78,7 @@ def _state_score(task: Task, rows: Rows, circuits: Mapping[str, Circuit]) -> flo
         features = torch.cat(local, dim=1)
         for each in (kernel, features @ features.T):
             scores.append(kernel_reference(task, each.nan_to_num(), rows.targets).score)
-        if part.circuit.parameters.data and set(part.circuit.parameters) <= set(part.input_params):
+        if set(part.circuit.parameters) <= set(part.input_params):
             break
     return max(scores)
 
@@ -102,6 +103,13 @@ def circuit_clues(task: Task | None, rows: Rows, name: str, circuit: Circuit) ->
     outputs = torch.stack([circuit.run(probe, seed) for seed in (0, 1)])
     varies = outputs.std(1).amax(0) > _ROUNDING
     clues |= {"output_count": len(varies), "constant_outputs": int((~varies).sum())}
+    if not varies.any():
+        every = replace(circuit, described=with_local_readouts(described))
+        clues["states_vary"] = bool(every.run(probe, 0).std(0).max() > _ROUNDING)
+        qubits = every.run(probe, 0).std(0).reshape(3, -1).amax(0) > _ROUNDING
+        read = _read_qubits(described).intersection(logical_qubits(described.circuit))
+        places = [logical_qubits(described.circuit).index(qubit) for qubit in read]
+        clues["reads_inputs_qubits"] = bool(qubits[places].any())
     clues["distinct_outputs"] = len(outputs.flatten(0, 1).round(decimals=7).T.unique(dim=0))
     clues["ignored_inputs"] = ignored = []
     for column in range(inputs.shape[1]) if inputs.shape[1] <= 32 else ():
@@ -126,9 +134,16 @@ def circuit_clues(task: Task | None, rows: Rows, name: str, circuit: Circuit) ->
     return clues
 
 
+def _read_qubits(described: LayerCircuit) -> set[int]:
+    if isinstance(described.readout, Outcomes):
+        return set(described.readout.qubits)
+    supports = (each.paulis.x | each.paulis.z for each in described.readout)
+    return {int(qubit) for support in supports for qubit in support.nonzero()[1]}
+
+
 def _structure(circuit: Circuit) -> dict[str, Any]:
     described = circuit.described
-    clues: dict[str, Any] = {}
+    clues: dict[str, Any] = {"equal_start": len(circuit.start.unique()) == 1 < len(circuit.start)}
     with suppress(NotMeasurableError):
         gates = flatten(described.circuit).data
         clues["entanglers"] = sum(len(gate.qubits) > 1 for gate in gates)

@@ -76,6 +76,11 @@ class TracedStep:
             ][-8:],
             "shapes": [list(node.shape) for node in (self.prediction, self.target) if node],
             "broadcasts": self._broadcasts(),
+            "reads_targets": self.target_field in [self.fields.get(node) for node in self.nodes],
+            "frozen": next(
+                (self.stage_of(n) for n in self.nodes if n.is_parameter and not n.differentiable),
+                None,
+            ),
             "has_penalty": self.has_penalty,
         } | {
             name: self.stage_of(n) for name in ("dropout", "batch_norm") if (n := self.first(name))

@@ -32,6 +32,7 @@ class UpdateLog:
         self._rate_sums: dict[int, float] = defaultdict(float)
         self._steps, self._next_look = 0, 0.0
         self._has_stepped = False
+        self._backward_passes = 0
 
     def start_batch(self) -> None:
         for name, earlier in self._at_epoch_end.items():
@@ -57,20 +58,22 @@ class UpdateLog:
 
     def after_backward(self) -> None:
         if self._before:
+            self._backward_passes += 1
             self._gradients = self._note_gradients("some") | self._gradients
 
     def before_step(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
             self._rate_sums[id(group)] += float(group.get("lr", 0))
         if self._before:
-            self._note_gradients("used")
+            self._gradients = self._note_gradients("used") | self._gradients
             self._note_groups([optimizer])
 
     def end_batch(self, stepped: bool) -> None:
         self._has_stepped = stepped
         for name, before in self._before.items() if stepped else ():
             change = _values(self._parameters[name]) - before
-            self._series[name, "steps"].append(_rms(change))
+            if change.isfinite().all():
+                self._series[name, "steps"].append(_rms(change))
             if name in self._gradients and change.any():
                 cosine = torch.cosine_similarity(change, self._gradients[name], 0, 1e-30)
                 self._series[name, "cosines"].append(float(cosine))
@@ -106,7 +109,9 @@ class UpdateLog:
         updates = Updates(
             names=names,
             unoptimized=[name for name in names if name not in self._groups],
-            gradient="some" if "some" in facts else "zero" if "zero" in facts else "none",
+            gradient="some" if facts & {"some", "used"} else "zero" if "zero" in facts else "none",
+            without_gradient=[name for name in names if not self._facts[name]],
+            backward_passes=self._backward_passes,
             gradient_used="used" in facts,
             gradient_kept="kept" in facts,
             uphill=fmean(cosines) if cosines else None,

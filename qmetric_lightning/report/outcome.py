@@ -13,12 +13,15 @@ LEARNED_SHARE, PARTLY_SHARE = 0.78, 0.25
 SIGNAL_ERRORS = 3.0
 # Beyond this, chance alone covers most of the scale.
 _LARGEST_ERROR = 0.12
+# In turns. Below, all states are nearly alike; above, the two ends of the data meet.
+NARROW_ANGLES, WIDE_ANGLES = 0.08, 0.85
 
 
 class Scores(Part):
     """All in `metric`, where higher is better. A loss without targets is negated."""
 
-    metric: Literal["balanced accuracy", "R²", "loss"] | str
+    metric: str
+    """One of "balanced accuracy", "R²" and "loss"."""
     source: Literal["validation", "training"]
     rows: int
     model: Number
@@ -47,6 +50,13 @@ class Scores(Part):
         known = self.reference, self.best_trial, None if within is None else within - self.error
         best = max((score for score in known if score is not None), default=self.constant)
         return best if self.is_signal(best) else max(best, self.within_training or best)
+
+    @property
+    def transfers(self) -> bool:
+        """Whether what a classical model learns on the training rows holds on the scored ones."""
+        if self.reference is None or not self.is_signal(self.ceiling) or self.best_trial:
+            return True
+        return self.share(self.reference + self.error) >= LEARNED_SHARE
 
     @property
     def outcome(self) -> Outcome:
@@ -97,6 +107,9 @@ class Updates(Part):
     """Those in no optimizer."""
     gradient: Literal["none", "zero", "some"] = "none"
     """The most that a backward pass gave them, in the steps that were looked at."""
+    without_gradient: list[str] = []
+    backward_passes: int = 0
+    """How many were looked at."""
     gradient_used: bool = False
     """Whether an optimizer stepped while they had one."""
     gradient_kept: bool = False

@@ -2,7 +2,10 @@
 
 import math
 
+from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.optimizer_rules import hardly_steps
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
+from qmetric_lightning.report.findings.smallest_change import ansatz_flaw, smallest_change
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
@@ -10,6 +13,8 @@ from qmetric_lightning.report.views.formatting import count_of, list_names
 MANY_DEAD_SHARE = 0.5
 # Above the rounding error of an entropy in single precision.
 NO_ENTANGLEMENT_BITS = 1e-4
+# Of the sensitivity at random weights, and in radians moved.
+_STATIONARY = 0.01
 
 
 @rule(
@@ -51,3 +56,64 @@ def no_entanglement(report: Record, name: str) -> Found | str | None:
         "entanglement is meant, put two-qubit gates between the rotations."
     )
     return Found(message, warn=False)
+
+
+@rule("circuit", Certainty.BROKEN, "Set the weights once, in `__init__`")
+@after_failure
+def weights_reset(failure: Failure) -> str | None:
+    """The circuit's weights jump between epochs, with no optimizer step."""
+    if (jumps := failure.updates("circuit").jumps) < 2:
+        return None
+    return (
+        f"The circuit's weights changed {count_of(jumps, 'time')} between one epoch's last step "
+        "and the next one's first, which undoes the training. Initialise them once, in __init__."
+    )
+
+
+@rule("circuit", Certainty.SHOWN, "Call `requires_grad_(True)`")
+@after_failure
+def frozen_weights(failure: Failure) -> Found | None:
+    """The model learns once its frozen weights train. The stage is theirs."""
+    if not failure.mends("thawed"):
+        return None
+    stage = "circuit" if failure.layers and "circuit" not in failure.run.updates else None
+    stage = stage or failure.traced("frozen") or "circuit"
+    message = f"Weights of the {stage} are frozen.{failure.proof('thawed')}"
+    return Found(f"{message} Call requires_grad_(True) on them.", stage=stage)  # type: ignore[arg-type]
+
+
+@rule("circuit", Certainty.SHOWN, "Start from small random weights")
+@after_failure
+def bad_start(failure: Failure) -> Found | str | None:
+    """The weights start on a stationary point, or the same circuit learns from others."""
+    remedy = f"{failure.proof('new_weights')} Start from small random weights, such as N(0, 0.3²)."
+    for layer in failure.layers if "circuit" in failure.run.updates else ():
+        first = layer.evidence[0] if layer.evidence else None
+        typical = first and first.typical_sensitivity
+        is_still = first and typical and (first.sensitivity or 0) < _STATIONARY * typical
+        is_stuck = (failure.updates("circuit").moved or 0) < _STATIONARY
+        is_stuck = is_stuck and not hardly_steps(failure.updates("circuit"))
+        if is_still or (layer.get("equal_start") and (is_stuck or failure.mends("new_weights"))):
+            message = f"The weights start on a saddle, where their gradients vanish.{remedy}"
+            is_sure = is_still or failure.mends("new_weights", "usual_optimizer")
+            return Found(message, certainty=None if is_sure else Certainty.POSSIBLE)
+    if smallest_change(failure) == "new_weights":
+        message = f"From its starting weights the circuit ends in a poor minimum.{remedy}"
+        return Found(message, certainty=Certainty.LIKELY)
+    return None
+
+
+@rule("circuit", Certainty.LIKELY, "Add rotations and entangling gates")
+@after_failure
+def ansatz_too_weak(failure: Failure) -> Found | str | None:
+    """The states carry the signal, and a deeper circuit brings it to the same readout."""
+    flaw = ansatz_flaw(failure)
+    if smallest_change(failure) == "more_depth":
+        return (
+            f"{flaw or 'The trainable gates cannot bring the signal to the readout.'}"
+            f"{failure.proof('more_depth')} Add layers of RY and RZ, each gate with a weight of "
+            "its own, with two-qubit gates between them."
+        )
+    if flaw and not failure.mends("usual_optimizer") and not failure.fails("more_depth"):
+        return Found(f"{flaw} Add trainable and entangling gates.", certainty=Certainty.POSSIBLE)
+    return None

@@ -3,8 +3,10 @@
 from statistics import fmean, median
 
 from qmetric_lightning.report.curves import finite_curve
+from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.views.formatting import count_of, list_names
 
 # Medians of three epochs ignore a single bad one, and two such stretches must fit into the run.
 SMOOTHING_EPOCHS = 3
@@ -14,11 +16,22 @@ OVERFIT_RISE = 0.25
 OVERFIT_RISE_OF_FIRST = 0.1
 # With a level training loss, a rise is instability, not memorising.
 OVERFIT_TRAINING_FALL = 0.1
+FEW_ROWS = 50
 
 
 @rule("data", Certainty.POSSIBLE, "Stop at the epoch in the message, or regularise")
 def overfitting(report: Record) -> Found | str | None:
-    """The validation loss ends 25% above its best, while the training loss fell 10%."""
+    """The model learns only its training rows, or the validation loss ends 25% above its best
+    while the training loss fell 10%.
+    """
+    failure = Failure.of(report)
+    if failure and (fit := failure.scores.training) and failure.scores.is_mended(fit):
+        message = (
+            f"The model reaches {failure.text(fit)} on the training rows and "
+            f"{failure.text(failure.scores.model)} in validation. Use more data, weight decay or "
+            "fewer parameters."
+        )
+        return Found(message, certainty=Certainty.LIKELY)
     training, validation = finite_curve(report, "train_loss"), finite_curve(report, "val_loss")
     epochs = [epoch for epoch in validation if epoch in training]
     if len(epochs) < 2 * SMOOTHING_EPOCHS:
@@ -46,3 +59,64 @@ def overfitting(report: Record) -> Found | str | None:
         "fewer parameters."
     )
     return message
+
+
+@rule("data", Certainty.BROKEN, "Shuffle before splitting, or stratify")
+@after_failure
+def class_not_trained(failure: Failure) -> str | None:
+    """A class of the validation set has no training row."""
+    if not (classes := failure.run.get("untrained_classes")):
+        return None
+    return (
+        f"Class {list_names(classes)} occurs in validation and in no sampled training row. Shuffle "
+        "the rows before splitting them, or stratify, and number both sets' classes alike."
+    )
+
+
+@rule("data", Certainty.BROKEN, "Prepare both sets with one fitted pipeline")
+@after_failure
+def sets_differ(failure: Failure) -> str | None:
+    """What holds on the training rows fails on the validation rows, for classical models too."""
+    scores, shift = failure.scores, failure.run.get("input_shift")
+    if scores.source != "validation" or scores.reference is None:
+        return None
+    fits = scores.training is not None and scores.reaches(scores.training)
+    if scores.transfers and not (shift and fits):
+        return None
+    seen = (
+        f"A classical model trained on the training rows reaches {failure.text(scores.reference)} "
+        f"in validation. Cross-validated, it reaches {failure.text(scores.within_training)} within "
+        f"the training rows and {failure.text(scores.within_validation)} within the validation rows."
+    )
+    if (rows := failure.run.get("training_rows", FEW_ROWS)) < FEW_ROWS:
+        return f"{seen} {count_of(rows, 'training row')} are too few: use more."
+    if shift:
+        return (
+            "Input {} mostly lies in [{:.3g}, {:.3g}] in training, and in [{:.3g}, {:.3g}] in "
+            "validation. {} Fit the scaler on the training set and apply it to both, and look "
+            "for a column that gives the target away in training only."
+        ).format(shift["column"], *shift["training"], *shift["validation"], seen)
+    if not scores.is_signal(scores.within_training):
+        return (
+            f"{seen} So the training targets do not belong to their rows. Look for inputs and "
+            "targets that were shuffled or sorted apart."
+        )
+    return (
+        f"{seen} Check that both sets have the same columns in the same order, the same scaling, "
+        "and the same numbering of the targets."
+    )
+
+
+@rule("data", Certainty.SHOWN, "Check that rows and targets match, and the choice of columns")
+@after_failure
+def no_signal(failure: Failure) -> str | None:
+    """No classical model and no trial predicts the targets from the inputs."""
+    scores = failure.scores
+    if scores.metric == "loss" or scores.is_signal(scores.ceiling):
+        return None
+    return (
+        f"No classical model predicts the targets from these inputs either: the best reaches "
+        f"{failure.text(scores.ceiling)}, and a constant {failure.text(scores.constant)}. Check "
+        "that inputs and targets were shuffled and reshaped together, and that the columns which "
+        "you kept say something about the target."
+    )

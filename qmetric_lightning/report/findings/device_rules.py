@@ -2,6 +2,7 @@
 
 import math
 
+from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.readout_rules import COLLAPSED_SPREAD, SPREAD_ROWS
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
 from qmetric_lightning.report.outlook import outlook_of
@@ -13,6 +14,7 @@ WANTED_SIGNAL_TO_NOISE = 3.0
 # A fifth of the state is then lost; the case study loses a tenth under the default noise.
 NOISE_SENSITIVE_FIDELITY = 0.8
 NOISE_SENSITIVE_LOSS = 0.02
+_NOTICEABLE_ERROR = 0.1
 
 
 @rule("device", Certainty.LIKELY, "Use the number of shots in the message", early=True)
@@ -72,3 +74,31 @@ def noise_sensitive(report: Record, name: str) -> Found | str | None:
         "full entanglement, to save two-qubit gates."
     )
     return Found(message, warn=False)
+
+
+@rule("device", Certainty.SHOWN, "More shots, fewer gates, or training on an exact simulation")
+@after_failure
+def noise_hides_signal(failure: Failure) -> str | None:
+    """The layer runs under noise or with few shots, and the same model learns without."""
+    signal = failure.run.signal
+    is_lost = failure.loses("exact_outputs", signal.get("outputs"))
+    if not (is_lost or failure.mends("usual_optimizer")):
+        return None
+    for name in failure.report.layers:
+        found = latest_evidence(failure.report, name)
+        error, spread = found.output_error or 0.0, found.output_spread or 0.0
+        is_rough = (found.derivative_noise or 0) > (found.derivative or math.inf)
+        if found.device_noise and (is_lost or error > _NOTICEABLE_ERROR):
+            cause, remedy = found.device_noise, "Use fewer gates, or a device with less noise."
+        elif found.output_noise and (is_lost or is_rough or found.output_noise > spread / 3):
+            cause, remedy = "sampling", "Use many more shots, or a finer precision."
+        else:
+            continue
+        exact = failure.run.trials.get("usual_optimizer")
+        score = failure.text(exact.score if exact else signal.get("exact_outputs"))
+        return (
+            f"Noise ({cause}) moves the outputs of {name} by {error:.2g}. Simulated exactly, the "
+            f"model reaches {score}, where yours reached {failure.text(failure.scores.model)}. "
+            f"{remedy}"
+        )
+    return None

@@ -24,10 +24,11 @@ def diagnose(report: Record) -> list[Finding]:
                 stage=found.stage or rule.stage,
             )
             certainty = found.certainty or rule.certainty
-            ranked.append(((not warn, certainty, STAGES.index(rule.stage)), finding))
+            ranked.append(((not warn, certainty, STAGES.index(found.stage or rule.stage)), finding))
     ranked.sort(key=lambda pair: pair[0])
+    ranked[1:] = [pair for pair in ranked[1:] if pair[0][1] is not Certainty.UNEXPLAINED]
     for (is_note, certainty, _), finding in ranked[1:]:
         (_, surest, _), cause = ranked[0]
-        if not is_note and certainty >= Certainty.POSSIBLE and certainty > surest:
+        if not is_note and certainty >= Certainty.POSSIBLE and surest <= Certainty.LIKELY:
             finding.cause = cause.code
     return [finding for _, finding in ranked]

@@ -1,33 +1,126 @@
 """Faults in how the inputs become a state."""
 
+from qmetric_lightning.report.curves import is_running
+from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
+from qmetric_lightning.report.findings.smallest_change import smallest_change
+from qmetric_lightning.report.findings.verdict import has_learned
+from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES
 from qmetric_lightning.report.record import Record
 
 # The case study learns well at one turn. From two on, most inputs share their angle with
 # others that are far away.
 WRAPPING_TURNS = 2.0
 
+_REMEDIES = {
+    "input_range": "Scale each input to that range.",
+    "angle_encoding": "Encode each input with one RY gate on a qubit of its own.",
+    "reuploading": "Repeat the encoding between trainable layers: each time adds a frequency.",
+}
+_KEEPS_ENCODING = ("usual_optimizer", "thawed", "no_penalty", "new_weights", "more_depth")
+
+
+def advised_range(report: Record, name: str) -> tuple[float, float] | None:
+    """The range for a layer's inputs that a trial has confirmed, or that none contradicts."""
+    failure = Failure.of(report)
+    if failure and "input_range" in failure.run.trials:
+        return (
+            failure.run.trials["input_range"].input_range if failure.mends("input_range") else None
+        )
+    return latest_evidence(report, name).suggested_input_range
+
 
 @rule("encoding", Certainty.LIKELY, "Scale the inputs to the range in the message", early=True)
-def encoding_wraps(report: Record, name: str) -> Found | str | None:
-    """An angle covers 2 turns or more on the central 90% of the inputs."""
-    evidence = latest_evidence(report, name)
-    if not (evidence.central_angle_span or 0.0) >= WRAPPING_TURNS:
+def encoding_wraps(report: Record, name: str) -> Found | None:
+    """An angle covers 2 turns on the central 90% of the inputs, or about one and a trial shows
+    that less is better.
+    """
+    evidence, failure = latest_evidence(report, name), Failure.of(report)
+    turns = evidence.central_angle_span or 0.0
+    is_shown = bool(
+        failure and failure.mends("input_range") and not failure.mends(*_KEEPS_ENCODING)
+    )
+    if not turns >= (WIDE_ANGLES if is_shown else WRAPPING_TURNS):
         return None
     inputs = "The inputs"
     if evidence.input_range:
         inputs = "Inputs from {:.3g} to {:.3g}".format(*evidence.input_range)
     message = (
         f"{inputs} turn an encoding angle {evidence.angle_span or 0.0:.1f} times round the circle "
-        f"({evidence.central_angle_span:.1f} without outliers), so distant inputs get the same "
-        "state and close ones do not. "
+        f"({turns:.1f} without outliers), so distant inputs get the same state."
     )
-    if evidence.suggested_input_range is None:
-        message += "Scale the inputs down until each angle stays within one turn."
-    else:
-        low, high = evidence.suggested_input_range
-        message += (
-            f"Scale each input of the circuit to [{low:g}, {high:g}]: use MinMaxScaler(({low:g}, "
-            f"{high:g})) on the data, or {high:g} * torch.sigmoid(x) after a classical layer."
+    if failure and (failure.mends(*_KEEPS_ENCODING) or failure.fails("input_range")):
+        message += " The trials show that scaling them is not what this model needs first."
+        return Found(message, certainty=Certainty.POSSIBLE)
+    if has_learned(report) and not is_running(report):
+        return Found(f"{message} The model learned all the same, so that may be meant.")
+    message += f"{failure.proof('input_range') if failure else ''} "
+    message += _scaling(advised_range(report, name))
+    return Found(message, certainty=Certainty.SHOWN if is_shown else None)
+
+
+@rule("encoding", Certainty.SHOWN, "Scale the inputs up, after removing outliers")
+@after_failure
+def encoding_too_narrow(failure: Failure) -> Found | None:
+    """The angles cover under 8% of a turn, and the circuit learns on wider ones."""
+    spans = [layer.get("angle_spans", [1])[-1] for layer in failure.layers]
+    if not (spans and min(spans) < NARROW_ANGLES and failure.mends("input_range")):
+        return None
+    message = (
+        f"On the central 90% of the inputs no encoding angle covers more than {min(spans):.2g} of "
+        f"a turn, so all states are nearly alike.{failure.proof('input_range')} Remove any "
+        f"outliers. {_scaling(failure.run.trials['input_range'].input_range)}"
+    )
+    is_front = failure.mends("usual_optimizer") and "front" in failure.run.updates
+    return Found(message, certainty=Certainty.POSSIBLE if is_front else None)
+
+
+@rule("encoding", Certainty.SHOWN, "Shift the inputs to one side of zero, or encode with RY")
+@after_failure
+def model_is_even(failure: Failure) -> str | None:
+    """The circuit gives x and −x the same outputs at any weights, and the targets differ."""
+    for layer in failure.layers if "front" not in failure.run.updates else ():
+        if failure.loses("circuit_inputs", score := layer.get("score_if_even")):
+            return (
+                "At any weights the circuit gives x and −x the same outputs, and a classical model "
+                f"with that symmetry reaches only {failure.text(score)}. {_remedy(failure)}"
+            )
+    return None
+
+
+@rule("encoding", Certainty.SHOWN, "The encoding in the message, which a trial has confirmed")
+@after_failure
+def encoding_loses_signal(failure: Failure) -> Found | str | None:
+    """The circuit's inputs predict the targets and no measurement of the states does, or only a
+    change of the encoding mends the model.
+    """
+    signal = failure.run.signal
+    if failure.mends(*_KEEPS_ENCODING, "more_readouts", "own_head"):
+        return None
+    if failure.loses("circuit_inputs", signal.get("states")):
+        return (
+            f"A classical model reaches {failure.text(signal['circuit_inputs'])} on the circuit's "
+            "inputs, and the best measurement of the encoded states only "
+            f"{failure.text(signal['states'])}. The encoding merges inputs that the targets tell "
+            f"apart, or lacks the frequencies that they need. {_remedy(failure)}"
         )
-    return message
+    if smallest_change(failure) in _REMEDIES:
+        message = f"Neither more depth nor more readouts help this circuit. {_remedy(failure)}"
+        return Found(message, certainty=Certainty.LIKELY)
+    return None
+
+
+def _remedy(failure: Failure) -> str:
+    if trial := failure.mends(*_REMEDIES):
+        return f"{failure.proof(trial).strip()} {_REMEDIES[trial]}"
+    return "Check that each input turns a qubit of its own (RZ on |0> does not) by under one turn."
+
+
+def _scaling(ends: tuple[float, float] | None) -> str:
+    if ends is None:
+        return "Scale the inputs down until each angle stays within one turn."
+    low, high = ends
+    return (
+        f"Scale each input of the circuit to [{low:g}, {high:g}]: use MinMaxScaler(({low:g}, "
+        f"{high:g})) on the data, or {high:g} * torch.sigmoid(x) after a classical layer."
+    )

@@ -1,8 +1,11 @@
 """Faults in the classical layers before the circuit."""
 
+from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
+
+_STILL_INPUTS = 1e-3
 
 
 @rule(
@@ -12,7 +15,7 @@ from qmetric_lightning.report.views.formatting import count_of, list_names
     early=True,
     despite_learning=True,
 )
-def gradient_blocked(report: Record, name: str) -> Found | str | None:
+def gradient_blocked(report: Record, name: str) -> Found | None:
     """The circuit passes no gradient to the trainable parameters before it."""
     blocked = report.layers[name].blocked_parameters
     if not blocked:
@@ -22,4 +25,81 @@ def gradient_blocked(report: Record, name: str) -> Found | str | None:
         f"{count_of(len(blocked), 'trainable tensor')} before it untrained: {list_names(blocked)}. "
         "Build the QNN with input_gradients=True, or freeze them if that is meant."
     )
-    return message
+    failure = Failure.of(report)
+    is_shown = failure and failure.mends("usual_optimizer")
+    return Found(message, certainty=Certainty.SHOWN if is_shown else None)
+
+
+@rule("front", Certainty.SHOWN, "Keep the tensor in torch all the way to the circuit")
+@after_failure
+def front_cut_off(failure: Failure) -> str | None:
+    """The graph is cut between trainable layers and the circuit that they feed."""
+    front, circuit = failure.updates("front"), failure.updates("circuit")
+    cuts = [cut["operation"] for cut in failure.traced("cuts", []) if cut["stage"] == "front"]
+    if any(layer.blocked_parameters for layer in failure.layers) or circuit.gradient == "none":
+        return None
+    silent = front.names if front.gradient == "none" or (cuts and front.gradient == "zero") else []
+    if not (silent := silent or (circuit.without_gradient if len(failure.layers) > 1 else [])):
+        return None
+    return (
+        f"No gradient reaches {list_names(silent)}, though a later circuit gets one. The graph is "
+        f"cut on the way by {cuts[0] + '()' if cuts else 'NumPy, a list or a new tensor'}. Pass "
+        "the tensor on as it is, and join parts with torch.stack or torch.cat."
+    )
+
+
+@rule("front", Certainty.SHOWN, "Standardise the inputs; widen or simplify the layers")
+@after_failure
+def front_loses_signal(failure: Failure) -> Found | str | None:
+    """The model's inputs predict the targets, and the circuit's inputs do not."""
+    signal = failure.run.signal
+    if not failure.loses("inputs", signal.get("circuit_inputs")):
+        return None
+    front = failure.updates("front")
+    # A front that got no useful gradient has had no chance.
+    is_able = "front_alone" in failure.run.trials and not failure.fails("front_alone")
+    if failure.mends("usual_optimizer", "thawed", "no_dropout", "no_penalty"):
+        is_able = True
+    spread = min((e.input_spread or 0 for each in failure.layers for e in each.evidence), default=1)
+    cause = "Look for a layer that is too narrow, or a normalisation across too few features."
+    if spread < _STILL_INPUTS or front.gradient == "zero" or failure.run.get("saturated"):
+        cause = (
+            "They are constant or saturated: standardise the model's inputs, and look for dead "
+            "ReLUs and for weights that start at zero or too large."
+        )
+        is_able = is_able and front.gradient != "zero"
+    message = (
+        f"A classical model reaches {failure.text(signal['inputs'])} on the model's inputs, and "
+        f"only {failure.text(signal['circuit_inputs'])} on what reaches the circuit. {cause}"
+    )
+    return Found(message, certainty=Certainty.SYMPTOM if is_able else None)
+
+
+@rule("front", Certainty.SHOWN, "Lower the rate, or move the dropout away from the circuit")
+@after_failure
+def dropout_too_strong(failure: Failure) -> Found | None:
+    """The model learns without its dropout. The stage is that of the dropout."""
+    if not failure.mends("no_dropout"):
+        return None
+    message = (
+        "Dropout hides too much of the few values around the circuit."
+        f"{failure.proof('no_dropout')} Its argument is the share to drop: lower it, or remove it."
+    )
+    return Found(message, stage=failure.traced("dropout"))
+
+
+@rule("front", Certainty.SHOWN, "Raise the momentum, or standardise the data instead")
+@after_failure
+def stale_statistics(failure: Failure) -> Found | None:
+    """With batch normalisation, the model works in training mode only. The stage is the layer's."""
+    scores, stage = failure.scores, failure.traced("batch_norm")
+    if not (stage and scores.training and scores.reaches(scores.training)):
+        return None
+    if not failure.mends("usual_optimizer"):
+        return None
+    message = (
+        f"The model reaches {failure.text(scores.training)} in training mode and "
+        f"{failure.text(scores.model)} in validation, where BatchNorm uses its running statistics. "
+        "Raise its momentum, train for more steps, or standardise the data instead."
+    )
+    return Found(message, stage=stage)

@@ -2,14 +2,17 @@
 
 import math
 
+from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
-from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.record import Record, Run
 from qmetric_lightning.report.views.formatting import count_of
 
 # A gradient scaler overflows a few times while it finds its scale, and then about once in 2,000
 # steps. From 2**16, twenty halvings leave nothing to scale.
 OVERFLOW_STEPS = 20
 OVERFLOW_SHARE = 0.5
+# The rarest class over an even share.
+_IMBALANCE = 0.5
 
 
 @rule(
@@ -39,9 +42,78 @@ def not_finite(report: Record) -> Found | str | None:
             seen.append(f"the gradient of {name or 'the circuit'} in {count_of(steps, 'step')}")
     if not seen:
         return None
-    message = (
-        f"NaN or infinity appeared in {'; '.join(seen)}. Check the data for missing values and "
-        "the loss for a log, root or division that can meet zero, and lower the learning rate. "
-        "Trainer(detect_anomaly=True) names the operation."
+    origin = _origin(report, run) or Found(
+        "Check the data for missing values and the loss for a log, root or division that can meet "
+        "zero, and lower the learning rate. Trainer(detect_anomaly=True) names the operation."
     )
-    return message
+    message = f"NaN or infinity appeared in {'; '.join(seen)}. {origin.message}"
+    return Found(message, stage=origin.stage)
+
+
+def _origin(report: Record, run: Run) -> Found | None:
+    """Where the values that are not finite begin, if that is not in the loss."""
+    if (stage := run.get("non_finite")) == "data":
+        return Found("The inputs or targets hold some: drop or impute those rows.", stage="data")
+    failure = Failure.of(report)
+    if failure and failure.mends("usual_optimizer"):
+        return Found(
+            f"Lower the learning rate.{failure.proof('usual_optimizer')}", stage="optimizer"
+        )
+    if stage == "front" and "front" not in run.updates:
+        remedy = "They begin before the circuit: look there for a root, log, arcsine or division."
+        return Found(remedy, stage="front")
+    if failure and "loss_alone" in run.trials and not failure.fails("loss_alone"):
+        for stage, trial in (("front", "front_alone"), ("head", "head_alone")):
+            if failure.fails(trial):
+                return Found(f"Look in the {stage} for a root, log or division.", stage=stage)  # type: ignore[arg-type]
+    return None
+
+
+@rule(
+    "loss",
+    Certainty.SHOWN,
+    "Match the shapes, the sign and the targets' coding; weight rare classes",
+)
+@after_failure
+def loss_misleads(failure: Failure) -> Found | str | None:
+    """Minimising the loss spoils even predictions that are as good as a classical model's."""
+    broadcasts, shapes = failure.traced("broadcasts"), failure.traced("shapes", [])
+    if not failure.fails("loss_alone") and not (broadcasts and not failure.run.trials):
+        return None
+    operations, (least, _) = failure.traced("loss_operations", []), failure.run.get("target_range")
+    trial = failure.run.trials.get("loss_alone")
+    if broadcasts:
+        cause = (
+            f"It broadcasts a column against a row (shapes {' and '.join(map(str, shapes))}), and "
+            "so compares each prediction with every target. Use squeeze(-1) on the column."
+        )
+    elif failure.run.get("balance", 1) < _IMBALANCE and least >= 0:
+        cause = (
+            f"The rarest class has {failure.run.get('rarest_share'):.0%} of the rows, and the loss "
+            "gives it up. Weight the classes (pos_weight or weight), or resample."
+        )
+    elif least < 0 and any("cross_entropy" in name for name in operations):
+        cause = f"Cross-entropy needs targets from 0, and they begin at {least:g}. Use (y + 1) / 2."
+    else:
+        cause = (
+            "Check its sign, that errors are squared or absolute, the order of its arguments, and "
+            "the targets' coding: a hinge needs ±1, and cross-entropy 0 and 1."
+        )
+    if trial is None:
+        return f"The loss cannot be met. {cause}"
+    return (
+        f"Given the answers of a classical model with {failure.text(failure.scores.reference)}, a "
+        f"linear layer trained on your loss reaches only {failure.text(trial.score)}. {cause}"
+    )
+
+
+@rule("loss", Certainty.SHOWN, "Lower the penalty's coefficient")
+@after_failure
+def penalty_dominates(failure: Failure) -> str | None:
+    """The model learns without the loss's term in the weights."""
+    if not failure.mends("no_penalty"):
+        return None
+    return (
+        f"The penalty on the weights outweighs the fit.{failure.proof('no_penalty')} Lower its "
+        "coefficient a hundredfold."
+    )

@@ -1,19 +1,117 @@
 """Faults in how the weights are updated."""
 
+from qmetric_lightning.report.curves import finite_curve, recent_fall
+from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.outcome import Updates
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
+# In radians. The outputs repeat after 2π, so such a step lands anywhere.
+LARGE_STEP = 0.5
+# Adam moves a weight by at most its rate a step, and an angle needs about a radian.
+SHORT_REACH = 0.5
+# SGD's steps are shorter by the gradient, about a quarter.
+_SGD_STEP = 0.25
+_UPHILL, _SHRUNK, _DECAYED = 0.2, 0.3, 0.02
+# Of the loss's whole fall: what the later half of a run that has converged does not add.
+_STILL_FALLING = 0.1
+
+
+def hardly_steps(updates: Updates) -> bool:
+    """Whether the learning rate, over all steps, could not take the weights far."""
+    factor = _SGD_STEP if updates.optimizer == "SGD" else 1
+    is_known = updates.rate_sum is not None and updates.optimizer != "LBFGS"
+    return is_known and factor * (updates.rate_sum or 0) < SHORT_REACH
+
+
+@rule("optimizer", Certainty.BROKEN, "Call `zero_grad`, `backward` and `step` in this order")
+@after_failure
+def steps_do_nothing(failure: Failure) -> str | None:
+    """No step uses the gradient, or the steps go up the loss."""
+    every = [each for each in failure.run.updates.values() if each.optimizer]
+    order = "Call zero_grad(), backward() and step(), in this order, in every training step."
+    if not every or not failure.run.epochs:
+        return None
+    if not any(each.backward_passes or each.moved for each in every):
+        return f"No backward pass ran, and no weight changed. {order}"
+    if any(e.gradient == "some" for e in every) and not any(e.gradient_used for e in every):
+        return f"The weights got gradients, but no optimizer stepped while they had them. {order}"
+    cosines = [each.uphill for each in every if each.uphill is not None]
+    if cosines and min(cosines) > _UPHILL:
+        return "The steps go up the gradient. Remove maximize=True, or a negative learning rate."
+    return None
+
 
 @rule("optimizer", Certainty.LIKELY, "Add them, or freeze them", early=True)
-def not_trained(report: Record, name: str) -> Found | str | None:
+def not_trained(report: Record, name: str) -> Found | None:
     """Trainable quantum weights are in no optimizer."""
-    missing = report.layers[name].unoptimized_parameters
-    if not missing:
+    if not (missing := report.layers[name].unoptimized_parameters):
         return None
     message = (
         f"No optimizer holds {count_of(len(missing), 'trainable quantum tensor')}: "
         f"{list_names(missing)}. Give the optimizer self.parameters() in configure_optimizers, or "
         "call requires_grad_(False) on weights that are meant to stay fixed."
     )
-    return message
+    is_shown = (failure := Failure.of(report)) and failure.mends("usual_optimizer")
+    return Found(message, certainty=Certainty.SHOWN if is_shown else None)
+
+
+@rule("optimizer", Certainty.SHOWN, "Adam with a rate near 0.05, and enough steps")
+@after_failure
+def optimizer_falls_short(failure: Failure) -> Found | None:
+    """The same model learns under a usual optimizer; or its steps are radians long, add up to
+    under half a radian, or are undone by weight decay.
+    """
+    is_mended = failure.mends("usual_optimizer")
+    proof = failure.proof("usual_optimizer")
+    if flaw := _flaw(failure):
+        # Poor settings do not explain a model that fails under good ones as well.
+        is_cleared = failure.fails("usual_optimizer")
+        return Found(flaw + proof, certainty=Certainty.LIKELY if is_cleared else None)
+    if not is_mended:
+        return None
+    losses = list(finite_curve(failure.report, "train_loss").values())
+    advice = "Try Adam with a rate of 0.05, more steps, and no tight gradient clipping."
+    if len(losses) > 3 and recent_fall(losses, 4) > _STILL_FALLING * abs(losses[0] - losses[-1]):
+        advice = "The loss was still falling at the end: train for longer, or raise the rate."
+    steps = count_of(failure.run.steps, "step")
+    return Found(
+        f"The model can learn, but did not in {steps}.{proof} {advice}", certainty=Certainty.LIKELY
+    )
+
+
+def _flaw(failure: Failure) -> str | None:
+    updates = failure.run.updates
+    for stage, each in updates.items():
+        if each.unoptimized and stage != "circuit":
+            return f"No optimizer holds {list_names(each.unoptimized)}. Give it self.parameters()."
+    for stage, each in sorted(updates.items(), key=lambda item: item[0] != "circuit"):
+        if not each.rates:
+            continue
+        first, last = each.rates
+        rate = f"{each.optimizer} at a rate of {first:.2g}"
+        if not (each.step_size or 0) < LARGE_STEP and each.optimizer != "LBFGS":
+            return (
+                f"Under {rate}, a step moves each weight of the {stage} by about "
+                f"{each.step_size:.2g}. Lower the rate to 0.05 or less."
+            )
+        if each.weight_decay and (each.weight_decay >= 1 or (each.shrunk or 1) < _SHRUNK):
+            return (
+                f"A weight decay of {each.weight_decay:g} pulls the {stage}'s weights to zero. "
+                "Lower it to 0.001 or less."
+            )
+        if each.gradient_kept:
+            return "Each step's gradient is added to the last one's. Call zero_grad() before backward()."
+        if last < _DECAYED * first and (each.rate_sum or 0) < 0.3 * first * failure.run.steps:
+            return (
+                f"The learning rate fell from {first:.2g} to {last:.2g}, most of it early in the "
+                "run. Step the scheduler less often, such as once an epoch."
+            )
+        # A wide classical layer learns in small steps.
+        if hardly_steps(each) and (stage != "front" or (each.rate_sum or 0) < SHORT_REACH / 20):
+            return (
+                f"{count_of(failure.run.steps, 'step')} of {rate} moved the {stage}'s weights by "
+                f"only {each.moved or 0:.2g}. Raise the rate to about 0.05, or take more steps."
+            )
+    return None

@@ -9,6 +9,7 @@ import math
 from statistics import fmean
 
 from qmetric_lightning.report.curves import finite_curve, is_running, recent_fall
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.findings.verdict import has_learned
 from qmetric_lightning.report.record import LayerRecord, Record
@@ -16,6 +17,8 @@ from qmetric_lightning.report.record import LayerRecord, Record
 # Outputs of a trainable circuit move by 0.1 to 1 of their size per radian. A random circuit's
 # parity moves by 2**(-n/2), which passes below this at 9 qubits.
 FLAT_SENSITIVITY = 0.05
+# A wide circuit this flat explains a failure, though Adam lifts its sensitivity on the way.
+NEARLY_FLAT, WIDE_QUBITS = 0.08, 6
 # To resolve a derivative this small takes 250,000 shots, whatever the rest of the model learns.
 HOPELESS_SENSITIVITY = 0.002
 # A whole radian then changes the loss in its fifth digit. Anything larger could be an energy
@@ -50,6 +53,13 @@ _FLAT_REMEDY = (
 def barren_plateau(report: Record, name: str) -> Found | None:
     """The layer's gradients vanish, and have from the start, while the loss is stuck."""
     layer = report.layers[name]
+    typical = max((each.typical_sensitivity or math.inf for each in layer.evidence), default=1)
+    if typical < NEARLY_FLAT and (layer.qubits or 0) >= WIDE_QUBITS and Failure.of(report):
+        message = (
+            f"At random weights, a radian of one moves the outputs of these {layer.qubits} qubits "
+            f"by only {typical:.2g} of their size, where a trainable circuit has 0.1 to 1."
+        )
+        return Found(f"{message} {_FLAT_REMEDY}", certainty=Certainty.LIKELY)
     gradients = _gradient_by_epoch(layer)
     losses = list(finite_curve(report, "train_loss").values())
     running = is_running(report)

@@ -1,6 +1,9 @@
 """Faults in what is measured."""
 
+from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
+from qmetric_lightning.report.findings.smallest_change import readout_flaw, smallest_change
+from qmetric_lightning.report.findings.verdict import score_text
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
@@ -8,6 +11,7 @@ from qmetric_lightning.report.views.formatting import count_of, list_names
 COLLAPSED_SPREAD = 0.01
 # Fewer rows may all be alike by chance.
 SPREAD_ROWS = 4
+_UNUSED_SHARE = 0.95
 
 
 @rule(
@@ -82,3 +86,60 @@ def collapsed_features(report: Record, name: str) -> Found | str | None:
             "measure a local observable."
         )
     return message
+
+
+@rule("readout", Certainty.BROKEN, "The message names the part that loses the inputs")
+@after_failure
+def outputs_ignore_inputs(failure: Failure) -> Found | None:
+    """At any weights, no output depends on any input. The stage is where the inputs are lost."""
+    for name, layer in failure.report.layers.items():
+        if layer.get("constant_outputs", 0) < layer.get("output_count", 1):
+            continue
+        seen = f"At any weights, the outputs of {name} are the same for all inputs."
+        if failure.scores.metric == "loss":
+            continue
+        if not layer.get("states_vary", True):
+            remedy = "Encode with RY, or put a Hadamard before RZ: on |0>, RZ does nothing."
+            return Found(
+                f"{seen} So are the states.{failure.proof('angle_encoding')} {remedy}",
+                stage="encoding",
+            )
+        if layer.get("reads_only_z") and layer.get("reads_inputs_qubits"):
+            remedy = "The inputs stay in phases, which Z does not see. Put RY gates after them."
+            return Found(f"{seen}{failure.proof('more_depth')} {remedy}", stage="circuit")
+        return Found(
+            f"{seen} The states do differ.{failure.proof('more_readouts')} Measure Z on the qubits "
+            "that the inputs reach: the identity is always 1, and Y is 0 on a real state."
+        )
+    return None
+
+
+@rule("readout", Certainty.LIKELY, "Measure each qubit, and add a linear head")
+@after_failure
+def readout_too_narrow(failure: Failure) -> Found | str | None:
+    """The same circuit learns when more of its state is measured."""
+    flaw = readout_flaw(failure)
+    if smallest_change(failure) == "more_readouts":
+        return (
+            f"{flaw or 'The state holds signal that the readout misses.'}"
+            f"{failure.proof('more_readouts')} Measure each qubit, and put nn.Linear after them."
+        )
+    if flaw and not failure.fails("more_readouts"):
+        return Found(f"{flaw} Measure each qubit on its own.", certainty=Certainty.POSSIBLE)
+    return None
+
+
+@rule("readout", Certainty.POSSIBLE, "Remove the path around the circuit, or compare with `ablate`")
+def circuit_unused(report: Record) -> Found | None:
+    """The model does as well with the circuit's outputs replaced by their mean. Always `info`."""
+    run = report.run
+    if not (run and run.scores and (bypass := run.get("bypass"))):
+        return None
+    real, mean = bypass["with"], bypass["without"]
+    if not run.scores.is_signal(real) or run.scores.share(mean, real) < _UNUSED_SHARE:
+        return None
+    message = (
+        f"The model reaches {score_text(run.scores, real)}, and {score_text(run.scores, mean)} "
+        "with the circuit's outputs replaced by their mean. The classical path does the work."
+    )
+    return Found(message, warn=False)

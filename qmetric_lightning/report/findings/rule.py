@@ -24,6 +24,8 @@ class Certainty(IntEnum):
     """An experiment, or a comparison of stages, points here."""
     LIKELY = auto()
     """It was seen directly, and often makes a run fail."""
+    UNEXPLAINED = auto()
+    """It is given only if there is no warning that is surer."""
     POSSIBLE = auto()
     """Some models learn in spite of it."""
     SYMPTOM = auto()

@@ -1,6 +1,7 @@
 """Whether the model learned."""
 
 from qmetric_lightning.report.curves import finite_curve, is_running
+from qmetric_lightning.report.outcome import Scores
 from qmetric_lightning.report.record import Record, Verdict
 from qmetric_lightning.report.views.formatting import target_of
 
@@ -14,9 +15,44 @@ def judge(report: Record) -> Verdict:
         return Verdict(message="Nothing was trained.")
     if is_running(report):
         return Verdict(message="The run has not ended.")
-    if success := _success_in_curves(report):
+    if scores := report.run.scores:
+        return Verdict(outcome=scores.outcome, message=_comparison(scores))
+    # Reports from before the scores, and those of a single monitor, have only their curves.
+    if not report.run.unscored and (success := _success_in_curves(report)):
         return Verdict(outcome="learned", message=success)
-    return Verdict(message="The predictions were not scored, and the curves show no clear success.")
+    return Verdict(message=report.run.unscored or "The predictions were not scored.")
+
+
+def score_text(scores: Scores, score: float | None) -> str:
+    """A score in the metric of `scores`, such as "93%" or "R² 0.81"."""
+    if score is None:
+        return "an unknown score"
+    if scores.metric == "loss":
+        return f"a loss of {-score:.3g}"
+    if scores.metric == "R²":
+        return f"R² {'≤ -1' if score <= -1 else format(round(score, 2) + 0.0, '.2f')}"
+    return f"{score:.0%}"
+
+
+def _comparison(scores: Scores) -> str:
+    model, constant = (score_text(scores, each) for each in (scores.model, scores.constant))
+    if scores.metric == "loss":
+        best = "ideal outputs" if scores.ceiling == scores.reference else "the best trial"
+        return (
+            f"It reaches {model}, between {constant} at untrained weights and "
+            f"{score_text(scores, scores.ceiling)} for {best}."
+        )
+    metric = "" if scores.metric == "R²" else f" {scores.metric}"
+    message = (
+        f"It reaches {model}{metric} on {scores.rows:,} {scores.source} rows, where a constant "
+        f"reaches {constant} and {scores.reference_model} {score_text(scores, scores.reference)}."
+    )
+    if scores.outcome == "unknown":
+        return f"{message} So few rows cannot tell."
+    if scores.outcome != "learned" and scores.ceiling > (scores.reference or 0) + scores.error:
+        where = "in a trial" if scores.ceiling == scores.best_trial else "within one set of rows"
+        message += f" {score_text(scores, scores.ceiling)} is reached {where}."
+    return message
 
 
 def has_learned(report: Record) -> bool:

@@ -1,0 +1,104 @@
+"""Faults between the circuit and the loss."""
+
+from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.findings.smallest_change import smallest_change
+from qmetric_lightning.report.views.formatting import list_names
+
+_SQUASHING = ("sigmoid", "softmax", "tanh", "relu", "clamp", "abs")
+# Predictions that miss this share of the targets' range cannot fit them.
+_MISSED_RANGE = 0.3
+
+
+@rule("head", Certainty.BROKEN, "Give the loss the outputs as they are")
+@after_failure
+def graph_cut(failure: Failure) -> Found | None:
+    """No gradient comes back from the loss to the circuit: `detach`, a new tensor, `sign`,
+    `round` or `argmax`. The stage is that of the cut.
+    """
+    updates = failure.updates("circuit" if failure.layers else "head")
+    cuts = [cut for cut in failure.traced("cuts", []) if cut["stage"] != "front"]
+    if not updates.names or updates.gradient == "some" or not updates.backward_passes:
+        return None
+    if cuts:
+        message = (
+            f"The outputs pass through {cuts[0]['operation']}(), which gives no gradient, so "
+            f"{list_names(updates.names)} cannot train. Give the loss the continuous outputs, and "
+            "use that operation only to report predictions."
+        )
+        return Found(message, stage=cuts[0]["stage"])
+    if updates.gradient == "zero" or (failure.traced("reaches_circuit") and failure.layers):
+        return None
+    is_head = failure.updates("head").gradient != "none" or failure.traced("reads_targets")
+    message = (
+        f"The loss is not connected to {list_names(updates.names)}. Look for item(), NumPy, "
+        "torch.no_grad() or a new tensor on the way, and for an output that is never used."
+    )
+    return Found(message, stage="head" if is_head else "loss")
+
+
+@rule("head", Certainty.SHOWN, "End the model in a linear layer, and standardise the targets")
+@after_failure
+def head_cannot_fit(failure: Failure) -> Found | str | None:
+    """The head fails even on ideal circuit outputs, or the circuit learns under a linear one."""
+    if failure.fails("loss_alone"):
+        return None
+    advice = f"{_flaw(failure)}{failure.proof('own_head')}"
+    if failure.fails("head_alone"):
+        score = failure.text(failure.run.trials["head_alone"].score)
+        return f"Even on ideal outputs of the circuit, your head reaches only {score}. {advice}"
+    if smallest_change(failure) == "own_head" or (
+        not failure.layers and failure.fails("usual_optimizer")
+    ):
+        return Found(f"The head cannot use what it gets. {advice}", certainty=Certainty.LIKELY)
+    return None
+
+
+@rule("head", Certainty.SHOWN, "Read the outputs as the loss does")
+@after_failure
+def outputs_misread(failure: Failure) -> str | None:
+    """The logged accuracy is far below that of the outputs as the loss reads them."""
+    scores = failure.scores
+    if scores.misread is None or not scores.reaches(scores.misread):
+        return None
+    return (
+        f"As the loss reads them, the outputs reach {failure.text(scores.misread)}, but "
+        f"{failure.run.score_key} is {failure.text(scores.model)}. Check its threshold (0 for "
+        "logits, 0.5 for probabilities), its sign, the argmax's dimension and the shapes compared."
+    )
+
+
+@rule("head", Certainty.SYMPTOM, "Mend the cause above it")
+@after_failure
+def class_never_predicted(failure: Failure) -> str | None:
+    """A class of the targets is predicted for no row."""
+    if not (classes := failure.run.get("unpredicted_classes")):
+        return None
+    return f"Class {list_names(classes)} is predicted for none of {failure.scores.rows:,} rows."
+
+
+def _flaw(failure: Failure) -> str:
+    low, high = failure.run.get("prediction_range", (0, 0))
+    least, most = failure.run.get("target_range", (0, 0))
+    squashing = [name for name in failure.traced("last_operations", []) if name in _SQUASHING]
+    last = f" after {squashing[-1]}()" if squashing else ""
+    seen = f"Its predictions lie in [{low:.3g}, {high:.3g}]{last}"
+    if low == high:
+        return f"{seen}. Look for a softmax over one value, or a dead or saturated activation."
+    if failure.scores.metric == "R²":
+        if min(high, most) - max(low, least) < (1 - _MISSED_RANGE) * (most - least):
+            return (
+                f"{seen}, and the targets in [{least:.3g}, {most:.3g}]. Standardise the targets, "
+                "and end the model in nn.Linear with no activation."
+            )
+    elif low >= -1 and high <= 1 and _takes_logits(failure):
+        return f"{seen}, but the loss takes them as logits. End in nn.Linear with no activation."
+    return (
+        f"{seen}. Look for an operation along the batch's dimension, and end the model in "
+        "nn.Linear with no activation."
+    )
+
+
+def _takes_logits(failure: Failure) -> bool:
+    operations = failure.traced("loss_operations", [])
+    return "cross_entropy" in operations or "binary_cross_entropy_with_logits" in operations

@@ -1,0 +1,66 @@
+"""Several changes to a circuit often mend it. This picks the one that the evidence points to."""
+
+from qmetric_lightning.report.findings.failure import Failure
+from qmetric_lightning.report.views.formatting import count_of, list_names
+
+# From the smallest change to the largest.
+_EDITS = (
+    "new_weights",
+    "more_depth",
+    "own_head",
+    "more_readouts",
+    "input_range",
+    "angle_encoding",
+    "reuploading",
+)
+_GLOBAL_QUBITS = 5
+
+
+def smallest_change(failure: Failure) -> str | None:
+    """The trial whose change to recommend, if the model does not learn as it is."""
+    if failure.mends("usual_optimizer", "no_penalty", "no_dropout", "thawed"):
+        return None
+    if readout_flaw(failure) and failure.mends("more_readouts"):
+        return "more_readouts"
+    if ansatz_flaw(failure) and failure.mends("more_depth"):
+        return "more_depth"
+    return failure.mends(*_EDITS)
+
+
+def readout_flaw(failure: Failure) -> str | None:
+    """What is amiss with what is measured, as a sentence."""
+    for layer in failure.layers:
+        count, constant = layer.get("output_count", 0), layer.get("constant_outputs", 0)
+        if 0 < constant < count:
+            return f"{constant} of the circuit's {count} outputs never depend on its inputs."
+        if layer.get("distinct_outputs", count) < count:
+            return f"Of the circuit's {count} outputs only {layer.get('distinct_outputs')} differ."
+        if layer.get("lopsided"):
+            return "One output collects few of the outcomes, so its probability stays small."
+        if (qubits := layer.get("readout_qubits", 0)) >= _GLOBAL_QUBITS:
+            return f"An observable acts on {qubits} qubits at once."
+        is_blind = failure.loses("circuit_inputs", layer.get("score_without_ignored"))
+        if is_blind and layer.get("entanglers"):
+            ignored = list_names(list(map(str, layer.get("ignored_inputs"))))
+            return (
+                f"No output depends on input {ignored}, which the targets need. (In Qiskit, "
+                "qubit 0 is a Pauli string's last letter.)"
+            )
+    count = sum(layer.get("output_count", 0) for layer in failure.layers)
+    needed = failure.run.get("needed_outputs", 1)
+    if 0 < count < needed:
+        return f"The circuit gives {count_of(count, 'output')} where the task calls for {needed}."
+    return None
+
+
+def ansatz_flaw(failure: Failure) -> str | None:
+    """What is amiss with the trainable gates, as a sentence."""
+    for layer in failure.layers:
+        total = (layer.evidence[-1].weight_count or 0) if layer.evidence else None
+        if layer.get("weights_after_encoding") == 0:
+            return "No trainable gate follows the encoding."
+        if layer.get("entanglers") == 0 and (layer.qubits or 0) > 1:
+            return "No gate joins two qubits, so no output can combine their inputs."
+        if total and (live := total - len(layer.evidence[-1].dead_weights)) < (layer.qubits or 0):
+            return f"Only {count_of(live, 'weight')} can change the outputs."
+    return None

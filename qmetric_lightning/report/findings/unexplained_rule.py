@@ -1,0 +1,32 @@
+"""What is said of a failure that no other rule explains."""
+
+from itertools import pairwise
+
+from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.record import Stage
+
+_STEPS: tuple[tuple[str, str, Stage], ...] = (
+    ("inputs", "the inputs", "data"),
+    ("circuit_inputs", "the circuit's inputs", "front"),
+    ("states", "the encoded states", "encoding"),
+    ("outputs", "the circuit's outputs", "circuit"),
+    ("predictions", "the predictions", "head"),
+)
+
+
+@rule("circuit", Certainty.UNEXPLAINED, "Run `troubleshoot`, which tries your whole module")
+@after_failure
+def unexplained(failure: Failure) -> Found:
+    """The model has not learned, and no cause was found. The stage is where the signal drops."""
+    signal, message = failure.run.signal, "No check or trial found the cause."
+    steps = [(signal[key], words, stage) for key, words, stage in _STEPS if key in signal]
+    stage = None
+    if len(steps) > 1:
+        scores = ", ".join(f"{failure.text(score)} on {words}" for score, words, _ in steps)
+        message += f" A classical model reaches {scores}."
+        steps.append((failure.scores.model, "", "head"))
+        stage = max(pairwise(steps), key=lambda pair: pair[0][0] - pair[1][0])[1][2]
+    if tried := failure.ruled_out():
+        message += f" It does not learn {'; nor '.join(tried)}."
+    return Found(f"{message} troubleshoot() tries changes to your whole module.", stage=stage)
