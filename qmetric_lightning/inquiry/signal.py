@@ -136,7 +136,8 @@ def circuit_clues(task: Task | None, rows: Rows, name: str, circuit: Circuit) ->
 
 def _read_qubits(described: LayerCircuit) -> set[int]:
     if isinstance(described.readout, Outcomes):
-        return set(described.readout.qubits)
+        columns = described.readout.columns
+        return set() if columns and len(set(columns)) == 1 else set(described.readout.qubits)
     supports = (each.paulis.x | each.paulis.z for each in described.readout)
     return {int(qubit) for support in supports for qubit in support.nonzero()[1]}
 

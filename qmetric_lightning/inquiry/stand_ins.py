@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.rerun import StandIn, Variant
 from qmetric_lightning.inquiry.rows import Rows
 from qmetric_lightning.inquiry.subject import Subject
@@ -38,16 +39,18 @@ def with_hints(subject: Subject) -> Subject:
 def ideal_predictions(subject: Subject) -> Variant:
     """Only the loss is the user's. It trains a line through the hints."""
     step, task, real = subject.step, subject.task, subject.scored.predictions
-    assert step and step.prediction and task and real is not None
+    if not (step and step.prediction and task and real is not None):
+        raise NotMeasurableError("The predictions were not traced.")
     line = nn.Linear(subject.training.columns[_HINTS].shape[1], real.shape[1:].numel())
-    nn.init.zeros_(line.weight), nn.init.zeros_(line.bias)
+    for parameter in line.parameters():
+        nn.init.normal_(parameter, std=0.01)
     real, targets = real.reshape(len(real), -1).double(), subject.training.targets.float()
-    is_share = task.kind != "regression" and real.min() >= 0 and real.max() <= 1
+    is_share = task.kind != "regression" and min(real.min(), targets.min()) >= 0 and real.max() <= 1
     several = real.shape[1] > 1
 
     def predict(rows: Rows) -> Tensor:
         free = line(rows.columns[_HINTS])
-        if task.kind == "regression":
+        if task.kind == "regression" or (task.width > 2 and not several):
             return targets.mean(0).flatten() + targets.std(0).flatten() * free
         if several and (real.logsumexp(1).abs() < 1e-3).all():
             return free.log_softmax(1)

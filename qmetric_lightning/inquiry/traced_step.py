@@ -81,6 +81,7 @@ class TracedStep:
                 (self.stage_of(n) for n in self.nodes if n.is_parameter and not n.differentiable),
                 None,
             ),
+            "front_operations": sorted({n.name for n in ancestry(self.layers) if n.function}),
             "has_penalty": self.has_penalty,
         } | {
             name: self.stage_of(n) for name in ("dropout", "batch_norm") if (n := self.first(name))

@@ -29,8 +29,14 @@ from qmetric_lightning.simulator import logical_qubits
 
 Status = Literal["finished", "interrupted", "failed"]
 
-_WATCHERS = (GradientWatcher, WiringWatcher, CurveWatcher, LayerWatcher, SpeedWatcher)
-_WATCHERS = (GradientWatcher, WiringWatcher, CurveWatcher, LayerWatcher, VerdictWatcher)
+_WATCHERS = (
+    GradientWatcher,
+    WiringWatcher,
+    CurveWatcher,
+    LayerWatcher,
+    SpeedWatcher,
+    VerdictWatcher,
+)
 ALL_GROUPS = frozenset(group for watcher in _WATCHERS for group in watcher.groups)
 
 

@@ -1,7 +1,7 @@
 """What the optimizers do to the weights, from a look at fewer and fewer of the steps."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 
 import torch
@@ -81,7 +81,7 @@ class UpdateLog:
             self._next_look = 0  # The gradient is being accumulated.
         self._before, self._gradients = {}, {}
 
-    def end_epoch(self, watched: Sequence[int]) -> None:
+    def end_epoch(self, watched: Collection[int]) -> None:
         """Note the weights with these ids, to see whether the next epoch starts from them."""
         self._at_epoch_end = {
             name: _values(p) for name, p in self._parameters.items() if id(p) in watched

@@ -44,16 +44,13 @@ class VerdictWatcher(Watcher):
         self._wanted: set[str] = set()
         self._stages: dict[int, str] = {}
         self._start: dict[str, Tensor] = {}
-        self._quantum: list[int] = []
+        self._quantum: set[int] = set()
         self._batches = self._optimizer_steps = 0
         self._is_kept = False
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
         if self.loop.rank == 0:
             self._listener = BatchListener(self.loop.model, self.layers)
-            for layer in self.layers:
-                with suppress(NotMeasurableError):
-                    self._quantum += map(id, layer.parameters())
-                    self._start[layer.name] = layer.weights().cpu()
+            self._note_weights()
 
     def start_epoch(self) -> None:
         self._earlier, self._training = self._training, RowStore()
@@ -121,11 +118,11 @@ class VerdictWatcher(Watcher):
             targets = find_targets(batch, self.settings.targets)
             assert targets is not None
             fields = {p: t for p, t in fields.items() if t is not targets} | {_POINTED_TO: targets}
-        if len(fields) < 2 and (inputs := listener.model_input) is not None and inputs.ndim:
-            # A plain loop shows only its targets, and a loss without any has only inputs.
-            if all(inputs is not field and len(inputs) == len(field) for field in fields.values()):
-                is_named = not fields or target_path(fields) is not None
-                fields = {_MODEL_INPUT: inputs} | fields if is_named else fields
+        # A plain loop shows only its targets.
+        inputs = listener.model_input if len(fields) < 2 else None
+        is_bare = inputs is not None and inputs.ndim and (not fields or target_path(fields))
+        if inputs is not None and is_bare and all(len(inputs) == len(f) for f in fields.values()):
+            fields = {_MODEL_INPUT: inputs} | fields
         rows = len(next(iter(fields.values()))) if fields else 1
         fields = {path: field for path, field in fields.items() if len(field) == rows}
         if listener.tracer or not (self._step or self._target):
@@ -135,9 +132,20 @@ class VerdictWatcher(Watcher):
             store.add(columns | listener.columns(rows, self._wanted), rows, self._batches)
         listener.calls = []
 
+    def _note_weights(self) -> None:
+        """A bare QNode shows its weights only once it has been called."""
+        for layer in self.layers:
+            with suppress(NotMeasurableError):
+                self._quantum |= set(map(id, layer.parameters()))
+                if len(weights := layer.weights().cpu()) != len(
+                    self._start.get(layer.name, ())
+                ) or not len(weights):
+                    self._start[layer.name] = weights
+
     def _read_roles(self, listener: BatchListener, fields: dict[str, Tensor], rows: int) -> None:
         is_certain, model = self.settings.targets is not None, self.loop.model
         self._target = _POINTED_TO if is_certain else target_path(fields)
+        self._note_weights()
         stage = "front" if self.layers else "head"
         modules, layers = dict(model.named_modules()), {layer.name for layer in self.layers}
         for name, _, _ in listener.calls:
@@ -211,7 +219,7 @@ class VerdictWatcher(Watcher):
                 described = layer.describe(None if inputs is None else inputs.flatten(0, -2))
                 final = layer.weights().cpu().double()
                 trains = any(parameter.requires_grad for parameter in layer.parameters())
-                start = self._start[layer.name].double()
+                start = self._start.get(layer.name, final).double()
                 circuits[layer.name] = Circuit(described, start, final, trains)
         return circuits
 

@@ -1,10 +1,12 @@
 import math
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qmetric_lightning.report.findings.diagnosis import diagnose
+from qmetric_lightning.report.findings.rule import rules_table
 from qmetric_lightning.report.record import Evidence
 from qmetric_lightning.report.report import Report
 from tests.report.records import FALLING, STUCK, record, verdicts
@@ -189,3 +191,7 @@ def test_an_observable_on_stray_qubits_is_told_to_apply_the_layout():
     (finding,) = diagnose(record(stray_qubits=[0]))
     assert (finding.code, finding.severity) == ("output_mismatch", "warning")
     assert "apply_layout" in finding.message
+
+
+def test_the_manual_lists_the_rules():
+    assert rules_table() in (Path(__file__).parents[2] / "docs/findings.md").read_text()

@@ -31,7 +31,7 @@ def overfitting(report: Record) -> Found | str | None:
             f"{failure.text(failure.scores.model)} in validation. Use more data, weight decay or "
             "fewer parameters."
         )
-        return Found(message, certainty=Certainty.LIKELY)
+        return Found(message, certainty=Certainty.UNEXPLAINED)
     training, validation = finite_curve(report, "train_loss"), finite_curve(report, "val_loss")
     epochs = [epoch for epoch in validation if epoch in training]
     if len(epochs) < 2 * SMOOTHING_EPOCHS:
@@ -81,14 +81,16 @@ def sets_differ(failure: Failure) -> str | None:
     if scores.source != "validation" or scores.reference is None:
         return None
     fits = scores.training is not None and scores.reaches(scores.training)
-    if scores.transfers and not (shift and fits):
+    rows = failure.run.get("training_rows", FEW_ROWS)
+    is_starved = rows < FEW_ROWS and scores.reference < scores.ceiling - scores.error
+    if scores.transfers and not (shift and fits) and not is_starved:
         return None
     seen = (
         f"A classical model trained on the training rows reaches {failure.text(scores.reference)} "
         f"in validation. Cross-validated, it reaches {failure.text(scores.within_training)} within "
         f"the training rows and {failure.text(scores.within_validation)} within the validation rows."
     )
-    if (rows := failure.run.get("training_rows", FEW_ROWS)) < FEW_ROWS:
+    if rows < FEW_ROWS:
         return f"{seen} {count_of(rows, 'training row')} are too few: use more."
     if shift:
         return (

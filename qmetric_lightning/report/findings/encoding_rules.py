@@ -3,7 +3,7 @@
 from qmetric_lightning.report.curves import is_running
 from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
-from qmetric_lightning.report.findings.smallest_change import smallest_change
+from qmetric_lightning.report.findings.smallest_change import ansatz_flaw, smallest_change
 from qmetric_lightning.report.findings.verdict import has_learned
 from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES
 from qmetric_lightning.report.record import Record
@@ -72,6 +72,8 @@ def encoding_too_narrow(failure: Failure) -> Found | None:
         f"outliers. {_scaling(failure.run.trials['input_range'].input_range)}"
     )
     is_front = failure.mends("usual_optimizer") and "front" in failure.run.updates
+    if "softmax" in failure.traced("front_operations", []):
+        return Found(f"{message} Or remove the softmax that shrinks them.", stage="front")
     return Found(message, certainty=Certainty.POSSIBLE if is_front else None)
 
 
@@ -79,6 +81,8 @@ def encoding_too_narrow(failure: Failure) -> Found | None:
 @after_failure
 def model_is_even(failure: Failure) -> str | None:
     """The circuit gives x and −x the same outputs at any weights, and the targets differ."""
+    if ansatz_flaw(failure) and smallest_change(failure) == "more_depth":
+        return None
     for layer in failure.layers if "front" not in failure.run.updates else ():
         if failure.loses("circuit_inputs", score := layer.get("score_if_even")):
             return (
@@ -105,8 +109,9 @@ def encoding_loses_signal(failure: Failure) -> Found | str | None:
             f"apart, or lacks the frequencies that they need. {_remedy(failure)}"
         )
     if smallest_change(failure) in _REMEDIES:
-        message = f"Neither more depth nor more readouts help this circuit. {_remedy(failure)}"
-        return Found(message, certainty=Certainty.LIKELY)
+        message = f"Of the changes tried, only one to the encoding helps. {_remedy(failure)}"
+        is_sure = failure.fails("more_depth")
+        return Found(message, certainty=Certainty.LIKELY if is_sure else Certainty.UNEXPLAINED)
     return None
 
 

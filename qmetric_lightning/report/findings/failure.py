@@ -15,6 +15,8 @@ KEPT_SHARE = 0.7
 # A shorter trial that fails proves nothing.
 _TELLING_STEPS = 60
 
+WITH_USERS_HEAD = ("new_weights", "more_depth", "angle_encoding", "reuploading", "input_range")
+
 _TRIAL_WORDS = {
     "usual_optimizer": "under Adam at a usual learning rate",
     "no_penalty": "without the penalty",
@@ -70,7 +72,21 @@ class Failure:
         result, scores = self.run.trials.get(trial), self.scores
         if result is None or result.steps < _TELLING_STEPS:
             return False
+        if scores.within_training is not None and not scores.reaches(scores.within_training):
+            return False
         return scores.is_signal(scores.reference) and not scores.reaches(result.score)
+
+    @property
+    def blames_loss(self) -> bool:
+        """Whether the loss spoilt good predictions, and no other trial learned under it."""
+        return self.fails("loss_alone") and not self.mends("head_alone", *WITH_USERS_HEAD)
+
+    @property
+    def is_only_undertrained(self) -> bool:
+        """Whether, with no trace of the user's head, the circuit can learn but has not."""
+        if "usual_optimizer" in self.run.trials or not self.mends("own_head"):
+            return False
+        return not self.scores.reaches(self.run.signal.get("outputs", self.scores.ceiling))
 
     def loses(self, before: str, after: float | None) -> bool:
         """Whether a score of `after` is much less than the signal at the stage `before`."""

@@ -2,10 +2,11 @@
 
 from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
-from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.record import Record, Stage
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
 _STILL_INPUTS = 1e-3
+_QUANTISING = {"round", "floor", "trunc", "long", "int", "sign", "gt", "ge"}
 
 
 @rule(
@@ -53,7 +54,9 @@ def front_cut_off(failure: Failure) -> str | None:
 def front_loses_signal(failure: Failure) -> Found | str | None:
     """The model's inputs predict the targets, and the circuit's inputs do not."""
     signal = failure.run.signal
-    if not failure.loses("inputs", signal.get("circuit_inputs")):
+    drop = signal.get("inputs", 0) - signal.get("circuit_inputs", 1)
+    is_weak = drop > 2 * failure.scores.error and failure.fails("front_alone")
+    if not (is_weak or failure.loses("inputs", signal.get("circuit_inputs"))):
         return None
     front = failure.updates("front")
     # A front that got no useful gradient has had no chance.
@@ -68,11 +71,16 @@ def front_loses_signal(failure: Failure) -> Found | str | None:
             "ReLUs and for weights that start at zero or too large."
         )
         is_able = is_able and front.gradient != "zero"
+    stage: Stage | None = None
+    if not front.names and (
+        steps := _QUANTISING.intersection(failure.traced("front_operations", []))
+    ):
+        stage, cause = "encoding", f"Encode the values as angles, without {min(steps)}()."
     message = (
         f"A classical model reaches {failure.text(signal['inputs'])} on the model's inputs, and "
         f"only {failure.text(signal['circuit_inputs'])} on what reaches the circuit. {cause}"
     )
-    return Found(message, certainty=Certainty.SYMPTOM if is_able else None)
+    return Found(message, stage=stage, certainty=Certainty.SYMPTOM if is_able else None)
 
 
 @rule("front", Certainty.SHOWN, "Lower the rate, or move the dropout away from the circuit")

@@ -1,6 +1,6 @@
 """Faults between the circuit and the loss."""
 
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import WITH_USERS_HEAD, Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.findings.smallest_change import smallest_change
 from qmetric_lightning.report.views.formatting import list_names
@@ -41,10 +41,12 @@ def graph_cut(failure: Failure) -> Found | None:
 @after_failure
 def head_cannot_fit(failure: Failure) -> Found | str | None:
     """The head fails even on ideal circuit outputs, or the circuit learns under a linear one."""
-    if failure.fails("loss_alone"):
+    if failure.blames_loss:
         return None
     advice = f"{_flaw(failure)}{failure.proof('own_head')}"
-    if failure.fails("head_alone"):
+    if failure.is_only_undertrained:
+        return None
+    if failure.fails("head_alone") and not failure.mends(*WITH_USERS_HEAD):
         score = failure.text(failure.run.trials["head_alone"].score)
         return f"Even on ideal outputs of the circuit, your head reaches only {score}. {advice}"
     if smallest_change(failure) == "own_head" or (

@@ -78,7 +78,7 @@ def _origin(report: Record, run: Run) -> Found | None:
 def loss_misleads(failure: Failure) -> Found | str | None:
     """Minimising the loss spoils even predictions that are as good as a classical model's."""
     broadcasts, shapes = failure.traced("broadcasts"), failure.traced("shapes", [])
-    if not failure.fails("loss_alone") and not (broadcasts and not failure.run.trials):
+    if not failure.blames_loss and not (broadcasts and not failure.run.trials):
         return None
     operations, (least, _) = failure.traced("loss_operations", []), failure.run.get("target_range")
     trial = failure.run.trials.get("loss_alone")

@@ -63,8 +63,8 @@ def optimizer_falls_short(failure: Failure) -> Found | None:
     """The same model learns under a usual optimizer; or its steps are radians long, add up to
     under half a radian, or are undone by weight decay.
     """
-    is_mended = failure.mends("usual_optimizer")
-    proof = failure.proof("usual_optimizer")
+    is_mended = "own_head" if failure.is_only_undertrained else failure.mends("usual_optimizer")
+    proof = failure.proof(is_mended)
     if flaw := _flaw(failure):
         # Poor settings do not explain a model that fails under good ones as well.
         is_cleared = failure.fails("usual_optimizer")
@@ -75,7 +75,7 @@ def optimizer_falls_short(failure: Failure) -> Found | None:
     advice = "Try Adam with a rate of 0.05, more steps, and no tight gradient clipping."
     if len(losses) > 3 and recent_fall(losses, 4) > _STILL_FALLING * abs(losses[0] - losses[-1]):
         advice = "The loss was still falling at the end: train for longer, or raise the rate."
-    steps = count_of(failure.run.steps, "step")
+    steps = count_of(failure.run.steps, "step") if failure.run.steps else "its training"
     return Found(
         f"The model can learn, but did not in {steps}.{proof} {advice}", certainty=Certainty.LIKELY
     )

@@ -11,6 +11,7 @@ from statistics import fmean
 from qmetric_lightning.report.curves import finite_curve, is_running, recent_fall
 from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.findings.smallest_change import smallest_change
 from qmetric_lightning.report.findings.verdict import has_learned
 from qmetric_lightning.report.record import LayerRecord, Record
 
@@ -54,12 +55,19 @@ def barren_plateau(report: Record, name: str) -> Found | None:
     """The layer's gradients vanish, and have from the start, while the loss is stuck."""
     layer = report.layers[name]
     typical = max((each.typical_sensitivity or math.inf for each in layer.evidence), default=1)
-    if typical < NEARLY_FLAT and (layer.qubits or 0) >= WIDE_QUBITS and Failure.of(report):
+    if (
+        typical < NEARLY_FLAT
+        and (layer.qubits or 0) >= WIDE_QUBITS
+        and (failure := Failure.of(report))
+    ):
         message = (
             f"At random weights, a radian of one moves the outputs of these {layer.qubits} qubits "
             f"by only {typical:.2g} of their size, where a trainable circuit has 0.1 to 1."
         )
-        return Found(f"{message} {_FLAT_REMEDY}", certainty=Certainty.LIKELY)
+        is_symptom = smallest_change(failure) == "more_readouts"
+        return Found(
+            f"{message} {_FLAT_REMEDY}", certainty=None if is_symptom else Certainty.LIKELY
+        )
     gradients = _gradient_by_epoch(layer)
     losses = list(finite_curve(report, "train_loss").values())
     running = is_running(report)

@@ -61,6 +61,8 @@ def ansatz_flaw(failure: Failure) -> str | None:
             return "No trainable gate follows the encoding."
         if layer.get("entanglers") == 0 and (layer.qubits or 0) > 1:
             return "No gate joins two qubits, so no output can combine their inputs."
-        if total and (live := total - len(layer.evidence[-1].dead_weights)) < (layer.qubits or 0):
+        if total and (live := total - len(layer.evidence[-1].dead_weights)) < max(
+            layer.qubits or 0, total / 2
+        ):
             return f"Only {count_of(live, 'weight')} can change the outputs."
     return None
