@@ -50,6 +50,7 @@ class TrainerLoop(Loop):
             trains=trains,
             validates=trainer.enable_validation,
             is_manual=not trainer.lightning_module.automatic_optimization,
+            is_traceable=True,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             sharded_by=type(strategy).__name__ if is_a(strategy, *_SHARDING_STRATEGIES) else None,
             rank=trainer.global_rank,

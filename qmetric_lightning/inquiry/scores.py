@@ -69,6 +69,20 @@ def score_run(
     return scores
 
 
+def require_final_outputs(task: Task | None, rows: Rows, scores: Scores) -> None:
+    """Without a trace, outputs that a line would mend may be rescaled where we cannot see it."""
+    if task is None or task.kind != "regression" or rows.predictions is None:
+        return
+    outputs, targets = as_table(rows.predictions), as_table(rows.targets)
+    if outputs.shape == targets.shape:
+        pairs = (torch.stack(pair) for pair in zip(outputs.T, targets.T, strict=True))
+        if scores.reaches(min(float(pair.corrcoef()[0, 1]) ** 2 for pair in pairs)):
+            raise NotMeasurableError(
+                "The model's outputs follow the targets, but on another scale. If the loop "
+                "rescales either, do that inside the model; if not, standardise the targets."
+            )
+
+
 def reading_of(task: Task, rows: Rows) -> Tensor:
     assert rows.predictions is not None
     predictions = as_table(rows.predictions)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.inquire import bypass_score, inquire, score_loss
 from qmetric_lightning.inquiry.rows import Rows, field_key, input_key, read_rows, read_task
-from qmetric_lightning.inquiry.scores import score_run
+from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep, read_step
 from qmetric_lightning.inquiry.trials import own_generator
@@ -25,6 +25,8 @@ from qmetric_lightning.task import batch_fields, find_targets
 from qmetric_lightning.task.targets import target_path
 
 _TRACED_ATTEMPTS = 4
+# A shorter run only checks that the code works, and needs no trial to explain its score.
+_FEWEST_STEPS = 5
 _POINTED_TO, _MODEL_INPUT = "targets", "model input"
 
 
@@ -60,6 +62,7 @@ class VerdictWatcher(Watcher):
             self._updates.start_batch()
             self._batches, self._optimizer_steps = self._batches + 1, 0
             trace = self._step is None and self._batches <= _TRACED_ATTEMPTS and listener.can_trace
+            trace = trace and self.loop.is_traceable
             self._is_kept = self._training.wants_next() or trace
             if self._is_kept:
                 listener.start(trace=trace)
@@ -125,7 +128,7 @@ class VerdictWatcher(Watcher):
             fields = {_MODEL_INPUT: inputs} | fields
         rows = len(next(iter(fields.values()))) if fields else 1
         fields = {path: field for path, field in fields.items() if len(field) == rows}
-        if listener.tracer or not (self._step or self._target):
+        if self._step is None and self._batches <= _TRACED_ATTEMPTS:
             self._read_roles(listener, fields, rows)
         columns = {field_key(path): field.detach().clone() for path, field in fields.items()}
         if rows:
@@ -198,6 +201,8 @@ class VerdictWatcher(Watcher):
         else:
             subject.circuits = self._circuits(sets[0])
             scores = score_loss(subject, seed)
+        if self._step is None and self.loop.trains and scores.outcome != "learned":
+            require_final_outputs(subject.task, subject.scored, scores)
         self.ledger.note_run(scores=scores)
         if hurried:
             return
@@ -205,7 +210,9 @@ class VerdictWatcher(Watcher):
             self.ledger.note_run(bypass=bypass_score(subject, seed))
         if scores.outcome != "learned":
             subject.circuits = subject.circuits or self._circuits(sets[0])
-            for layer, results in inquire(subject, scores, seed, self.settings.trials, explain):
+            is_smoke_test = self.loop.trains and self._batches < _FEWEST_STEPS
+            trials = self.settings.trials and not is_smoke_test
+            for layer, results in inquire(subject, scores, seed, trials, explain):
                 if layer is None:
                     self.ledger.note_run(**results)
                 else:

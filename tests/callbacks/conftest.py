@@ -27,3 +27,10 @@ def _no_hidden_failure(request, caplog):
 @pytest.fixture
 def failing():
     """For a test that makes a measurement fail on purpose."""
+
+
+@pytest.fixture(autouse=True)
+def no_trials(request, monkeypatch):
+    """Most runs here are too short to learn, and each would spend a second on finding out why."""
+    if request.path.name != "test_diagnosis.py":
+        monkeypatch.setattr("qmetric_lightning.inquiry.trials.Trials.run", lambda *_, **__: None)

@@ -88,7 +88,7 @@ def sets_differ(failure: Failure) -> str | None:
     seen = (
         f"A classical model trained on the training rows reaches {failure.text(scores.reference)} "
         f"in validation. Cross-validated, it reaches {failure.text(scores.within_training)} within "
-        f"the training rows and {failure.text(scores.within_validation)} within the validation rows."
+        f"the training rows and {failure.text(scores.within_validation)} within the others."
     )
     if rows < FEW_ROWS:
         return f"{seen} {count_of(rows, 'training row')} are too few: use more."

@@ -78,8 +78,16 @@ class Failure:
 
     @property
     def blames_loss(self) -> bool:
-        """Whether the loss spoilt good predictions, and no other trial learned under it."""
+        """Whether the loss is miswritten, or spoilt good predictions and mended no trial."""
+        if self.traced("broadcasts") or self.has_negative_classes:
+            return not self.mends("usual_optimizer")
         return self.fails("loss_alone") and not self.mends("head_alone", *WITH_USERS_HEAD)
+
+    @property
+    def has_negative_classes(self) -> bool:
+        """Whether a cross-entropy gets targets below 0."""
+        is_entropy = any("cross_entropy" in name for name in self.traced("loss_operations", []))
+        return is_entropy and -1 <= self.run.get("target_range", [0])[0] < 0
 
     @property
     def is_only_undertrained(self) -> bool:

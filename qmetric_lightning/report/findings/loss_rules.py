@@ -78,9 +78,9 @@ def _origin(report: Record, run: Run) -> Found | None:
 def loss_misleads(failure: Failure) -> Found | str | None:
     """Minimising the loss spoils even predictions that are as good as a classical model's."""
     broadcasts, shapes = failure.traced("broadcasts"), failure.traced("shapes", [])
-    if not failure.blames_loss and not (broadcasts and not failure.run.trials):
+    if not failure.blames_loss:
         return None
-    operations, (least, _) = failure.traced("loss_operations", []), failure.run.get("target_range")
+    least = failure.run.get("target_range", [0])[0]
     trial = failure.run.trials.get("loss_alone")
     if broadcasts:
         cause = (
@@ -92,14 +92,14 @@ def loss_misleads(failure: Failure) -> Found | str | None:
             f"The rarest class has {failure.run.get('rarest_share'):.0%} of the rows, and the loss "
             "gives it up. Weight the classes (pos_weight or weight), or resample."
         )
-    elif least < 0 and any("cross_entropy" in name for name in operations):
+    elif failure.has_negative_classes:
         cause = f"Cross-entropy needs targets from 0, and they begin at {least:g}. Use (y + 1) / 2."
     else:
         cause = (
             "Check its sign, that errors are squared or absolute, the order of its arguments, and "
             "the targets' coding: a hinge needs ±1, and cross-entropy 0 and 1."
         )
-    if trial is None:
+    if trial is None or not failure.fails("loss_alone"):
         return f"The loss cannot be met. {cause}"
     return (
         f"Given the answers of a classical model with {failure.text(failure.scores.reference)}, a "

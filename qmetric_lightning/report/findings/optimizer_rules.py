@@ -102,7 +102,7 @@ def _flaw(failure: Failure) -> str | None:
                 "Lower it to 0.001 or less."
             )
         if each.gradient_kept:
-            return "Each step's gradient is added to the last one's. Call zero_grad() before backward()."
+            return "The steps' gradients add up. Call zero_grad() before backward()."
         if last < _DECAYED * first and (each.rate_sum or 0) < 0.3 * first * failure.run.steps:
             return (
                 f"The learning rate fell from {first:.2g} to {last:.2g}, most of it early in the "

@@ -56,10 +56,9 @@ def _comparison(scores: Scores) -> str:
 
 
 def has_learned(report: Record) -> bool:
-    """Whether the model has learned; while it trains, by its curves so far."""
-    if is_running(report):
-        return bool(_success_in_curves(report))
-    return judge(report).outcome == "learned"
+    """Whether the model has learned; with no verdict yet, by its curves."""
+    outcome = judge(report).outcome
+    return bool(_success_in_curves(report)) if outcome == "unknown" else outcome == "learned"
 
 
 def _success_in_curves(report: Record) -> str | None:
