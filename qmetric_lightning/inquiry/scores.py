@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.rows import STEP, Rows
-from qmetric_lightning.report.outcome import Scores
+from qmetric_lightning.report.outcome import TELLING_ROWS, Scores
 from qmetric_lightning.task import Task, classical_reference
 from qmetric_lightning.task.scoring import as_table
 
@@ -66,6 +66,8 @@ def score_run(
         if scores.outcome != "learned" or not scores.is_signal(scores.reference):
             within = classical_reference(task, training.inputs, training.targets).score
             scores.within_training = within - task.constant_on(training.targets) + constant
+    if scores.outcome == "unknown" and is_validated and recent and len(recent) >= TELLING_ROWS:
+        return score_run(task, training, None, None)
     return scores
 
 

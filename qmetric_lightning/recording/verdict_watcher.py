@@ -208,7 +208,7 @@ class VerdictWatcher(Watcher):
             return
         with suppress(Exception):
             self.ledger.note_run(bypass=bypass_score(subject, seed))
-        if scores.outcome != "learned":
+        if scores.outcome in ("partly", "not_learned"):
             subject.circuits = subject.circuits or self._circuits(sets[0])
             is_smoke_test = self.loop.trains and self._batches < _FEWEST_STEPS
             trials = self.settings.trials and not is_smoke_test

@@ -11,8 +11,8 @@ Outcome = Literal["learned", "partly", "not_learned", "unknown"]
 LEARNED_SHARE, PARTLY_SHARE = 0.78, 0.25
 # The best of several models on targets that are pure noise is about 1.5 errors above the constant.
 SIGNAL_ERRORS = 3.0
-# Beyond this, chance alone covers most of the scale.
-_LARGEST_ERROR = 0.12
+# On fewer, chance alone covers most of the scale.
+TELLING_ROWS = 20
 # In turns. Below, all states are nearly alike; above, the two ends of the data meet.
 NARROW_ANGLES, WIDE_ANGLES = 0.08, 0.85
 
@@ -62,8 +62,8 @@ class Scores(Part):
     def outcome(self) -> Outcome:
         if self.reaches(self.model):
             return "learned"
-        if self.metric != "loss" and self.chance_error > _LARGEST_ERROR * 2 * (1 - self.constant):
-            return "unknown" if self.share(self.model) > PARTLY_SHARE else "not_learned"
+        if self.metric != "loss" and self.rows < TELLING_ROWS:
+            return "unknown"
         is_above = self.model > self.constant + 2 * self.chance_error
         return "partly" if is_above and self.share(self.model) > PARTLY_SHARE else "not_learned"
 
