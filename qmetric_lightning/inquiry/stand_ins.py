@@ -64,7 +64,8 @@ def ideal_predictions(subject: Subject) -> Variant:
 def ideal_outputs(subject: Subject) -> Variant:
     """The head and the loss are the user's. The circuits give whatever their readouts could."""
     assert subject.step is not None
-    stand_ins, parameters = {}, []
+    stand_ins = {}
+    parameters: list[Tensor] = []
     for name, circuit in subject.circuits.items():
         nodes = [node for node in subject.step.layers if node.layer == name]
         for node in nodes:

@@ -6,6 +6,7 @@ from torch import Tensor
 from qmetric_lightning.inquiry.rows import STEP
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 2048, 64, 2**23
+_MOST_BATCHES = 256
 
 
 class RowStore:
@@ -30,6 +31,7 @@ class RowStore:
         self.rows += rows
         self._values += sum(map(Tensor.numel, columns.values()))
         is_full = self.rows > _MOST_ROWS or self._values > _MOST_VALUES
+        is_full = is_full or len(self._batches) > _MOST_BATCHES
         if is_full and self.rows > 2 * _FEWEST_ROWS and len(self._batches) > 1:
             before, self._batches, self._stride = self.rows, self._batches[::2], 2 * self._stride
             self.rows = sum(count for _, count, _ in self._batches)

@@ -48,7 +48,7 @@ class VerdictWatcher(Watcher):
         self._start: dict[str, Tensor] = {}
         self._quantum: set[int] = set()
         self._batches = self._optimizer_steps = 0
-        self._is_kept = False
+        self._is_kept, self._is_resumed = False, self.ledger.run.steps > 0
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
         if self.loop.rank == 0:
             self._listener = BatchListener(self.loop.model, self.layers)
@@ -67,7 +67,7 @@ class VerdictWatcher(Watcher):
             if self._is_kept:
                 listener.start(trace=trace)
 
-    def before_backward(self, loss: Tensor) -> None:
+    def before_backward(self, loss: Tensor | None) -> None:
         self._updates.before_backward()
 
     def after_backward(self) -> None:
@@ -175,7 +175,10 @@ class VerdictWatcher(Watcher):
     def _note_wiring(self) -> None:
         stages = {key: "head" if stage == "loss" else stage for key, stage in self._stages.items()}
         stages |= dict.fromkeys(self._quantum, "circuit")
-        self.ledger.note_run(updates=self._updates.summary(stages, self.loop.optimizers()))
+        updates = self._updates.summary(stages, self.loop.optimizers())
+        for each in updates.values() if self._is_resumed else ():
+            each.moved = each.shrunk = each.rate_sum = None  # The start was not seen.
+        self.ledger.note_run(updates=updates)
         if step := self._step:
             self.ledger.note_run(traced=step.describe())
 

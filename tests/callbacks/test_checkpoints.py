@@ -55,7 +55,10 @@ def assert_same_history(resumed, unbroken):
     assert resumed.epochs == unbroken.epochs
     for key, values in unbroken.history.items():
         assert resumed.history[key] == pytest.approx(values, rel=1e-9), key
-    assert resumed.run == unbroken.run
+    # Checkpoints hold no rows and no starting weights, so this evidence covers the later steps.
+    later = {"scores", "updates", "traced", "signal", "trials", "unscored"}
+    assert resumed.run.model_dump(exclude=later) == unbroken.run.model_dump(exclude=later)
+    assert resumed.verdict.outcome == unbroken.verdict.outcome
     for name, layer in unbroken.layers.items():
         assert resumed.layers[name].gradient_epochs == layer.gradient_epochs
         torch.testing.assert_close(resumed.layers[name].gradient_rms, layer.gradient_rms)

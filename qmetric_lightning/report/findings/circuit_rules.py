@@ -91,7 +91,8 @@ def bad_start(failure: Failure) -> Found | str | None:
         first = layer.evidence[0] if layer.evidence else None
         typical = first and first.typical_sensitivity
         is_still = first and typical and (first.sensitivity or 0) < _STATIONARY * typical
-        is_stuck = (failure.updates("circuit").moved or 0) < _STATIONARY
+        moved = failure.updates("circuit").moved
+        is_stuck = moved is not None and moved < _STATIONARY
         is_stuck = is_stuck and not hardly_steps(failure.updates("circuit"))
         if is_still or (layer.get("equal_start") and (is_stuck or failure.mends("new_weights"))):
             message = f"The weights start on a saddle, where their gradients vanish.{remedy}"

@@ -93,11 +93,14 @@ def sets_differ(failure: Failure) -> str | None:
     if rows < FEW_ROWS:
         return f"{seen} {count_of(rows, 'training row')} are too few: use more."
     if shift:
+        ours, theirs = (
+            "[{:.3g}, {:.3g}]".format(*shift[key]) for key in ("training", "validation")
+        )
         return (
-            "Input {} mostly lies in [{:.3g}, {:.3g}] in training, and in [{:.3g}, {:.3g}] in "
-            "validation. {} Fit the scaler on the training set and apply it to both, and look "
+            f"Input {shift['column']} mostly lies in {ours} in training, and in {theirs} in "
+            f"validation. {seen} Fit the scaler on the training set and apply it to both, and look "
             "for a column that gives the target away in training only."
-        ).format(shift["column"], *shift["training"], *shift["validation"], seen)
+        )
     if not scores.is_signal(scores.within_training):
         return (
             f"{seen} So the training targets do not belong to their rows. Look for inputs and "

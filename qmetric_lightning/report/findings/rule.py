@@ -8,7 +8,7 @@ from functools import cache, partial
 from importlib import import_module
 from inspect import signature
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from qmetric_lightning.report.record import Evidence, Record, Stage
 
@@ -73,7 +73,7 @@ class Rule:
 
 
 def rule(
-    stage: Stage, certainty: Certainty, remedy: str, **options: bool
+    stage: Stage, certainty: Certainty, remedy: str, **options: Any
 ) -> Callable[[Check], Rule]:
     """Make a function in any file of this folder a rule. `options` are `Rule`'s other fields."""
     return partial(Rule, stage=stage, certainty=certainty, remedy=remedy, **options)
