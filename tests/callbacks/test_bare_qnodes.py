@@ -311,6 +311,16 @@ def test_a_replica_runs_on_the_simulator(kind):
     )
 
 
+def test_a_replica_sends_no_job_whatever_a_method_calls_its_module():
+    class Terse(Global):
+        def forward(s, x):
+            return columns(CIRCUIT(x, s.angles))
+
+    with qml.Tracker(DEVICE) as tracker:
+        Replica(Terse()).simulate(lambda twin: twin.forward(torch.ones(2, 2)))
+    assert not tracker.totals
+
+
 def test_a_replica_sends_no_job_for_a_sampled_circuit_that_it_cannot_read():
     class Unreadable(Global):
         def forward(self, x):

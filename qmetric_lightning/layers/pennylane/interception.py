@@ -106,8 +106,8 @@ def _caller(qnode: Any) -> tuple[Any, list[CallListener], bool]:
     while frame and not (answer and (listeners or not everyone)):
         if code and is_inside:
             is_fresh |= id(code) in map(id, frame.f_code.co_consts)
-        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_argcount:
-            module = frame.f_locals.get("self")
+        if frame.f_code.co_argcount:
+            module = frame.f_locals.get(frame.f_code.co_varnames[0])
             if isinstance(module, nn.Module):
                 if isinstance(module, sys.modules["pennylane"].qnn.TorchLayer):
                     break  # a layer in its own right

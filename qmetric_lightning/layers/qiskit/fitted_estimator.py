@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from qiskit_machine_learning.exceptions import QiskitMachineLearningError
-from scipy import sparse
 from torch import Tensor, nn
 
 from qmetric_lightning.layers.circuit_module import CircuitModule
@@ -46,7 +45,7 @@ class FittedEstimator(nn.Module):
 
     def encode(self, targets: Any) -> Tensor:
         """Targets as `fit` takes them, to class indices `(rows,)` or values `(rows, outputs)`."""
-        targets = np.asarray(targets.toarray() if sparse.issparse(targets) else targets)
+        targets = np.asarray(targets.toarray() if hasattr(targets, "toarray") else targets)
         if self.classes is None:
             return torch.tensor(targets, dtype=torch.float64).reshape(len(targets), -1)
         if targets.shape[1:] == (len(self.classes),):
