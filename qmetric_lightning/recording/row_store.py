@@ -17,6 +17,11 @@ class RowStore:
         self._offered = self._values = self.rows = 0
         self._stride = 1
 
+    @property
+    def offered_rows(self) -> int:
+        """Of all batches: exact if none was dropped, and else as if they were like those kept."""
+        return self.rows * self._offered // max(1, len(self._batches))
+
     def wants_next(self) -> bool:
         """Whether to keep the batch that is about to run. Ask once for each."""
         self._offered += 1

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry.device_outlook import device_outlook
 from qmetric_lightning.inquiry.inquire import bypass_score, inquire, score_loss
 from qmetric_lightning.inquiry.rows import Rows, field_key, input_key, read_rows, read_task
 from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
@@ -211,6 +212,8 @@ class VerdictWatcher(Watcher):
             return
         with suppress(Exception):
             self.ledger.note_run(bypass=bypass_score(subject, seed))
+        if self.settings.noise is not None and self.layers:
+            self._forecast(subject, store.offered_rows)
         if scores.outcome in ("partly", "not_learned"):
             subject.circuits = subject.circuits or self._circuits(sets[0])
             is_smoke_test = self.loop.trains and self._batches < _FEWEST_STEPS
@@ -220,6 +223,15 @@ class VerdictWatcher(Watcher):
                     self.ledger.note_run(**results)
                 else:
                     self.ledger.note_layer(layer, **results)
+
+    def _forecast(self, subject: Subject, training_rows: int) -> None:
+        try:
+            subject.circuits = subject.circuits or self._circuits(subject.training)
+            own = {layer.name: layer.configured_noise() for layer in self.layers}
+            outlook = device_outlook(subject, own, self.settings, training_rows)
+            self.ledger.note_run(forecast=outlook.model_dump(mode="json"))
+        except Exception as error:
+            self.ledger.note_run(no_forecast=explain(error))
 
     def _circuits(self, rows: Rows) -> dict[str, Circuit]:
         circuits = {}

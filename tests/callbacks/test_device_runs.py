@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, seed_everything
 from qiskit.primitives import StatevectorEstimator
 from qmetric_lightning.models import HybridClassifier
 from torch.utils.data import DataLoader, TensorDataset
 
-from qmetric_lightning import QMetric, accelerate
+from qmetric_lightning import QMetric, accelerate, forecast, load_report
+from qmetric_lightning.report.outlook import outlook_of
 from tests.layers.noise_references import depolarizing, layer_of
 
 pytestmark = pytest.mark.slow
@@ -42,3 +43,17 @@ def test_shot_noise_judges_the_primitive_of_an_exact_run(tmp_path):
     (finding,) = [each for each in qmetric.report.findings if each.code == "shot_noise"]
     assert finding.severity == "info"
     assert "This run was exact" in finding.message
+
+
+@pytest.mark.parametrize(("error", "is_sensitive"), [(0.03, False), (0.4, True)])
+def test_the_report_forecasts_and_noise_sensitive_rests_on_its_score(tmp_path, error, is_sensitive):
+    seed_everything(0)
+    model, noise = HybridClassifier(learning_rate=0.1, encoding="angle"), depolarizing(two=error)
+    fit(model, tmp_path, 8, QMetric(noise=noise))
+    report = load_report(next(tmp_path.rglob("qmetric.json")))
+    found, expected = outlook_of(report), forecast(model, *ROWS.dataset.tensors, noise)
+    assert found.noisy[0] == pytest.approx(expected.noisy[0])
+    assert (found.layers, found.epoch) == (expected.layers, expected.epoch)
+    assert ("noise_sensitive" in [each.code for each in report.findings]) == is_sensitive
+    assert "1,000 shots under the noise model" in " ".join(str(report).split())
+    assert "Where the loss comes from" in next(tmp_path.rglob("qmetric.html")).read_text()

@@ -44,6 +44,11 @@ class DeviceLayer:
             self._running = self._device.running
         engine.require_touched(self._running)
 
+    @property
+    def row_work(self) -> int:
+        """The entries of a density matrix, times the gates and channels."""
+        return (1 + len(self._running.circuit.data)) * 4**self._running.circuit.num_qubits
+
     @cached_property
     def _unrouted(self) -> RunningCircuit:
         return self._device.unrouted() if self._device and self._device.is_routed else self._running
