@@ -9,7 +9,7 @@ import numpy as np
 
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.record import LayerRecord, Record
-from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
+from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,7 +91,7 @@ def _draw_curves(curves: _Curves, label: str, axes: "Axes") -> None:
         for curve in curves.values()
     ]
     if any(curves):
-        _legend(axes, lines, list(curves))
+        draw_legend(axes, lines, list(curves))
     axes.set(xlabel="epoch", ylabel=label)
     axes.locator_params("x", integer=True, min_n_ticks=1, nbins=7, steps=[1, 2, 5, 10])
     axes.locator_params("y", nbins=5)
@@ -101,7 +101,8 @@ def _draw_curves(curves: _Curves, label: str, axes: "Axes") -> None:
 def _draw_score(curves: _Curves, label: str, threshold: float | None, axes: "Axes") -> None:
     _draw_curves(curves, label, axes)
     if threshold is not None and math.isfinite(threshold):
-        axes.axhline(threshold, color=COLORS[-1], linestyle="--", linewidth=1)
+        axes.axhline(threshold, color=COLORS[-1], linestyle="--", linewidth=1, label="target")
+        draw_legend(axes)
 
 
 def _draw_norms(curves: _Curves, axes: "Axes") -> None:
@@ -171,7 +172,7 @@ def _draw_spectrum(layer: LayerRecord, axes: "Axes") -> None:
     components = np.arange(1, len(shares) + 1)
     bars = axes.bar(components, shares)
     (line,) = axes.plot(components, shares.cumsum(), color=COLORS[1], marker=".")
-    _legend(axes, [bars, line], ["share", "cumulative"])
+    draw_legend(axes, [bars, line], ["share", "cumulative"])
     axes.set(xlabel="principal component", ylabel="share of variance", ylim=(0, 1.05))
     axes.set_xlim(0.4, max(len(shares), 4) + 0.6)
     axes.locator_params("x", integer=True)
@@ -189,26 +190,11 @@ def _draw_projection(layer: LayerRecord, axes: "Axes") -> None:
         scatter(x, y)
     elif len(classes) <= len(COLORS):
         dots = [scatter(x[labels == c], y[labels == c]) for c in classes]
-        _legend(axes, dots, [f"{c:g}" if len(classes) > 3 else f"target {c:g}" for c in classes])
+        draw_legend(axes, dots, [f"target {c:g}" for c in classes])
     else:
         _color_bar(axes, scatter(x, y, c=labels), "target")
     axes.set(xlabel="component 1", ylabel=second)
     axes.locator_params(nbins=5)
-
-
-def _legend(axes: "Axes", artists: Sequence, labels: Sequence[str]) -> None:
-    """Above the axes, where it hides no data and needs no search for a free place."""
-    axes.legend(
-        artists,
-        labels,
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=len(labels),
-        borderaxespad=0,
-        columnspacing=1.0,
-        handlelength=1.2,
-        handletextpad=0.4,
-    )
 
 
 def _color_bar(axes: "Axes", colored: "ScalarMappable", label: str) -> None:

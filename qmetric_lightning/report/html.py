@@ -52,7 +52,7 @@ def write_html(
 def in_frame(page: str) -> str:
     """A page in a frame, which keeps its styles and the notebook's apart."""
     return (
-        f'<iframe title="QMetric report" sandbox srcdoc="{html.escape(page)}" '
+        f'<iframe title="QMetric report" sandbox="allow-downloads" srcdoc="{html.escape(page)}" '
         'style="width: 100%; height: 44rem; border: 0; resize: vertical"></iframe>'
     )
 
