@@ -191,7 +191,7 @@ def _trace(bench: Workbench, model: LightningModule) -> tuple[list[Call], Step]:
                     given.shape[1:] == call.given.shape[1:]
                     and output.shape[1:] == call.returned.shape[1:]
                 ):
-                    call.seen.append(tuple(pair))
+                    call.seen.append((next(pair), next(pair)))
 
         return hook
 
