@@ -150,7 +150,14 @@ class Search:
         return trials
 
     def _reached(self, goal: float) -> bool:
-        return any(trial.merit >= goal for trial in self._rivals())
+        return any(self._attains(trial, goal) for trial in self._rivals())
+
+    def _attains(self, trial: Trial, level: float) -> bool:
+        """Mending just what was seen to be wrong may fall a little short of a larger change."""
+        is_seen = all(change.sign for change in trial.changes) and math.isfinite(
+            level - self._floor
+        )
+        return trial.merit >= (level - 0.07 * (level - self._floor) if is_seen else level)
 
     def _rivals(self) -> list[Trial]:
         return [t for t in self.trials if t.changes and not t.seed and t not in self._rejected]
@@ -194,7 +201,7 @@ class Search:
             return None
         slack = self.noise(best) if math.isinf(base) else (1 - _ENOUGH) * (best - base)
         enough = min(best - slack, goal)
-        good = [trial for trial in rivals if trial.merit >= enough]
+        good = [trial for trial in rivals if self._attains(trial, enough)]
         winner = min(good, key=lambda t: (len(t.changes), sum(map(ranked.index, t.changes))))
         for change in sorted(winner.changes, key=ranked.index, reverse=True) if prune else ():
             if len(winner.changes) > 1:
