@@ -35,6 +35,7 @@ ERRORS = {
 QUICK = [
     *(("su2_circular", "depolarizing", qubits) for qubits in (4, 6, 8)),
     *((family, "relaxation", 4) for family in FAMILIES if family != "su2_circular"),
+    ("controlled_rotations", "relaxation", 10),  # shallow, which suits the peer
 ]
 
 

@@ -229,7 +229,8 @@ class VerdictWatcher(Watcher):
             subject.circuits = subject.circuits or self._circuits(subject.training)
             own = {layer.name: layer.configured_noise() for layer in self.layers}
             outlook = device_outlook(subject, own, self.settings, training_rows)
-            self.ledger.note_run(forecast=outlook.model_dump(mode="json"))
+            summary = {"summary": " ".join(outlook.lead())}
+            self.ledger.note_run(forecast=outlook.model_dump(mode="json") | summary)
         except Exception as error:
             self.ledger.note_run(no_forecast=explain(error))
 

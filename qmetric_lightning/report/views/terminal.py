@@ -9,7 +9,6 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from qmetric_lightning.report.outlook import outlook_of
 from qmetric_lightning.report.record import Finding, Record
 from qmetric_lightning.report.views.formatting import (
     NO_CAUSE,
@@ -41,8 +40,8 @@ def print_report(report: Record, console: Console | None = None) -> None:
         parts.append(_metric_table(report, console))
     for reason, names in skipped_by_reason(report).items():
         parts.append(_text(f"Skipped {', '.join(names)}: {reason}", "dim", console))
-    if outlook := outlook_of(report):
-        parts.append(_text(" ".join(outlook.lead()), "", console))
+    if report.run and (forecast := report.run.get("forecast")):
+        parts.append(_text(forecast["summary"], "", console))
     elif report.run and (reason := report.run.get("no_forecast")):
         parts.append(_text(f"Skipped the forecast for the device: {reason}", "dim", console))
     parts += [_finding(finding, console) for finding in folded_findings(report)]
