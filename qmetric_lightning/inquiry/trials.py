@@ -1,5 +1,6 @@
 """Which variants of a failed model are trained, in which order, and for how long."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import partial
 
 import torch
 
+from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry import stand_ins
 from qmetric_lightning.inquiry.rerun import Rerun, Variant
 from qmetric_lightning.inquiry.rows import input_key
@@ -16,12 +18,15 @@ from qmetric_lightning.inquiry.trace import Node, ancestry
 from qmetric_lightning.layers import edits
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.report.outcome import Scores, Trial
+from qmetric_lightning.simulator import compile_angles
 
 # Counted work, of about a nanosecond, and not the clock: a seeded run must repeat.
 NARROW_WORK, WIDE_WORK, NARROW_QUBITS = 3.5e9, 14e9, 8
 _STEPS, _FEWEST_STEPS, _SHARE_OF_ONE = 200, 20, 1 / 9
 _COMPILING_WORK = 5e7
-_INPUT_RANGES = ((0.0, 3.0), (0.0, 1.0), (0.0, 0.3))
+_INPUT_RANGES = ((0.0, 3.0), (0.0, 1.0), (0.0, 0.5), (0.0, 0.2))
+# Of the way to the best known score. A range that gets so far leaves no need to try others.
+_GOOD_RANGE = 0.99
 _SCORED_ROWS = 512
 
 
@@ -116,10 +121,12 @@ class Trials:
         return any(self._attempt(name, partial(replace, v)) for name, v in options.items() if v)
 
     def _try_ranges(self) -> bool:
+        is_mended = False
         for ends in _INPUT_RANGES:
-            if self._attempt("input_range", partial(self._rescaled, *ends), ends):
-                return True
-        return False
+            is_mended |= self._attempt("input_range", partial(self._rescaled, *ends), ends)
+            if is_mended and self._scores.share(self.results["input_range"].score) >= _GOOD_RANGE:
+                break
+        return is_mended
 
     def _attempt(
         self, name: str, make: Callable[[], Variant], ends: tuple[float, float] | None = None
@@ -172,6 +179,11 @@ class Trials:
             inputs = inputs.reshape(-1, len(circuit.described.input_params))
             scaling = edits.rescaling(inputs, low, high)
             described = edits.with_scaled_inputs(circuit.described, *scaling)
+            parts = described.circuit, described.input_params, described.weight_params
+            angles = compile_angles(*parts)(inputs, circuit.start)
+            ends = angles.quantile(angles.new_tensor([0.05, 0.95]), dim=0)
+            if high > _INPUT_RANGES[-1][1] and (ends[1] - ends[0]).max() > math.tau:
+                raise NotMeasurableError("The angles would wrap in this range too.")
             circuits[name] = replace(circuit, described=described)
         return self._with_circuits(circuits)
 
