@@ -91,6 +91,15 @@ class BatchListener:
                 columns[LAST_OUTPUT] = parts[0]
                 if key in wanted:
                     columns[key] = parts[0]
+        # So may the whole model, or on parts of the batch.
+        last = self.calls[-1][0] if self.calls else ""
+        keys = [f"{last}#{call}" for call in range(self._counts[last])]
+        if len(keys) > 1 and all(key in self._copies for key in keys):
+            parts = [self._copies[key][0] for key in keys]
+            if len(parts) == rows and len({part.shape for part in parts}) == 1:
+                columns[LAST_OUTPUT] = torch.stack(parts).reshape(rows, -1)
+            elif sum(map(len, parts)) == rows and len({part.shape[1:] for part in parts}) == 1:
+                columns[LAST_OUTPUT] = torch.cat(parts)
         return columns
 
     def _note(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
@@ -120,10 +129,10 @@ class BatchListener:
             if self._counts[name] == 1 or len(rows) == 1:  # not LBFGS's later evaluations
                 self._copies.setdefault(input_key(name), []).append(rows)
                 self._copies.setdefault(output_key(name), []).append(outputs)
-        if output.ndim and output.shape[1:].numel() <= _WIDEST_OUTPUT:
+        if (output.ndim or not name) and output.shape[1:].numel() <= _WIDEST_OUTPUT:
             if tracer:
                 tracer.node(output).modules.append(key)
-            self._copies[key] = [output.detach().to_dense().clone()]
+            self._copies[key] = [torch.atleast_1d(output.detach().to_dense().clone())]
 
 
 def _changes_under_tracing(module: nn.Module) -> bool:

@@ -1,9 +1,11 @@
 """Keeps some of the batches of an epoch, evenly spread, however many there are."""
 
+from itertools import compress
+
 import torch
 from torch import Tensor
 
-from qmetric_lightning.inquiry.rows import STEP
+from qmetric_lightning.inquiry.rows import STEP, field_key
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 2048, 64, 2**23
 _MOST_BATCHES = 256
@@ -44,7 +46,10 @@ class RowStore:
 
     def columns(self) -> dict[str, Tensor]:
         """On the CPU, those that all batches have in one shape, and each row's step."""
-        steps, counts, batches = zip(*self._batches, strict=True)
+        # A plain loop may give targets in some steps only.
+        fields = [sum(key.startswith(field_key("")) for key in each[2]) for each in self._batches]
+        complete = compress(self._batches, (count == max(fields) for count in fields))
+        steps, counts, batches = zip(*complete, strict=True)
         joined = {STEP: torch.tensor(steps).repeat_interleave(torch.tensor(counts))}
         for key in batches[-1]:
             parts = [batch[key] for batch in batches if key in batch]

@@ -131,6 +131,8 @@ class VerdictWatcher(Watcher):
         fields = {path: field for path, field in fields.items() if len(field) == rows}
         if self._step is None and self._batches <= _TRACED_ATTEMPTS:
             self._read_roles(listener, fields, rows)
+        if _POINTED_TO in fields:  # a plain loop may give them in some steps only
+            self._target = _POINTED_TO
         columns = {field_key(path): field.detach().clone() for path, field in fields.items()}
         if rows:
             store.add(columns | listener.columns(rows, self._wanted), rows, self._batches)
@@ -147,7 +149,7 @@ class VerdictWatcher(Watcher):
                     self._start[layer.name] = weights
 
     def _read_roles(self, listener: BatchListener, fields: dict[str, Tensor], rows: int) -> None:
-        is_certain, model = self.settings.targets is not None, self.loop.model
+        is_certain, model = _POINTED_TO in fields, self.loop.model
         self._target = _POINTED_TO if is_certain else target_path(fields)
         self._note_weights()
         stage = "front" if self.layers else "head"

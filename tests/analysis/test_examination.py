@@ -5,12 +5,13 @@ import pandas as pd
 import pytest
 import torch
 from qiskit.primitives import StatevectorEstimator
-from qiskit_machine_learning.algorithms import VQC
+from qiskit_machine_learning.algorithms import VQC, NeuralNetworkClassifier, NeuralNetworkRegressor
 from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.optimizers import COBYLA
+from sklearn.metrics import balanced_accuracy_score, r2_score
 from torch import nn
 
-from qmetric_lightning import examine
+from qmetric_lightning import accelerate, examine
 from tests.callbacks import runs
 from tests.callbacks.runs import Classifier, data, network, only, reference_metrics
 
@@ -58,7 +59,22 @@ def test_a_fitted_vqc_with_text_labels():
     report = examine(vqc, inputs, labels)
     (layer,) = report.layers.values()
     assert (report.run.model, layer.qubits) == ("VQC", 2)
-    assert 0 < report.metrics["eee"] <= 1
+    # The estimator's sampler may draw shots, which can turn a row at the boundary.
+    expected = balanced_accuracy_score(labels, vqc.predict(inputs))
+    assert report.run.scores.model == pytest.approx(expected, abs=0.06)
+
+
+@pytest.mark.parametrize("kind", [NeuralNetworkClassifier, NeuralNetworkRegressor])
+def test_a_fitted_network_gets_the_score_of_its_own_predictions(kind):
+    inputs, classes = (each.numpy() for each in data(40))
+    is_regressor = kind is NeuralNetworkRegressor
+    targets = inputs[:, 0] - 0.5 if is_regressor else 2 * classes - 1
+    estimator = kind(network(), optimizer=COBYLA(maxiter=30), initial_point=np.ones(4))
+    accelerate(estimator).fit(inputs, targets)
+    score = r2_score if is_regressor else balanced_accuracy_score
+    expected = max(score(targets, estimator.predict(inputs)), -1)
+    report = examine(estimator, inputs, targets, trials=False)
+    assert report.run.scores.model == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
