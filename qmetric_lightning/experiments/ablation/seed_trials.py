@@ -11,7 +11,6 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.experiments.ablation.baselines import baseline_readings
 from qmetric_lightning.experiments.ablation.variants import (
     VARIANTS,
     Traffic,
@@ -190,6 +189,9 @@ def _floored(rows: Tensor) -> Tensor:
 
 
 def _add_baselines(bench: Workbench, task: Task, scores: SeedScores) -> None:
+    # Importing scikit-learn is slow, and changes the environment.
+    from qmetric_lightning.experiments.ablation.baselines import baseline_readings
+
     bench, count = copy(bench), math.ceil(_BASELINE_ROWS / batch_size(bench.batches["train"][0]))
     bench.batches = bench.batches | {"train": list(islice(bench.feed(0), count))}
     (inputs, known), (asked, targets) = _table(bench, "train"), _table(bench, "val")
