@@ -27,7 +27,10 @@ def assert_equals_one_process(report):
     assert [file.parts[0] for file in Path().glob("even-*/**/qmetric.json")] == ["even-2"]
     assert load_report("even-2/lightning_logs/version_0") == report
     alone = distributed_runs.even(1)
-    assert (report.run, report.epochs, report.skipped) == (alone.run, alone.epochs, {})
+    # The verdict's evidence comes from the first process's rows alone.
+    own = {"scores", "updates", "traced", "signal", "trials", "unscored"}
+    assert report.run.model_dump(exclude=own) == alone.run.model_dump(exclude=own)
+    assert (report.epochs, report.skipped) == (alone.epochs, {})
     assert report.run.epochs == 3
     for key, values in alone.history.items():
         assert report.history[key] == pytest.approx(values, rel=1e-4), key
