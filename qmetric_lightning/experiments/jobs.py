@@ -4,9 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from joblib import Parallel, delayed, effective_n_jobs
-from joblib.parallel import get_active_backend
-
 JobT = TypeVar("JobT")
 ResultT = TypeVar("ResultT")
 
@@ -18,6 +15,10 @@ def finished_jobs(
     work: Callable[[JobT], ResultT], jobs: Sequence[JobT], n_jobs: int | None
 ) -> Iterator[ResultT]:
     """The result of `work` for each job, in the order in which they finish."""
+    # Importing joblib changes the environment.
+    from joblib import Parallel, delayed, effective_n_jobs
+    from joblib.parallel import get_active_backend
+
     calls = [delayed(_alone)(work, job) for job in jobs]
     if get_active_backend()[0].supports_return_generator:
         yield from Parallel(n_jobs, return_as="generator_unordered", batch_size=1)(calls)
