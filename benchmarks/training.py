@@ -164,7 +164,7 @@ def main() -> None:
             [name, f"{value:.4g}", *_verdict(value, *limit)]
             for name, value, *limit in other_targets(results)
         ]
-    console = Console(width=240)
+    console = Console(width=400)
     console.print("Milliseconds a step. The lead is the fastest peer's time over ours.")
     for head, rows in tables.items():
         table = Table(*head, "Wanted", "Result", box=box.MARKDOWN)
