@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 
 from qmetric_lightning.callbacks import QMetric
 from qmetric_lightning.experiments import explanation
+from qmetric_lightning.experiments.plain_module import Loss, PlainModule, as_lightning
 from qmetric_lightning.experiments.remedies import Anatomy, Change, propose
 from qmetric_lightning.experiments.remedies.device import without_noise
 from qmetric_lightning.experiments.search import SEEDS, Search, Trial
@@ -21,11 +21,13 @@ from qmetric_lightning.task import TargetPointer, classical_reference, split_bat
 
 
 def troubleshoot(
-    module: LightningModule,
+    module: torch.nn.Module,
     train: Any = None,
     val: Iterable[Any] | None = None,
     *,
     max_epochs: int = 30,
+    loss: Loss | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
     targets: TargetPointer = None,
     max_trials: int = 80,
     progress: bool = True,
@@ -37,10 +39,12 @@ def troubleshoot(
     module, the data and the global random generators stay as they are.
 
     Args:
-        module: An untrained LightningModule.
+        module: An untrained LightningModule, or a plain torch module.
         train: The training loader, or a DataModule. By default the module's own loaders.
         val: The validation loader. Without one, the scores are of training rows.
         max_epochs: As in your own run.
+        loss: For a plain module: a function of its outputs and the targets.
+        optimizer: For a plain module: its optimizer, which has not stepped.
         targets: Where a batch holds its targets: a key, an index, or a function of the batch. By
             default they are looked for.
         max_trials: The search ends after about so many trainings. Confirming takes a few more.
@@ -50,6 +54,7 @@ def troubleshoot(
     """
     if isinstance(max_trials, bool) or not isinstance(max_trials, int) or max_trials < 1:
         raise ValueError(f"max_trials must be a whole number from 1 up, not {max_trials!r}.")
+    module = as_lightning(module, loss, optimizer)
     with progress_bar("Troubleshooting", max_trials, progress) as advance:
         bench = Workbench(
             module, train, val, max_epochs=max_epochs, targets=targets, **trainer_options
@@ -70,6 +75,8 @@ def troubleshoot(
     ]
     if bench.task and not bench.has_validation:
         result.notes.append("There is no validation loader, so all scores are of training rows.")
+    if isinstance(module, PlainModule):
+        result.reword_for_a_plain_loop()
     return result
 
 

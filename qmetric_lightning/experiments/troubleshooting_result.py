@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lightning.pytorch import LightningModule
 
+from qmetric_lightning.experiments.plain_module import in_plain_lines, in_plain_words
 from qmetric_lightning.experiments.remedies.change import Change, source_of
 from qmetric_lightning.experiments.search import Trial
 from qmetric_lightning.report.record import Finding, Verdict
@@ -35,11 +36,21 @@ class Troubleshooting(Result):
     model: LightningModule | None = None
     """A trained copy: mended, or unchanged if it learns as it is. None if nothing mends it."""
     notes: list[str] = field(default_factory=list)
+    is_plain: bool = False
+    """Whether the module is a plain one, which the texts call ``model``."""
 
     @property
     def code(self) -> str:
         """The lines that make `changes` in your own code."""
-        return source_of(self.changes)
+        code = source_of(self.changes)
+        return in_plain_lines(code) if self.is_plain else code
+
+    def reword_for_a_plain_loop(self) -> None:
+        self.is_plain = True
+        for index, found in enumerate(self.findings):
+            layer = found.layer and found.layer.removeprefix("model.")
+            update = {"message": in_plain_words(found.message), "layer": layer}
+            self.findings[index] = found.model_copy(update=update)
 
     def lead(self) -> Sequence[str]:
         found = (f"{finding_heading(each)}. {each.message}" for each in self.findings)
@@ -58,7 +69,8 @@ class Troubleshooting(Result):
         digits = 17 if view == "csv" else 3
         rows = [
             [
-                trial.description + (f" (raised {trial.error})" if trial.error else ""),
+                (in_plain_words(trial.description) if self.is_plain else trial.description)
+                + (f" (raised {trial.error})" if trial.error else ""),
                 trial.seed,
                 *(
                     float(f"{score:.{digits}g}")

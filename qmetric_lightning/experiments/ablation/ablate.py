@@ -6,7 +6,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
-from lightning.pytorch import LightningModule
+import torch
 
 from qmetric_lightning.experiments.ablation.seed_trials import (
     RATE_FACTORS,
@@ -14,6 +14,7 @@ from qmetric_lightning.experiments.ablation.seed_trials import (
     score_seed,
 )
 from qmetric_lightning.experiments.jobs import finished_jobs
+from qmetric_lightning.experiments.plain_module import Loss, as_lightning
 from qmetric_lightning.experiments.training import Workbench
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.comparison.ablation_record import SeedScores
@@ -26,11 +27,13 @@ from qmetric_lightning.task import TargetPointer
 
 
 def ablate(
-    module: LightningModule,
+    module: torch.nn.Module,
     train: Any = None,
     val: Iterable[Any] | None = None,
     *,
     max_epochs: int,
+    loss: Loss | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
     seeds: int = 10,
     margin: float = DEFAULT_MARGIN,
     rate_factors: Sequence[float] = RATE_FACTORS,
@@ -43,13 +46,15 @@ def ablate(
     The copies run on the simulator. `module` is not changed, and no job goes to a device.
 
     Args:
-        module: An untrained LightningModule with one or more quantum layers.
+        module: An untrained LightningModule or plain torch module, with one or more quantum layers.
         train: A loader, or a DataModule. By default the module's own loaders.
         val: The loader whose rows are scored; at most the first 4,096.
         max_epochs: The length of each training.
         seeds: How many times to train everything, from other weights and in another order.
         margin: The largest change of the score that still counts as "same".
         rate_factors: Every model is tried at these multiples of the module's learning rates.
+        loss: For a plain module: a function of its outputs and the targets.
+        optimizer: For a plain module: its optimizer, which has not stepped.
         targets: Where a batch holds its targets: a key, an index or a function.
         n_jobs: Seeds at once, as in joblib: -1 for all cores. The result does not depend on it.
         **trainer_options: Further arguments of `Trainer`, such as ``gradient_clip_val``.
@@ -62,6 +67,7 @@ def ablate(
         raise ValueError(
             f"rate_factors must be positive numbers, such as {RATE_FACTORS}, not {rate_factors!r}."
         )
+    module = as_lightning(module, loss, optimizer)
     bench = Workbench(module, train, val, max_epochs=max_epochs, targets=targets, **trainer_options)
     require_ablatable(bench)
     finished = []
