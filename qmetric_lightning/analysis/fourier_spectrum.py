@@ -19,7 +19,7 @@ from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.frequencies import AllowedFrequencies
 from qmetric_lightning.quantities.snapshot import simulation_work
-from qmetric_lightning.report.result import Result, View
+from qmetric_lightning.report.result import MOST_VALUES_IN_A_PAGE, Result, View
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.picture import Picture, draw_picture
 from qmetric_lightning.simulator.circuit.gates import lower
@@ -71,11 +71,13 @@ class FourierSpectrum(Result):
         return totals
 
     def lead(self) -> list[str]:
+        highest = max(allowed[-1] for allowed in self.frequencies)
+        answer = f"Each output is a sum of waves in the inputs, of frequencies up to {highest:.4g}."
         if isinstance(self._coefficients, str):
-            return [f"No coefficients. {self._coefficients}", *self._notes]
+            return [answer, f"No coefficients. {self._coefficients}", *self._notes]
         is_used = np.abs(self._terms()) > _ZERO
         used = f"Of {len(is_used):,} combinations of frequencies, {is_used.any(1).sum():,} are used"
-        return [f"{used} at these weights, counting ω and −ω.", *self._notes]
+        return [answer, f"{used} at these weights, counting ω and −ω.", *self._notes]
 
     def tables(self, view: View) -> list[Table]:
         rows: list = [
@@ -108,6 +110,9 @@ class FourierSpectrum(Result):
         columns = [*(f"ω of {name}" for name in self.variables), "Output", "Real", "Imaginary"]
         return Table(title, [*columns, "Size"], rows, ["That of −ω is the complex conjugate."])
 
+    def has_large_csv(self) -> bool:
+        return np.size(self._coefficients) > MOST_VALUES_IN_A_PAGE
+
     def pictures(self) -> dict[str, list[Picture]]:
         caption = "A dot on the axis is a frequency that the encoding allows and no weight uses."
         if isinstance(self._coefficients, str):
@@ -120,7 +125,11 @@ class FourierSpectrum(Result):
         sizes = np.sqrt(self.power(variable)) if is_known else np.zeros(len(allowed))
         axes.vlines(allowed, 0, sizes)
         axes.plot(allowed, sizes, "o", markersize=4, clip_on=False)
-        axes.set(xlabel="frequency", ylabel="root mean square", ylim=(0, 1.1 * sizes.max() or 1))
+        axes.set(
+            xlabel=f"frequency of {self.variables[variable]}",
+            ylabel="root mean square",
+            ylim=(0, 1.1 * sizes.max() or 1),
+        )
 
 
 def fourier_spectrum(

@@ -15,7 +15,7 @@ from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import list_names
-from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
+from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,10 +85,8 @@ class LieDimension(Result, int):
         axes.semilogy(range(1, len(self.growth) + 1), self.growth, ".-", drawstyle="steps-post")
         if self.largest < _CHARTED_EXCESS * self:
             axes.axhline(self.largest, color=COLORS[1], linestyle="--", label="any unitary")
-            axes.legend(loc="lower right")
+            draw_legend(axes)
         axes.set(xlabel="generators", ylabel="dimension")
-        axes.yaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which is off
-        axes.tick_params(which="minor", labelleft=False)
         axes.locator_params("x", integer=True)
 
 

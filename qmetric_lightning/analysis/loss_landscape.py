@@ -13,7 +13,7 @@ from qmetric_lightning.functional.arguments import Values, as_real
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table
-from qmetric_lightning.report.views.picture import Picture, draw_picture
+from qmetric_lightning.report.views.picture import Picture, draw_legend, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +24,6 @@ _SLICE_POINTS = 41
 _FLAT_IN_DOUBLE, _FLAT_IN_SINGLE = 1e-9, 1e-6
 _ROUNDING = 1e-11  # and so is one below this share of the loss
 _LOSSES_A_ROW = 16  # the time of a row of the Hessian, in that of one loss
-_TIGHT: dict[str, Any] = {"handlelength": 0.8, "columnspacing": 0.8, "handletextpad": 0.4}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +84,7 @@ class LossLandscape(Result):
             f"{len(self.weights) - up - down} are flat."
         ]
         if down:
-            sentences.append("It curves down in some direction, so this is no minimum.")
+            sentences.insert(0, "This is no minimum: the loss curves down in some direction.")
         if up:
             rate = 2 / self.eigenvalues[0]
             sentences.append(
@@ -119,7 +118,7 @@ class LossLandscape(Result):
         for name, losses in self.slices.items():
             axes.plot(self.steps, losses, label=name)
         axes.set(xlabel="distance, radians", ylabel="loss")
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderaxespad=0, **_TIGHT)
+        draw_legend(axes)
 
     def _draw_spectrum(self, axes: "Axes") -> None:
         axes.axhline(0, color="#aab2bd", linewidth=0.8)

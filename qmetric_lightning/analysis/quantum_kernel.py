@@ -15,7 +15,7 @@ from qmetric_lightning.layers.any_circuit import circuit_and_weights
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.progress_bar import progress_bar
-from qmetric_lightning.report.result import Result, View
+from qmetric_lightning.report.result import MOST_VALUES_IN_A_PAGE, Result, View
 from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.picture import Picture, draw_picture
 from qmetric_lightning.simulator import compile_states, logical_qubits
@@ -63,7 +63,11 @@ class KernelMatrix(Result, np.ndarray):
         return matrix[~np.eye(len(matrix), dtype=bool)] if is_own else matrix.ravel()
 
     def lead(self) -> list[str]:
-        return [f"The mean fidelity between two rows is {self._between_rows().mean():.3g}."]
+        return [
+            f"The mean fidelity between two rows is {self._between_rows().mean():.3g}.",
+            "At 1, two rows have the same state; at 0, their states have nothing in common. A "
+            "model learns from the differences between these values.",
+        ]
 
     def tables(self, view: View) -> list[Table]:
         if view == "csv":
@@ -73,10 +77,13 @@ class KernelMatrix(Result, np.ndarray):
         columns = ["Rows", "Columns", "Mean", "Variance", "Smallest", "Largest"]
         return [Table("Fidelities between different rows", columns, [row])]
 
+    def has_large_csv(self) -> bool:
+        return self.size > MOST_VALUES_IN_A_PAGE
+
     def pictures(self) -> dict[str, list[Picture]]:
         charts = [
             ("The matrix", "With rows sorted by class, a good kernel shows blocks.", self._draw),
-            ("Its values", "All in one narrow bar: the kernel is concentrated.", self._draw_values),
+            ("Its values", "A concentrated kernel would fill one narrow bar.", self._draw_values),
         ]
         return {"Fidelities": [draw_picture(*chart) for chart in charts]}
 

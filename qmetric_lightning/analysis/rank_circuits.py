@@ -67,6 +67,7 @@ def _measure(
         name=name,
         qubits=len(logical_qubits(circuit)),
         parameters=circuit.num_parameters,
+        drawing=layer.drawing,
         metrics=report.metrics,
         intervals=report.intervals,
         standard_errors=report.standard_errors,

@@ -105,9 +105,9 @@ class QMetric(RecordingCallback):
         self._presenter: Presenter | None = None
         self._registrations: HeldRegistrations | None = None
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
-        # Lightning registers the hyperparameters right after this hook.
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        # Lightning registers the hyperparameters after this hook, also for a test after the fit.
         self._registrations = HeldRegistrations(_tensorboard_loggers(trainer))
 
     def on_exception(

@@ -89,11 +89,14 @@ class TrainerLoop(Loop):
         tags = (self._prefix + key for key in values)
         self._trainer.callback_metrics.update(zip(tags, tensors, strict=True))
 
-    def log(self, values: Mapping[str, float], step: int) -> None:
+    def log(self, values: Mapping[str, float], step: int, epoch: int) -> None:
         tagged = {self._prefix + key: value for key, value in values.items()}
+        # Lightning counts from 0, and has counted on by the time of an epoch's last values.
+        row = tagged | {"epoch": epoch - 1 if epoch else self._trainer.current_epoch}
         for logger in tuple(self._loggers) if values else ():
             try:
-                logger.log_metrics(tagged, step)
+                # Each call is a row of a CSV file. Elsewhere the epoch is a curve of Lightning's.
+                logger.log_metrics(row if is_a(logger, "CSVLogger") else tagged, step)
             except Exception as error:
                 self._loggers.remove(logger)
                 log.warning("QMetric stops logging to %s: %s", type(logger).__name__, error)

@@ -59,8 +59,9 @@ def outputs_of(options: argparse.Namespace) -> dict[Any, Path]:
 
 def save_outputs(result: "Result", outputs: Mapping[Any, Path]) -> None:
     """Write the result in each of those forms."""
-    for form, path in outputs.items():
-        print(f"Wrote {result.save(path, form)}")
+    result.save_all(outputs)
+    for path in outputs.values():
+        print(f"Wrote {path}")
 
 
 def _parser() -> argparse.ArgumentParser:

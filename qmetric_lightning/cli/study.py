@@ -131,15 +131,15 @@ def _cluster(address: str | None) -> Iterator[None]:
 def _tabulate(out: Path, runs: dict[str, list[Path]]) -> None:
     from qmetric_lightning.report.comparison.side_by_side import compare
     from qmetric_lightning.report.report import load_report
-    from qmetric_lightning.report.tables import print_table, write_latex
+    from qmetric_lightning.report.tables import Table, print_table, write_latex
 
     comparison = compare(
         *(list(map(load_report, runs[model])) for model in ("hybrid", "classical"))
     )
     tables = comparison.paper_tables()
-    for table in tables:
+    for table in (Table("", [], [], comparison.standing), *tables):
         print_table(table)
-    comparison.save(out / "study.html")
-    comparison.save(out / "study.csv")
-    write_latex(tables, out / "study.tex")
+    csv, latex = comparison.save(out / "study.csv"), out / "study.tex"
+    write_latex(tables, latex)
+    comparison.save_page(out / "study.html", {"csv": csv, "latex": latex})
     print(f"\nWrote study.html, study.csv and study.tex to {out}")

@@ -53,8 +53,7 @@ def run_ablation(
                 advance(1)
     ablation = Ablation([_read(file) for file in files], margin, rows)
     ablation.show()
-    for path in outputs.values():
-        ablation.save(path)
+    ablation.save_all(outputs)
     print(f"\nWrote ablation.html, ablation.csv and ablation.tex to {options.out}")
 
 

@@ -14,6 +14,7 @@ from qmetric_lightning.report.tables import Table
 from qmetric_lightning.report.views.formatting import count_of, finding_heading
 
 _SHOWN_TRIALS = 8
+_HALVES = "One half of the validation rows chooses a remedy, and the other confirms it."
 
 
 @dataclass(repr=False)
@@ -66,6 +67,7 @@ class Troubleshooting(Result):
             best = sorted((t for t in trials if t not in kept), key=lambda trial: -trial.merit)
             trials = list(dict.fromkeys([*kept, *best]))[: max(_SHOWN_TRIALS, len(set(kept)))]
             notes = [f"`.trials` also has {count_of(len(self.trials) - len(trials), 'other')}."]
+        notes += [_HALVES] if view != "terminal" else []
         digits = 17 if view == "csv" else 3
         rows = [
             [

@@ -56,5 +56,5 @@ class Loop:
     def offer(self, values: Mapping[str, float]) -> None:
         """Let the loop's other parts read the latest metrics. None of them is NaN."""
 
-    def log(self, values: Mapping[str, float], step: int) -> None:
-        """Add a point to the curves of the metrics."""
+    def log(self, values: Mapping[str, float], step: int, epoch: int) -> None:
+        """Add a point to the curves of the metrics. `epoch` counts from 1; 0 is no training."""

@@ -249,14 +249,15 @@ class Recorder:
             self._log_step_points()
             self._unlogged |= values
             if log:
-                self.loop.log(_curve_points(self._unlogged, self.report), self._step)
+                points = _curve_points(self._unlogged, self.report)
+                self.loop.log(points, self._step, self._ledger.epoch)
                 self._unlogged = {}
             self._ledger.say_skipped()
 
     def _log_step_points(self) -> None:
         points, self._ledger.step_points = self._ledger.step_points, []
         for step, values in points:
-            self.loop.log(values, step)
+            self.loop.log(values, step, self._ledger.epoch)
 
 
 def _curve_points(values: dict[str, float], report: Report) -> dict[str, float]:

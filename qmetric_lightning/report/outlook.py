@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.tables import IntervalCell, Table
-from qmetric_lightning.report.views.picture import Picture, draw_picture
+from qmetric_lightning.report.views.picture import Picture, draw_legend, draw_picture
 
 POINT = 0.01
 """A loss of score below this does not count."""
@@ -146,7 +146,10 @@ class Outlook(BaseModel):
         return [
             Table(title, ["Shots", *curves], scores, [interval, *self.notes]),
             Table(
-                "Where the loss comes from", ["Source", "Points lost", "Change of outputs"], losses
+                "Where the loss comes from",
+                ["Source", "Points lost", "Change of outputs"],
+                losses,
+                ["A point is 0.01 of the score. The change is a root mean square over the rows."],
             ),
             Table(
                 "As it runs",
@@ -181,12 +184,12 @@ class Outlook(BaseModel):
                 )
                 axes.plot(places, values, marker="o", markersize=3, label=name)
                 axes.fill_between(places, lows, highs, alpha=0.15)
-            for level in (self.ideal[0].value, self.constant):
-                axes.axhline(level, color="#888888", linestyle=":")
-            axes.set(xscale="log", xlabel=across, ylabel=self.metric, title=title)
-            axes.legend()
+            axes.axhline(self.ideal[0].value, color="#888888", linestyle="--", label="exact, ideal")
+            axes.axhline(self.constant, color="#888888", linestyle=":", label="a constant")
+            axes.set(xscale="log", xlabel=across, ylabel=self.metric)
+            draw_legend(axes)
 
-        caption = "Bands are 95% intervals. Dotted: the exact ideal circuit, and a constant."
+        caption = "Bands are 95% intervals."
         return draw_picture(title, caption, draw)
 
 

@@ -25,6 +25,8 @@ class RankedCircuit(BaseModel):
     parameters: int
     depth: int | None = None
     """In standard gates."""
+    drawing: str | None = None
+    """As text, with no line folded. None if it has too many gates."""
     metrics: dict[str, Number] = {}
     intervals: dict[str, tuple[Number, Number]] = {}
     standard_errors: dict[str, Number] = {}

@@ -11,7 +11,7 @@ from qmetric_lightning.report.outputs import Form
 from qmetric_lightning.report.ranked_circuit import RankedCircuit
 from qmetric_lightning.report.ranking_charts import draw_ranked_circuit
 from qmetric_lightning.report.result import Result, View
-from qmetric_lightning.report.tables import Table
+from qmetric_lightning.report.tables import Table, format_cell
 from qmetric_lightning.report.views.formatting import (
     BLIND_BINS,
     format_number,
@@ -40,12 +40,21 @@ class Ranking(Result, BaseModel):
     versions: dict[str, str]
 
     def lead(self) -> list[str]:
-        sampling = "{pairs} pairs of states, {bins} bins, seed {seed}.".format_map(self.settings)
-        return [f"{sampling} Every parameter is uniform in [0, 2π)."]
+        sampling = "{pairs} pairs of states, {bins} bins, seed {seed}".format_map(self.settings)
+        return [
+            self._standing(),
+            "KL-Haar is how far a circuit's states are from Haar-random ones, which cover all "
+            "states evenly. More expressive is not better in itself: the circuits closest to Haar "
+            "are the hardest to train when they are wide.",
+            f"Measured on {sampling}. Every parameter is uniform in [0, 2π).",
+        ]
 
     def pictures(self) -> dict[str, list[Picture]]:
-        best = [circuit for circuit in self.circuits[:_MOST_CIRCUITS_DRAWN] if circuit.rank]
-        return {f"{circuit.rank}. {circuit.name}": draw_ranked_circuit(circuit) for circuit in best}
+        drawn = self._drawn().items()
+        return {heading: draw_ranked_circuit(c) if c.rank else [] for heading, c in drawn}
+
+    def drawings(self) -> dict[str, str]:
+        return {heading: c.drawing for heading, c in self._drawn().items() if c.drawing}
 
     def render(self, form: Form) -> str:
         return self.model_dump_json(indent=1) + "\n" if form == "json" else super().render(form)
@@ -71,6 +80,28 @@ class Ranking(Result, BaseModel):
             Table("Other circuit metrics", ["Circuit", *_acronyms(OTHER_KEYS)], others),
         ]
 
+    def _drawn(self) -> dict[str, RankedCircuit]:
+        best = self.circuits[:_MOST_CIRCUITS_DRAWN]
+        return {f"{c.rank}. {c.name}" if c.rank else f"Not ranked: {c.name}": c for c in best}
+
+    def _standing(self) -> str:
+        """Which circuit is ahead, by how much, and how surely."""
+        if not (ranked := [circuit for circuit in self.circuits if circuit.rank]):
+            return "No circuit could be ranked. The reasons follow the table."
+        first, *rest = ranked
+        value = format_cell(first.cell(RANK_KEY, False))
+        if not rest:
+            return f"{first.name} has a KL-Haar of {value}; lower is more expressive."
+        if tied := [circuit.name for circuit in rest if _are_tied(first, circuit)]:
+            return (
+                f"No circuit is clearly the most expressive. {first.name} comes first, with a "
+                f"KL-Haar of {value}. Within sampling error of the first: {list_names(tied)}."
+            )
+        return (
+            f"{first.name} is the most expressive, beyond sampling error: its KL-Haar is {value}, "
+            f"against {format_cell(rest[0].cell(RANK_KEY, False))} for the next, {rest[0].name}."
+        )
+
     def _full_table(self) -> Table:
         """Every value, under the keys that programs use."""
         keys, floors = _SAMPLED_KEYS + OTHER_KEYS, _SAMPLED_KEYS[:2]
@@ -95,8 +126,6 @@ class Ranking(Result, BaseModel):
                 "KL-Haar and KL: lower is closer to Haar-random states, whose own KL-Haar is "
                 f"{floor} with this many pairs. MW: 0 is no entanglement, 1 the most."
             )
-            if tied := [c.name for c in ranked[1:] if _are_tied(ranked[0], c)]:
-                notes.append(f"Within sampling error of the first: {list_names(tied)}.")
         if blind := [circuit.name for circuit in ranked if circuit.is_too_wide_for_kl]:
             notes.append(f"KL is blind for {list_names(blind)}: {BLIND_BINS}.")
         if len({circuit.qubits for circuit in ranked}) > 1:

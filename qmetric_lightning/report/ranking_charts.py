@@ -7,7 +7,7 @@ import numpy as np
 
 from qmetric_lightning.functional.haar_divergence import FidelityBins
 from qmetric_lightning.report.ranked_circuit import RankedCircuit
-from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
+from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,15 +48,17 @@ def _draw_against_haar(axes: "Axes", counts: list[int], haar: np.ndarray, label:
     axes.stairs(np.divide(counts, sum(counts)), edges, fill=True, color=COLORS[5], label="circuit")
     axes.stairs(haar, edges, baseline=None, color=COLORS[1], label="Haar")
     axes.set(xlabel=label, ylabel="share of pairs")
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
+    draw_legend(axes)
 
 
 def _draw_fisher(circuit: RankedCircuit, axes: "Axes") -> None:
     values = [value for value in circuit.fisher_eigenvalues if value]
     axes.semilogy(range(1, len(values) + 1), values, "o", markersize=3)
-    axes.axvspan(len(values) + 0.5, circuit.parameters + 0.5, color="#e6e9ee", linewidth=0)
+    if circuit.redundant_parameters:
+        ends = len(values) + 0.5, circuit.parameters + 0.5
+        axes.axvspan(*ends, color="#e6e9ee", linewidth=0, label="redundant")
+        draw_legend(axes)
     axes.set(xlabel="direction", ylabel="eigenvalue", xlim=(0.5, circuit.parameters + 0.5))
     # At least two decades, so that the ticks are plain powers of ten.
     axes.set_ylim(min(values[-1] / 2, values[0] / 100), 2 * values[0])
-    axes.yaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which is off
     axes.locator_params("x", integer=True)

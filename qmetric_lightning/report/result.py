@@ -4,9 +4,9 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 from typing import ClassVar, Literal
+from urllib.parse import quote
 
 from rich.console import Console
 from rich.text import Text
@@ -15,14 +15,20 @@ from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.html import in_frame, render_page
 from qmetric_lightning.report.outputs import Form, write_output
 from qmetric_lightning.report.tables import Table, as_text, csv_text, latex_text, print_table
-from qmetric_lightning.report.views.picture import COLORS, Picture
+from qmetric_lightning.report.views.circuit_pieces import pieces_of
+from qmetric_lightning.report.views.picture import Picture, data_url
 
 View = Form | Literal["terminal"]
 _FORMS: dict[str, Form] = {".csv": "csv", ".tex": "latex", ".html": "html"}
+_OFFERED: dict[Form, tuple[str, str, str]] = {
+    "csv": ("CSV", ".csv", "text/csv"),
+    "latex": ("LaTeX", ".tex", "text/x-tex"),
+}
+MOST_VALUES_IN_A_PAGE = 10_000
 
 
 class Result(ABC):
-    """A subclass gives `title` and `tables`, and may give `lead`, `pictures` and `legend`."""
+    """A subclass gives `title` and `tables`, and may give `lead`, `pictures` and `drawings`."""
 
     title: ClassVar[str]
     """The same for all results of the class: it also marks the files that `save` may replace."""
@@ -32,7 +38,7 @@ class Result(ABC):
         """The tables, the main one first. A CSV file holds only that one."""
 
     def lead(self) -> Sequence[str]:
-        """The sentences to read first. In LaTeX they are notes of the main table."""
+        """The answer, then what else to read first. In LaTeX they are notes of the main table."""
         return ()
 
     def listing(self) -> str:
@@ -43,9 +49,13 @@ class Result(ABC):
         """The page's charts, by the heading under which they stand."""
         return {}
 
-    def legend(self) -> Sequence[str]:
-        """What each of `COLORS` stands for, if the charts share them."""
-        return ()
+    def drawings(self) -> Mapping[str, str]:
+        """Circuits as text, by the heading of `pictures` under which they stand."""
+        return {}
+
+    def has_large_csv(self) -> bool:
+        """Whether the CSV form has over `MOST_VALUES_IN_A_PAGE`, so that no page holds a copy."""
+        return False
 
     def show(self, console: Console | None = None) -> None:
         """Print the lead and the tables."""
@@ -65,21 +75,51 @@ class Result(ABC):
             raise ValueError(f"The name must end in .csv, .tex or .html, not {str(path)!r}.")
         return write_output(self.title, form, path, self.render(form))
 
+    def save_all(self, paths: Mapping[Form, Path]) -> None:
+        """Write several forms. The page links to those that lie in its folder."""
+        for form, path in paths.items():
+            if form != "html":
+                self.save(path, form)
+        if page := paths.get("html"):
+            self.save_page(page, paths)
+
+    def save_page(self, path: Path, written: Mapping[Form, Path]) -> None:
+        """Write the page, with links to those of the `written` files that lie in its folder."""
+        folder = path.resolve().parent
+        links = {
+            form: quote(file.resolve().relative_to(folder).as_posix())
+            for form, file in written.items()
+            if file.resolve().is_relative_to(folder)
+        }
+        write_output(self.title, "html", path, self._page(links))
+
     def render(self, form: Form) -> str:
         """The text of the file that `save` writes."""
-        main, *others = tables = self.tables(form)
+        if form == "html":
+            return self._page({})
+        main, *others = self.tables(form)
         if form == "csv":
             return csv_text(main)
-        if form == "latex":
-            main = replace(main, notes=[*self.lead(), *main.notes])
-            return latex_text([main, *others], self.title)
+        return latex_text([replace(main, notes=[*self.lead(), *main.notes]), *others], self.title)
+
+    def _page(self, links: Mapping[Form, str]) -> str:
+        """The page holds a copy of each form to which it has no link."""
+        files = []
+        for form, (label, suffix, media_type) in _OFFERED.items():
+            if form in links:
+                files.append((label, "", links[form]))
+            elif not (form == "csv" and self.has_large_csv()):
+                copy = data_url(media_type, self.render(form).encode())
+                files.append((label, self.title.lower().replace(" ", "-") + suffix, copy))
+        tables = [table for table in self.tables("html") if table.rows]
         named = {name for t in tables for name in (*t.columns, *(row[0] for row in t.rows))}
         return render_page(
             "result.html",
             result=self,
+            files=files,
             tables=tables,
-            legend=list(zip(self.legend(), cycle(COLORS))),
-            glossary=[info for info in CATALOG.values() if info.acronym in named],
+            drawings={heading: pieces_of(text) for heading, text in self.drawings().items()},
+            glossary={info.acronym: info for info in CATALOG.values() if info.acronym in named},
         )
 
     def __str__(self) -> str:

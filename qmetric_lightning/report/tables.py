@@ -8,9 +8,10 @@ import csv
 import io
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
-from typing import Literal
+from dataclasses import astuple, dataclass, replace
+from typing import Literal, cast
 
 import rich.box
 import rich.table
@@ -20,6 +21,11 @@ from rich.text import Text
 
 from qmetric_lightning.report.outputs import write_output
 from qmetric_lightning.report.views.formatting import format_bound, round_to_error
+
+# LaTeX does not break a table: rows past the page's foot would be lost.
+_MOST_LATEX_LINES = 40
+_LATEX_NOTE_WIDTH = 80
+_LATEX_CELL_WIDTH = 36
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,22 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     notes: Sequence[str] = ()
 
-    def is_numeric(self, column: int) -> bool:
-        """Whether the column holds no text, and so is aligned to the right."""
-        return not any(isinstance(row[column], str) for row in self.rows)
+    def numeric_columns(self) -> list[int]:
+        """Those that hold no text, and so are aligned to the right."""
+        places = range(len(self.columns))
+        return [at for at in places if not any(isinstance(row[at], str) for row in self.rows)]
+
+    def least_width(self) -> int:
+        """In characters, if lines break between words but not within an interval."""
+        columns = zip(self.columns, *self.text_rows(), strict=True)
+        words = (re.findall(r"[\[(][-\d∞].*|\S+", "\n".join(column)) for column in columns)
+        return sum(1 + max(map(len, own), default=0) for own in words)
+
+    @staticmethod
+    def split_interval(text: str) -> tuple[str, str]:
+        """A numeric cell's value, and the interval that follows it, if any."""
+        value, *interval = re.split(r" (?=[\[(])", text)
+        return value, "".join(interval)
 
     def text_rows(self) -> list[list[str]]:
         """The cells as people read them."""
@@ -109,7 +128,9 @@ def format_cell(cell: Cell) -> str:
         return str(cell)
     if cell is None or math.isnan(cell):
         return "—"
-    return str(cell) if isinstance(cell, int) else f"{cell:.4g}".replace("inf", "∞")
+    if isinstance(cell, int):
+        return f"{cell:,}" if abs(cell) >= 10_000 else str(cell)
+    return f"{cell:.4g}".replace("inf", "∞")
 
 
 def print_table(table: Table, console: Console | None = None) -> None:
@@ -122,11 +143,12 @@ def print_table(table: Table, console: Console | None = None) -> None:
         padding=(0, 0, 0, 1),
         pad_edge=False,
     )
+    numeric = table.numeric_columns()
     for index, heading in enumerate(table.columns):
         # Folded, because an ellipsis would cut digits off in a narrow terminal.
         drawn.add_column(
             Text(_printable(heading)),
-            justify="right" if table.is_numeric(index) else "left",
+            justify="right" if index in numeric else "left",
             overflow="fold",
         )
     for row in table.text_rows():
@@ -169,7 +191,8 @@ def csv_text(table: Table) -> str:
 def latex_text(tables: Sequence[Table], kind: str) -> str:
     """One `table` environment for each table. They need booktabs, graphicx and T1."""
     needs = "% Needs \\usepackage{booktabs,graphicx} and \\usepackage[T1]{fontenc}"
-    return "\n".join([needs, f"% QMetric: {kind}\n", *map(_latex_table, tables)])
+    parts = (part for table in tables for part in _page_sized(table))
+    return "\n".join([needs, f"% QMetric: {kind}\n", *map(_latex_table, parts)])
 
 
 def write_latex(tables: Table | Sequence[Table], path: str | os.PathLike[str]) -> None:
@@ -190,28 +213,44 @@ def _csv_field(cell: Cell) -> Cell:
     return None if isinstance(cell, float) and math.isnan(cell) else cell
 
 
+def _page_sized(table: Table) -> list[Table]:
+    """The table in parts that each fit a page."""
+    parts, lines = [replace(table, rows=[], notes=[])], 0
+    for item in (*table.rows, *table.notes):
+        is_note = isinstance(item, str)
+        longest = len(item) if is_note else max(len(format_cell(cell)) for cell in item)
+        lines += (height := 1 + longest // (_LATEX_NOTE_WIDTH if is_note else _LATEX_CELL_WIDTH))
+        if lines > max(height, _MOST_LATEX_LINES):
+            parts.append(Table(f"{table.title}, continued", table.columns, [], []))
+            lines = height
+        cast(list, parts[-1].notes if is_note else parts[-1].rows).append(item)
+    return parts
+
+
 def _latex_table(table: Table) -> str:
-    alignment = "".join("r" if table.is_numeric(i) else "l" for i in range(len(table.columns)))
-    return "\n".join(
-        [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{_escaped(table.title)}}}",
-            r"\small",
-            # Shrunk only if it is wider than the text.
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}",
-            r"\toprule",
-            _latex_row(table.columns),
-            r"\midrule",
-            *map(_latex_row, table.text_rows()),
-            r"\bottomrule",
-            r"\end{tabular}}",
-            *(rf"\par{{\footnotesize {_escaped(note)}\par}}" for note in table.notes),
-            r"\end{table}",
-            "",
-        ]
-    )
+    numeric = table.numeric_columns()
+    rows, alignment = table.text_rows(), ""
+    for at in range(len(table.columns)):
+        # Long text is wrapped, or it would shrink the whole table.
+        is_long = any(len(row[at]) > _LATEX_CELL_WIDTH for row in rows)
+        alignment += "r" if at in numeric else r"p{0.5\linewidth}" if is_long else "l"
+        for row in rows if at in numeric else ():
+            row[at] = re.sub("(?<!e)-", "−", row[at])
+    tabular = [
+        # Shrunk only if it is wider than the text.
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}",
+        r"\toprule",
+        _latex_row(table.columns),
+        r"\midrule",
+        *map(_latex_row, rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+    ]
+    notes = [rf"\par\smallskip{{\footnotesize\raggedright {_escaped(n)}\par}}" for n in table.notes]
+    opening = [r"\begin{table}", r"\centering", rf"\caption{{{_escaped(table.title)}}}"]
+    body = [r"\small\smallskip", *(tabular if table.rows else ()), *notes]
+    return "\n".join([*opening, *body, r"\end{table}", ""])
 
 
 def _latex_row(cells: Sequence[str]) -> str:
@@ -222,4 +261,5 @@ def _latex_row(cells: Sequence[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return unicode_to_latex(_printable(text), unknown_char_warning=False)
+    quoted = re.sub(r'(?<![^ (])"(?=\S)', "“", _printable(text))
+    return unicode_to_latex(quoted, unknown_char_warning=False)

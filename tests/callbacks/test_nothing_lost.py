@@ -97,6 +97,7 @@ def test_tensorboard_shows_every_models_hyperparameters_and_its_own_metrics():
     for model in (Registering(4), other):
         trainer = runs.trainer(runs.quiet(), logger=TensorBoardLogger("logs"))
         trainer.fit(model, *runs.loaders())
+        trainer.validate(model, runs.loader(), verbose=False)
         assert "log_hyperparams" not in vars(trainer.logger)
     events = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory("logs").Reload()
     provider = data_provider.MultiplexerDataProvider(events, "logs")
@@ -105,7 +106,10 @@ def test_tensorboard_shows_every_models_hyperparameters_and_its_own_metrics():
         RequestContext(),
     )
     shown = tab.experiment_from_metadata(request, "", True, tab.hparams_metadata(request, ""), None)
-    assert {info.name for info in shown.hparam_infos} == {"model", "width", "late/rate", "depth"}
+    names = [info.name for info in shown.hparam_infos]
+    assert names[0] == "Model"
+    assert set(names) - {"seed"} == {"Model", "qubits", "width", "late/rate", "depth"}
+    assert "qmetric-final/val_acc" in [info.name.tag for info in shown.metric_infos[:5]]
     columns = {info.name.tag for info in shown.metric_infos}
     assert {"hp/best", "val_acc", "qmetric/tsi"} < columns
     assert "hp_metric" not in columns

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import fsspec
@@ -58,13 +59,17 @@ def test_a_default_run_fills_tensorboard_the_terminal_and_the_folder(capsys):
     assert drawing == [f"    {line}" for line in report.layers["quantum"].drawing.splitlines()]
     assert b"input_gradients=True" in text("qmetric/findings/text_summary")
     layout = Layout.FromString(text("custom_scalars__config__"))
-    assert [group.title for group in layout.category] == ["Circuit", "Feature space", "Training"]
+    assert [group.closed for group in layout.category] == [False, True, True, True]
+    tags = events.Tags()["scalars"]
+    opening = [chart.multiline.tag[0] for chart in layout.category[0].chart]
+    shown = [{tag for tag in tags if re.match(pattern, tag)} for pattern in opening]
+    assert shown == [{"val_loss"}, {"val_acc"}, {"qmetric/qgn"}]
 
     hparams = events.PluginTagToContent("hparams")
     assert metadata.EXPERIMENT_TAG not in hparams
     start = metadata.parse_session_start_info_plugin_data(hparams[metadata.SESSION_START_INFO_TAG])
     assert start.hparams["rate"].number_value == 0.5
-    assert start.hparams["model"].string_value == "Tuned"
+    assert start.hparams["Model"].string_value == "Tuned"
 
 
 def test_quiet_and_without_a_logger(capsys, tmp_path):
@@ -82,6 +87,8 @@ def test_several_loggers_all_get_the_values_and_one_the_report(tmp_path):
         column = [float(row[f"qmetric/{key}"]) for row in rows if row[f"qmetric/{key}"]]
         assert column == monitor.report.history[key]
         assert len(runs.points(runs.events(), f"qmetric/{key}")) == len(column)
+    ours = [row for row in rows if any(v for key, v in row.items() if key.startswith("qmetric"))]
+    assert all(int(row["epoch"]) == int(row["step"]) // 4 for row in ours)
     assert [file.parts[0] for file in Path().rglob("qmetric.json")] == ["table"]
 
 

@@ -96,7 +96,8 @@ def test_names_stay_text_in_every_form(capsys):
     page = Path("c.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;" in page
     assert "<script" not in page
-    assert page.count("data:image/png") == 3
+    assert page.count("data:image/png") == page.count("data:image/svg+xml") == 4
+    assert 'href="out/table.csv"' in page
     assert r"{\textbackslash}x\_1" in Path("c.tex").read_text(encoding="utf-8")
 
 

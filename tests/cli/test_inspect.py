@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 from qiskit import QuantumCircuit, qasm2, qasm3, qpy
@@ -67,7 +68,9 @@ def test_named_circuits_are_ranked_and_each_form_has_the_librarys_values(tmp_pat
     assert page.count("Chart: Pair fidelities") == 4
     key = "expressibility_kl_haar_bins"
     cells = [IntervalCell(row["metrics"][key], *row["intervals"][key]) for row in rows.values()]
-    assert all(str(cell) in text for cell in cells for text in (page, printed))
+    shown = re.sub("</?span>", "", page)
+    assert all(str(cell) in text for cell in cells for text in (shown, printed))
+    assert "Ry(θ[0])" in page
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import re
 
 import lightning as L
 import numpy as np
@@ -106,7 +107,8 @@ def test_entanglement_matters_on_a_parity_read_from_one_qubit(on_parity):
         min(on_parity.scores["original"]) > 0.98 > 0.65 > max(on_parity.scores["no_entanglement"])
     )
     assert on_parity.baselines["svm"] > 0.98 > 0.8 > on_parity.baselines["linear"]
-    assert on_parity.lead()[0].startswith("Removing entanglement changes balanced accuracy by −")
+    assert re.match("The circuit is not needed.*RBF SVM", on_parity.lead()[0])
+    assert on_parity.lead()[1].startswith("Removing entanglement changes balanced accuracy by −")
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tex", "html"])

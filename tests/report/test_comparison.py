@@ -228,3 +228,45 @@ def test_a_bounded_value_is_never_a_plain_number(bounds, text, tmp_path):
     assert "Hybrid: the measured rows give only a bound on EDQFS." in comparison.notes
     comparison.save(tmp_path / "table.csv")
     assert re.search(r"^EDQFS,,.+,bound,$", (tmp_path / "table.csv").read_text("utf-8"), re.M)
+
+
+LOW, HIGH = [0.90, 0.91, 0.92, 0.93, 0.94, 0.95], [0.93, 0.94, 0.95, 0.96, 0.97, 0.98]
+
+
+@pytest.mark.parametrize(
+    ("hybrid", "classical", "expected"),
+    [
+        # Six wins of six: the two-sided sign test gives 2 / 2⁶.
+        (
+            LOW,
+            HIGH,
+            "Classical is ahead of Hybrid in val_acc by 0.03 (medians 0.955 against 0.925)",
+        ),
+        (HIGH, LOW, "beyond noise. Of 6 seeds, Hybrid wins 6 and loses 0."),
+        (HIGH, LOW, "(p = 0.031)"),
+        (HIGH[::-1], [0.92, *HIGH[:-1]], "Neither is clearly ahead in val_acc: Hybrid leads"),
+        ([0.9], [0.8], "by 0.1 (0.9 against 0.8), but that may be chance. It takes 5 seeds"),
+        ([1.0] * 5, [1.0] * 5, "Hybrid and Classical are level in val_acc"),
+        ([*HIGH, np.nan], LOW, "Hybrid: 1 of 7 runs gave no final val_acc"),
+        ([np.nan], [0.9], "none is called ahead"),
+    ],
+)
+def test_it_leads_with_who_is_ahead_by_how_much_and_how_surely(hybrid, classical, expected):
+    sides = seeds_of("Hybrid", accuracy=hybrid), seeds_of("Classical", accuracy=classical)
+    assert expected in " ".join(compare(*sides).lead())
+
+
+def test_the_lead_follows_the_scores_direction_and_never_mixes_two_scores():
+    def lead(hybrid, classical):
+        sides = report_of(accuracy=0.9, **hybrid), report_of("Classical", accuracy=0.8, **classical)
+        return compare(*sides).lead()[0]
+
+    falling = {"score_mode": "min"}
+    assert lead(falling, falling).startswith("Classical is ahead of Hybrid in val_acc by 0.1")
+    assert lead(falling, {}).startswith("Hybrid is ahead of Classical in validation loss by 0.1")
+
+
+def test_the_lead_names_runs_that_did_not_learn():
+    hybrid = report_of()
+    hybrid.verdict.outcome = "not_learned"
+    assert "Hybrid: the run did not learn." in compare(hybrid, report_of("Classical")).lead()

@@ -1,10 +1,14 @@
+import base64
 import html
+import re
 from dataclasses import dataclass
 
 import pytest
+from qiskit.circuit.library import efficient_su2, zz_feature_map
 
 from qmetric_lightning.report.result import Result
 from qmetric_lightning.report.tables import IntervalCell, Table
+from qmetric_lightning.report.views.circuit_pieces import pieces_of
 from qmetric_lightning.report.views.picture import draw_picture
 
 
@@ -36,7 +40,7 @@ def test_it_prints_its_lead_and_then_its_tables():
     [
         ("csv", ["scaled,0.123456,0,1\n"]),
         ("tex", ["scaled & 0.12 [0.00, 1.00]", "mends it.", r"\caption{Cost}"]),
-        ("html", ["&lt;b&gt;Scaling", ">0.12 [0.00, 1.00]<", "Chart: Loss", "<b>QGN</b>", "Cost"]),
+        ("html", ["&lt;b&gt;Scaling", ">[0.00, 1.00]<", "Chart: Loss", "<b>QGN</b>", "Cost"]),
     ],
 )
 def test_it_saves_over_its_own_earlier_file(suffix, expected, tmp_path):
@@ -48,3 +52,27 @@ def test_it_saves_over_its_own_earlier_file(suffix, expected, tmp_path):
 @pytest.mark.slow
 def test_jupyter_shows_the_page():
     assert Trials(0.5).render("html") in html.unescape(Trials(0.5)._repr_html_())
+
+
+def links(page):
+    text = page.read_text("utf-8")
+    return {label: url for url, label in re.findall(r'href="([^"]*)">(CSV|LaTeX)<', text)}
+
+
+@pytest.mark.slow
+def test_the_page_links_the_files_beside_it_and_holds_a_copy_of_others(tmp_path):
+    page, beside, elsewhere = (tmp_path / name for name in ("a/p.html", "a/x: #1.csv", "t.tex"))
+    Trials(0.5).save_all({"html": page, "csv": beside, "latex": elsewhere})
+    assert links(page)["CSV"] == "x%3A%20%231.csv"
+    assert base64.b64decode(links(page)["LaTeX"].partition(",")[2]) == elsewhere.read_bytes()
+    Trials(0.25).save(page)  # the file beside it is now another result's
+    assert b"scaled,0.25" in base64.b64decode(links(page)["CSV"].partition(",")[2])
+
+
+def test_a_drawing_is_cut_between_its_gates_only():
+    drawing = str(efficient_su2(3).compose(zz_feature_map(3)).draw("text", fold=-1))
+    pieces = [piece.split("\n") for piece in pieces_of(drawing)]
+    joined = ["".join(parts).rstrip() for parts in zip(*pieces, strict=True)]
+    assert joined == [line.rstrip() for line in drawing.splitlines()]
+    assert max(len(piece[0]) for piece in pieces) < 50
+    assert all(line.count("┤") == line.count("├") for piece in pieces for line in piece[1::2])

@@ -1,12 +1,11 @@
 """What TensorBoard gets besides the curves: a layout, hyperparameters, text and figures."""
 
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.recording.hyperparameters import plain_items
+from qmetric_lightning.recording.outputs.board_layout import layout_summary
 from qmetric_lightning.recording.outputs.run_files import is_trained
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import (
@@ -32,22 +31,32 @@ class Boards:
 
     def set_up(self, report: Record) -> None:
         """Fill the Custom Scalars and HParams tabs. TensorBoard keeps the first of each."""
-        if not self.writers or report.run is None or not is_trained(report):
+        if not self.writers or report.run is None or not (is_trained(report) or self._registered):
             return
         from torch.utils.tensorboard.summary import hparams
 
-        layout: dict[str, dict[str, Any]] = {}
-        for info in (info for info in CATALOG.values() if info.group != "Comparison"):
-            tags = [f"(.*-)?{re.escape(self._name)}/{info.key}(_at_least|_at_most)?(/.*)?$"]
-            layout.setdefault(info.group, {})[f"{info.acronym}: {info.name}"] = ["Multiline", tags]
-        run = report.run
-        own = {"model": run.model} | run.data_hyperparameters | run.hyperparameters
+        run, qubits = report.run, [layer.qubits or 0 for layer in report.layers.values()]
+        # The tab opens on five columns: those that differ, in the order of their names. The capital
+        # puts the model first. The other facts tell apart runs that save no hyperparameters.
+        own = {"Model": run.model, "qubits": max(qubits, default=0)}
+        own |= {} if run.seed is None else {"seed": run.seed}
+        given = run.data_hyperparameters | run.hyperparameters | plain_items(self._registered)
         # The first summary lists columns, which would hide those of the folder's other runs.
-        _, *summaries = hparams(_cells(own | plain_items(self._registered)), {})
+        _, *summaries = hparams(_cells(own | given), {})
+        if is_trained(report):
+            summaries.append(layout_summary(report, self._name))
         for writer in self.writers:
-            writer.add_custom_scalars(layout)
             for summary in summaries:
                 writer.file_writer.add_summary(summary)
+
+    def add_final_scores(self, report: Record, step: int) -> None:
+        """HParams opens on the first five tags by name, so these sort before our metrics."""
+        loss = "val_loss" if "val_loss" in report.history else "train_loss"
+        keys = dict.fromkeys((report.run.score_key if report.run else None, loss))
+        for writer in self.writers if is_trained(report) else ():
+            for key in keys:
+                if key and report.history.get(key):
+                    writer.add_scalar(f"{self._name}-final/{key}", report.history[key][-1], step)
 
     def add_findings(self, report: Record, step: int) -> None:
         paragraphs = [textwrap.fill(verdict_line(report), _LINE_WIDTH)] + [

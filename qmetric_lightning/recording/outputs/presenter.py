@@ -63,6 +63,8 @@ class Presenter:
         self._final = report
         self.save(report)
         self._update_boards(report, step, findings=True)
+        with self._trying("write to TensorBoard"):
+            self._boards.add_final_scores(report, step)
         if not (self._html and self._files):
             return
         figures = {}

@@ -35,7 +35,7 @@ class PlainLoop(Loop):
         self._scores |= {key: torch.tensor(v, dtype=torch.float64) for key, v in scores.items()}
         self.write(scores, step)
 
-    def log(self, values: Mapping[str, float], step: int) -> None:
+    def log(self, values: Mapping[str, float], step: int, epoch: int) -> None:
         self.write({f"{TAG_PREFIX}/{key}": value for key, value in values.items()}, step)
 
     def write(self, values: Mapping[str, float], step: int) -> None:

@@ -12,7 +12,7 @@ from qmetric_lightning.report.comparison.ablation_record import ORIGINAL, SeedSc
 from qmetric_lightning.report.comparison.score_interval import Standing, mean_interval, standing
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Cell, IntervalCell, Table
-from qmetric_lightning.report.views.picture import COLORS, Picture, draw_picture
+from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,6 +28,7 @@ _VARIANTS = {
 }
 _BASELINES = {"linear": "Linear model", "svm": "RBF SVM", "forest": "Random forest"}
 _LABELS = {ORIGINAL: "Original"} | {name: row for name, (row, _) in _VARIANTS.items()} | _BASELINES
+_RIVALS = ("classical", "surrogate", *_BASELINES)
 _COLORS = {"worse": COLORS[1], "same": COLORS[0], "better": COLORS[2], "unclear": COLORS[7]}
 
 
@@ -97,8 +98,8 @@ class Ablation(Result):
                 f"{original.value:.2f}, and a constant gets {constant:.2f}. So a variant that "
                 "matches it shows nothing. Try troubleshoot() first."
             )
-            sentences.insert(0, warning)
-        return sentences
+            return [warning, *sentences]
+        return [self._answer(), *sentences]
 
     def tables(self, view: View) -> list[Table]:
         rows: list[list[Cell]] = []
@@ -128,6 +129,22 @@ class Ablation(Result):
     def _chosen_factors(self, name: str) -> list[float]:
         models = (each.models[name] for each in self._seeds if name in each.models)
         return [factor for model in models for factor in model.rate_factors]
+
+    def _answer(self) -> str:
+        """Whether the circuit is ahead of its classical rivals."""
+        tried = [name for name in _RIVALS if name in self._means]
+        standings = {_LABELS[name]: standing(self.changes[name], self.margin) for name in tried}
+
+        def those(*kinds: Standing) -> str:
+            return ", ".join(label for label, own in standings.items() if own in kinds)
+
+        if matching := those("same", "better"):
+            return f"The circuit is not needed for this score. As good or better: {matching}."
+        if unclear := those("unclear"):
+            return f"The circuit is not shown to help. These rivals may be as good: {unclear}."
+        if not standings:
+            return "No classical rival could be tried, so it is unknown whether the circuit helps."
+        return f"The circuit is ahead of every classical rival tried: {those('worse')}."
 
     def _sentence(self, name: str) -> str:
         subject = _VARIANTS[name][1]
@@ -185,8 +202,8 @@ class Ablation(Result):
         yield from (note for each in self._seeds for note in each.notes)
 
     def _draw(self, axes: "Axes") -> None:
-        axes.set_position((0.31, 0.165, 0.66, 0.8))
-        axes.axvspan(-self.margin, self.margin, color="#e6e9ee")
+        axes.set_position((0.31, 0.165, 0.66, 0.73))
+        axes.axvspan(-self.margin, self.margin, color="#e6e9ee", label="margin")
         axes.axvline(0, color="#aab2bd", linewidth=0.8)
         for place, (name, change) in enumerate(self.changes.items()):
             color = _COLORS[standing(change, self.margin)]
@@ -195,6 +212,10 @@ class Ablation(Result):
             if name in self.scores:
                 each = np.subtract(self.scores[name], self.scores[ORIGINAL])
                 axes.scatter(each, [place + 0.25] * len(each), s=6, color=color, alpha=0.5, lw=0)
+        shown = {standing(change, self.margin) for change in self.changes.values()}
+        for verdict in (each for each in _COLORS if each in shown):
+            axes.plot([], [], "o-", color=_COLORS[verdict], markersize=5, label=verdict)
+        draw_legend(axes)
         axes.set_yticks(range(len(self.changes)), [_LABELS[name] for name in self.changes])
         axes.locator_params("x", nbins=5)
         axes.set(xlabel=f"change in {self.metric}", ylim=(len(self.changes) - 0.4, -0.6))

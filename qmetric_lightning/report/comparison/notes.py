@@ -36,7 +36,7 @@ def fairness_notes(groups: Sequence[Group]) -> Iterator[str]:
         if len({tuple(layer.drawing for layer in r.layers.values()) for r in group.reports}) > 1:
             yield f"The runs of {group.label} do not all have the same circuit."
         if unfinished := sum(run.status != "finished" for run in group.runs):
-            yield f"{_share(unfinished, group)} did not finish."
+            yield f"{share_of(unfinished, group)} did not finish."
 
 
 def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator[str]:
@@ -44,11 +44,11 @@ def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator
     for group in groups:
         if never := group.values("tei").count(math.inf):
             targets = " or ".join(dict.fromkeys(map(target_of, group.runs)))
-            yield f"{_share(never, group)} never reached {targets}, which makes TEI infinite."
+            yield f"{share_of(never, group)} never reached {targets}, which makes TEI infinite."
         for key, name in names.items():
             if 0 < (present := len(group.values(key))) < len(group.reports):
                 missing = len(group.reports) - present
-                yield f"{_share(missing, group)} gave no {name}; the median is over the others."
+                yield f"{share_of(missing, group)} gave no {name}; the median is over the others."
         if bounded := [name for key, name in names.items() if group.bound(key)]:
             yield f"{group.label}: the measured rows give only a bound on {_listed(bounded)}."
         if any(is_blind(report, key) for report in group.reports for key in report.metrics):
@@ -59,7 +59,7 @@ def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator
             for code in sorted({f.code for f in report.findings if f.severity == "warning"})
         )
         for code, count in warned.items():
-            yield f"{_share(count, group)} got the warning {code}."
+            yield f"{share_of(count, group)} got the warning {code}."
 
 
 def interval_notes(groups: Sequence[Group], rows: Sequence[Sequence[Cell]]) -> Iterator[str]:
@@ -118,7 +118,8 @@ def _by_group(name: str, groups: Sequence[Group], values: Sequence[Sequence[obje
     return f"{name} is {', but '.join(parts)}"
 
 
-def _share(count: int, group: Group) -> str:
+def share_of(count: int, group: Group) -> str:
+    """Such as "Hybrid: 2 of 5 runs"."""
     total = len(group.reports)
     return f"{group.label}: {'the run' if total == 1 else f'{count} of {total} runs'}"
 

@@ -73,7 +73,12 @@ class RunValues:
 
 
 def direction(sample: RunValues, baseline: RunValues) -> int:
-    """1 if the sample's values are higher beyond noise, -1 if they are lower, and else 0.
+    """1 if the sample's values are higher beyond noise, -1 if they are lower, and else 0."""
+    return rank_test(sample, baseline)[0]
+
+
+def rank_test(sample: RunValues, baseline: RunValues) -> tuple[int, float]:
+    """The `direction`, and the chance that equal models differ as much.
 
     The test is on ranks, so that one run that failed cannot hide what all the others show. If the
     models are alike, each pair's difference could as well have had the other sign.
@@ -81,12 +86,12 @@ def direction(sample: RunValues, baseline: RunValues) -> int:
     if (pairs := sample.pairs_with(baseline)) is None:
         test = stats.mannwhitneyu(sample.values, baseline.values)
         lead = test.statistic - len(sample.values) * len(baseline.values) / 2
-        return int(np.sign(lead)) if test.pvalue <= 2 * TAIL else 0
+        return int(np.sign(lead)) if test.pvalue <= 2 * TAIL else 0, float(test.pvalue)
     differences = np.subtract(*stats.rankdata(pairs).reshape(2, -1))
     chance = np.mean(np.abs(_signs(len(differences)) @ differences) >= abs(differences.sum()))
     # Five pairs can show no more than five wins, which chance gives one time in 16.
     level = max(2 * TAIL, 2 * 0.5 ** len(differences))
-    return int(np.sign(differences.sum())) if chance <= level else 0
+    return int(np.sign(differences.sum())) if chance <= level else 0, float(chance)
 
 
 @cache

@@ -24,10 +24,11 @@ from qmetric_lightning.report.comparison.notes import (
     outcome_notes,
 )
 from qmetric_lightning.report.comparison.seed_statistics import RunValues
+from qmetric_lightning.report.comparison.who_is_ahead import who_is_ahead
 from qmetric_lightning.report.report import Report
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Cell, IntervalCell, Table, with_error
-from qmetric_lightning.report.views.formatting import is_blind
+from qmetric_lightning.report.views.formatting import is_blind, target_of
 from qmetric_lightning.report.views.picture import Picture
 
 _RATIOS = {"rqlsi": ("tsi", functional.rqlsi), "rqtei": ("tei", functional.rqtei)}
@@ -73,6 +74,7 @@ class Comparison(Result):
         metrics: `rqlsi` and `rqtei` of the first column that has them.
         intervals: Their 95% intervals; with fewer than five runs on a side, their ranges.
         skipped: Why either is undefined, if it is.
+        standing: Who is ahead, by how much and how surely, in sentences.
         notes: What to know before trusting the numbers.
     """
 
@@ -102,38 +104,46 @@ class Comparison(Result):
                 self.skipped[key] = ratio
             else:
                 self.metrics[key] = ratio
-        self.notes = self._notes()
+        self.standing = list(who_is_ahead(groups))
+        self._unfair = list(fairness_notes(groups))
+        self.notes = self._unfair + self._notes()
 
     def table(self, with_notes: bool = True) -> Table:
         """Every quantity in one table."""
         everyone = range(len(self.groups))
         rows = self._outcome_rows() + self._metric_rows(everyone)
-        return self._table(self.title, everyone, rows, with_notes)
+        return self._table(self.title, everyone, rows, self.notes if with_notes else [])
 
     def paper_tables(self, with_notes: bool = True) -> list[Table]:
         """The same in the layout of the paper's Tables 3 to 5; the last carries the notes."""
         everyone = range(len(self.groups))
         hybrids = [index for index in everyone if self.groups[index].is_hybrid]
-        training = self._metric_rows(everyone, "Training", "Comparison") + self._outcome_rows()
+        training = self._outcome_rows() + self._metric_rows(everyone, "Training", "Comparison")
         return [
-            self._table(f"{section} metrics", hybrids, self._metric_rows(hybrids, section), False)
+            self._table(f"{section} metrics", hybrids, self._metric_rows(hybrids, section), [])
             for section in ("Circuit", "Feature space")
-        ] + [self._table("Training dynamics", everyone, training, with_notes)]
+        ] + [self._table("Training dynamics", everyone, training, self.notes if with_notes else [])]
 
     def lead(self) -> list[str]:
-        return self.notes
+        return self.standing + self._unfair
 
     def tables(self, view: View) -> list[Table]:
+        everyone, notes = range(len(self.groups)), self.notes[len(self._unfair) :]
+        outcome = self._outcome_rows()
         if view != "html":
-            return [self.table(with_notes=False)]
-        *hybrids_only, training = self.paper_tables(with_notes=False)
-        return [training, *(t for t in hybrids_only if t.rows), setup_table(self.groups)]
+            return [self._table(self.title, everyone, outcome + self._metric_rows(everyone), notes)]
+        training = self._metric_rows(everyone, "Training", "Comparison")
+        targets = dict.fromkeys(target_of(r) for g in self.groups for r in g.runs if r.score_key)
+        threshold = [f"The threshold is {' or '.join(targets)}."] if targets else []
+        return [
+            self._table("Scores", everyone, outcome, notes + threshold),
+            self._table("Training dynamics", everyone, training, []),
+            *self.paper_tables()[:-1],
+            setup_table(self.groups),
+        ]
 
     def pictures(self) -> dict[str, list[Picture]]:
         return {"Figures": list(draw_comparison(self.groups))}
-
-    def legend(self) -> list[str]:
-        return [group.label for group in self.groups]
 
     def __repr__(self) -> str:
         return f"Comparison(metrics={self.metrics}, skipped={self.skipped}, notes={self.notes})"
@@ -155,7 +165,7 @@ class Comparison(Result):
         return ratio
 
     def _notes(self) -> list[str]:
-        notes = [*fairness_notes(self.groups)]
+        notes: list[str] = []
         runs = [run for group in self.groups for run in group.runs]
         better = {r.score_key: 1 if r.score_mode == "max" else -1 for r in runs if r.score_key}
         better |= dict.fromkeys(("val_loss", "tsi", "tei"), -1)
@@ -174,11 +184,10 @@ class Comparison(Result):
         return notes
 
     def _table(
-        self, title: str, columns: Sequence[int], rows: list[list[Cell]], with_notes: bool
+        self, title: str, columns: Sequence[int], rows: list[list[Cell]], notes: Sequence[str]
     ) -> Table:
         groups = [self.groups[index] for index in columns]
         headings = ["Quantity", *(group.label for group in groups)]
-        notes = self.notes if with_notes else []
         return Table(title, headings, rows, [*notes, *interval_notes(groups, rows)])
 
     def _cell(self, index: int, key: str) -> Cell:
@@ -213,10 +222,10 @@ class Comparison(Result):
         sizes = [median_low(run.trainable_parameters for run in g.runs) for g in self.groups]
         return [
             ["Runs", *(len(group.reports) for group in self.groups)],
-            ["Missed the threshold", *misses],
-            ["Epochs to the threshold", *map(_epochs_to_threshold, self.groups)],
-            ["Trainable parameters", *sizes],
             *self._rows(range(len(self.groups)), finals),
+            ["Epochs to the threshold", *map(_epochs_to_threshold, self.groups)],
+            ["Missed the threshold", *misses],
+            ["Trainable parameters", *sizes],
         ]
 
 

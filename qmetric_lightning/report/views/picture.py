@@ -89,11 +89,18 @@ def draw_picture(title: str, caption: str, draw: Callable[["Axes"], None]) -> Pi
     """Let `draw` fill one pair of axes. The picture grows to hold every label and legend."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     with _our_style():
         figure = Figure(figsize=_INCHES, dpi=_DOTS_PER_INCH)
         canvas = FigureCanvasAgg(figure)
-        draw(figure.add_axes(_AXES_BOX))
+        draw(axes := figure.add_axes(_AXES_BOX))
+        for axis in (axes.xaxis, axes.yaxis):
+            if axis.get_scale() == "log":  # its own labels are formulas, which are off
+                if np.ptp(np.log10(axis.get_view_interval())) < 2:
+                    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter("")
         frame = figure.bbox_inches
         box = frame.union([frame, figure.get_tightbbox().padded(0.02)])
         figure.savefig(io.BytesIO(), format="rgba", bbox_inches=box)
