@@ -93,7 +93,9 @@ def _trainable_terms(job: SimulationJob, layer: LayerCircuit) -> set[int]:
     changed = compress(job.shared.columns(), (first != second).tolist())
     weights = set(layer.weight_params)
     encoding = (
-        form for gate, form in job.angles.items() if weights.isdisjoint(gate.angle.parameters)
+        form
+        for gate, form in job.angles.items()
+        if weights.isdisjoint(getattr(gate.angle, "parameters", ()))
     )
     return set(changed).difference(*encoding)
 
