@@ -26,7 +26,7 @@ _METRICS = (
         "Circuit",
         "0.5 to 1",
         "How far apart random parameters put the states. 0.5 means that the parameters do "
-        "nothing; most circuits come close to the Haar value.",
+        "nothing; most circuits come close to the Haar value, that of entirely random states.",
     ),
     MetricInfo(
         "qcf",
@@ -84,8 +84,9 @@ _METRICS = (
         "Expressibility, equal-width bins",
         "Circuit",
         "0 or more",
-        "Divergence of the pair fidelities from those of Haar states, as the literature reports "
-        "it. Lower is more expressive. These bins go blind on wide circuits.",
+        "How unlike entirely random (Haar) states the circuit's are, as the literature reports "
+        "it. Lower is more expressive, which need not train better. It goes blind on wide "
+        "circuits.",
     ),
     MetricInfo(
         "expressibility_kl_haar_bins",
@@ -93,8 +94,8 @@ _METRICS = (
         "Expressibility, Haar bins",
         "Circuit",
         "0 to ln(bins)",
-        "The same divergence on bins of equal Haar probability, which work at any width. Lower "
-        "is more expressive; rank circuits by this one.",
+        "The same, on bins that random states fill equally, which work at any width. Lower is "
+        "more expressive; rank circuits by this one.",
     ),
     MetricInfo(
         "entangling_capability",
@@ -119,7 +120,8 @@ _METRICS = (
         "Effective dimension of the quantum feature space",
         "Feature space",
         "1 to the number of features",
-        "How many directions share the features' variance. Near 1, the samples lie on a line.",
+        "How many directions share the features' variance. Near 1, the samples lie on a line, "
+        "which can be all that a task needs.",
     ),
     MetricInfo(
         "qlad",
@@ -136,7 +138,8 @@ _METRICS = (
         "Activation diversity across samples",
         "Feature space",
         "0 to (d-1)/d², for d probabilities",
-        "How much the features change from sample to sample. Near 0, the layer ignores its input.",
+        "How much the features change from sample to sample. It is 0 if they never do, and "
+        "small in any model with many features.",
     ),
     MetricInfo(
         "qos",
@@ -144,8 +147,8 @@ _METRICS = (
         "Quantum output sensitivity",
         "Feature space",
         "0 or more",
-        "Squared change of the output per squared change of the input. Near 0 the layer is flat; "
-        "large values mean a brittle one. It depends on the inputs' scale.",
+        "Squared change of the output per squared change of the input. It depends on the inputs' "
+        "scale, so compare it only between runs on the same inputs.",
     ),
     MetricInfo(
         "qgn",
@@ -153,8 +156,8 @@ _METRICS = (
         "Quantum gradient norm",
         "Training",
         "0 or more",
-        "The length of the quantum parameters' gradient. Small while the loss is still high "
-        "means that the circuit is not learning.",
+        "The length of the quantum parameters' gradient. It follows the loss's scale and shrinks "
+        "at a minimum, so a small value alone is no fault.",
     ),
     MetricInfo(
         "bpi",
@@ -162,8 +165,8 @@ _METRICS = (
         "Barren plateau indicator",
         "Training",
         "0 or more",
-        "The mean squared component of that gradient. Near 0 from the start suggests a plateau; "
-        "near 0 after the loss has fallen is convergence.",
+        "The mean squared component of that gradient. It is small in most runs; whether there is "
+        "a plateau, the findings say.",
     ),
     MetricInfo(
         "tsi",

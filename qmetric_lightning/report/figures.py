@@ -8,35 +8,43 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qmetric_lightning.report.curves import finite_curve
-from qmetric_lightning.report.record import LayerRecord, Record
+from qmetric_lightning.report.findings.rule import latest_evidence
+from qmetric_lightning.report.proof_charts import PROOFS, Chart
+from qmetric_lightning.report.record import Finding, LayerRecord, Record
+from qmetric_lightning.report.views.explanations import explain
+from qmetric_lightning.report.views.finding_guide import guide_to
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.cm import ScalarMappable
 
-_Chart = tuple[str, str, str, Callable[["Axes"], None]]
 _Curves = dict[str, dict[int, float]]
 
 _MOST_LABELS = 12
 _MOST_COMPONENTS = 16
 _GRADIENT_DECADES = 6
+# From here on the circuit is not flat, and only the gradient shows the plateau.
+_USUAL_RESPONSE = 0.1
 
+# A caption says what is drawn. What it means for this run is for the findings to say.
 _CAPTIONS = {
-    "loss": "Both should fall. A validation loss that turns upward is overfitting.",
-    "score": "TEI counts the epochs until this curve first reaches the dashed target.",
-    "gradient": "It shrinks once the loss has converged. On a plateau it is tiny from the first "
-    "epoch.",
+    "loss": "The mean loss of each epoch. Lower is better.",
+    "score": "The score that the model logs. The dashed line, if any, is the target of TEI.",
+    "gradient": "The length of the quantum weights' gradient. Its size follows the loss's scale.",
     "entanglement": "Mean EEE over the sampled inputs. At 0, the two parts of the register are "
     "independent.",
-    "gradient_by_parameter": "Each weight's RMS gradient. A row that is dark throughout is a "
-    "weight that does not learn.",
-    "spectrum": "How the features' variance divides among principal components. One tall bar "
-    "means that the samples lie on a line.",
-    "projection": "The sampled inputs on the features' first two principal components. Classes "
-    "that separate here are easy for the layers that follow.",
+    "gradient_by_parameter": "Each weight's gradient (root mean square). Darker is smaller, and "
+    "one unit of the scale is a factor of ten.",
+    "spectrum": "How the features' variance divides among their main directions.",
+    "projection": "The sampled inputs along the features' two main directions. The axes stretch "
+    "to fit, and other directions are not shown.",
     "pairwise_qmi": "The correlation that each pair of qubits shares, from 0 (none) to 2 bits (a "
     "Bell pair).",
+}
+_ONE_FEATURE = {
+    "spectrum": "One output is the only feature, so there is one bar by construction.",
+    "projection": "The only feature, less its mean, for each sampled input.",
 }
 
 
@@ -45,26 +53,38 @@ def draw_figures(report: Record) -> dict[str, Picture]:
 
     Drawing is the costly part: pass the result on to `write_html`.
     """
-    return {
-        name: draw_picture(title, _CAPTIONS[kind], draw)
-        for name, kind, title, draw in _charts(report)
-    }
+    return {name: draw_picture(*chart) for name, chart in (*_proofs(report), *_charts(report))}
 
 
-def _charts(report: Record) -> Iterator[_Chart]:
-    run = report.run
-    if losses := _curves(report, {"training": "train_loss", "validation": "val_loss"}):
-        yield "loss", "loss", "Loss", partial(_draw_curves, losses, "loss")
-    if run and run.score_key and (score := _curves(report, {"": run.score_key})):
-        draw = partial(_draw_score, score, run.score_key, run.score_threshold)
-        yield "score", "score", "Score", draw
-    if norms := _curves_by_layer(report, "qgn"):
-        yield "gradient", "gradient", "Quantum gradient norm", partial(_draw_norms, norms)
-    if entropies := _curves_by_layer(report, "eee"):
-        draw = partial(_draw_entanglement, entropies)
-        yield "entanglement", "entanglement", "Entanglement over training", draw
+def proof_name(report: Record, finding: Finding) -> str | None:
+    """The name that the figure which proves a finding has, if it can be drawn."""
+    kind = guide_to(finding.code).figure
+    if finding.code == "barren_plateau" and finding.layer in report.layers:
+        response = latest_evidence(report, finding.layer).typical_sensitivity
+        kind = kind if response is not None and response < _USUAL_RESPONSE else "gradient"
+    is_of_layer = kind in ("angles", "response", "sampling", "mismatch", "gradient_by_parameter")
+    if kind and is_of_layer:
+        layer = finding.layer or next(iter(report.layers), "")
+        return report.layer_key(kind, layer) if layer in report.layers else None
+    return kind
+
+
+def _proofs(report: Record) -> Iterator[tuple[str, Chart]]:
+    names = [proof_name(report, each.finding) for each in explain(report)]
+    for name in dict.fromkeys(["signal", "trials", *filter(None, names)]):
+        kind, _, layer = name.partition("/")
+        only = next(iter(report.layers), "")
+        if kind in PROOFS and (chart := PROOFS[kind](report, layer or only)):
+            yield name, chart._replace(title=chart.title + f": {layer}" * bool(layer))
+
+
+def _charts(report: Record) -> Iterator[tuple[str, Chart]]:
+    if report.run is None or report.run.epochs or report.run.steps:
+        for kind, title, draw in _training_charts(report):
+            yield kind, Chart(title, _CAPTIONS[kind], draw)
     for name, layer in report.layers.items():
         suffix = f": {name}" if len(report.layers) > 1 else ""
+        captions = _CAPTIONS | (_ONE_FEATURE if len(layer.spectrum) == 1 else {})
         has_gradients = any(0 < value < math.inf for row in layer.gradient_rms for value in row)
         for kind, title, has_data, draw_layer in (
             ("gradient_by_parameter", "Gradient by parameter", has_gradients, _draw_gradients),
@@ -73,7 +93,21 @@ def _charts(report: Record) -> Iterator[_Chart]:
             ("pairwise_qmi", "Pairwise QMI", len(layer.pairwise_qmi) > 1, _draw_qmi),
         ):
             if has_data:
-                yield report.layer_key(kind, name), kind, title + suffix, partial(draw_layer, layer)
+                chart = Chart(title + suffix, captions[kind], partial(draw_layer, layer))
+                yield report.layer_key(kind, name), chart
+
+
+def _training_charts(report: Record) -> Iterator[tuple[str, str, Callable[["Axes"], None]]]:
+    run, learned = report.run, report.verdict.outcome == "learned"
+    if losses := _curves(report, {"training": "train_loss", "validation": "val_loss"}):
+        yield "loss", "Loss", partial(_draw_progress, losses, "loss", learned)
+    if run and run.score_key and (score := _curves(report, {"": run.score_key})):
+        draw = partial(_draw_score, score, run.score_key, learned, run.score_threshold)
+        yield "score", "Score", draw
+    if norms := _curves_by_layer(report, "qgn"):
+        yield "gradient", "Quantum gradient norm", partial(_draw_norms, norms)
+    if entropies := _curves_by_layer(report, "eee"):
+        yield "entanglement", "Entanglement over training", partial(_draw_entanglement, entropies)
 
 
 def _curves(report: Record, keys: dict[str, str]) -> _Curves:
@@ -98,17 +132,37 @@ def _draw_curves(curves: _Curves, label: str, axes: "Axes") -> None:
     axes.grid(axis="y")
 
 
-def _draw_score(curves: _Curves, label: str, threshold: float | None, axes: "Axes") -> None:
+def _draw_progress(curves: _Curves, label: str, learned: bool, axes: "Axes") -> None:
+    """The axis reaches 0, so that a fall from 0.842 to 0.840 looks as flat as it is."""
     _draw_curves(curves, label, axes)
+    values = [value for curve in curves.values() for value in curve.values()]
+    # An energy has an arbitrary offset, which would hide a fall that the verdict has confirmed.
+    if min(values) >= 0 or not learned:
+        _include(axes, 0.0, 1.05 * min(values), 1.05 * max(values))
+
+
+def _draw_score(
+    curves: _Curves, label: str, learned: bool, threshold: float | None, axes: "Axes"
+) -> None:
+    _draw_progress(curves, label, learned, axes)
+    if "acc" in label.lower():
+        _include(axes, 1.03)
     if threshold is not None and math.isfinite(threshold):
         axes.axhline(threshold, color=COLORS[-1], linestyle="--", linewidth=1, label="target")
+        _include(axes, 1.05 * threshold)
         draw_legend(axes)
+
+
+def _include(axes: "Axes", *values: float) -> None:
+    ends = [*axes.get_ylim(), *values]
+    axes.set_ylim(min(ends), max(ends))
 
 
 def _draw_norms(curves: _Curves, axes: "Axes") -> None:
     values = [value for curve in curves.values() for value in curve.values()]
     if not 0 < 100 * min(values) < max(values):
         _draw_curves(curves, "QGN", axes)
+        _include(axes, 1.05 * max(values))
         axes.set_ylim(bottom=0)
         return
     # Logarithms on a linear axis: a log axis would load matplotlib's slow formula typesetter.

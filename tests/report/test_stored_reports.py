@@ -23,4 +23,4 @@ def test_a_run_of_the_papers_protocol_opens(version):
     assert report.metrics["qlr"] == pytest.approx(21 / 33)
     assert report.metrics["tei"] == math.inf
     assert [finding.code for finding in diagnose(report)] == ["encoding_wraps"]
-    assert render_html(report).count("<figure>") == 8
+    assert render_html(report).count("<figure>") == 9

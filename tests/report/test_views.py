@@ -15,7 +15,8 @@ from qmetric_lightning.quantities.expressibility import DEFAULT_BINS
 from qmetric_lightning.report.figures import draw_figures
 from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.html import render_html, write_html
-from qmetric_lightning.report.views.formatting import bins_are_blind, metric_rows
+from qmetric_lightning.report.views.formatting import bins_are_blind
+from qmetric_lightning.report.views.metric_table import metric_rows
 from qmetric_lightning.report.views.terminal import print_report
 from tests.report.records import record
 
@@ -57,7 +58,7 @@ def printed(report, encoding="utf-8"):
 
 
 def test_the_terminal_shows_values_reasons_and_findings(report):
-    text = printed(report)
+    text = " ".join(printed(report).split())
     for expected in ["0.6364", "Haar 0.9375", "0.9300 to 0.9400", "∞", "info: dead_parameters"]:
         assert expected in text
     assert f"Skipped EEE, QMI: {AWKWARD}" in text
@@ -97,13 +98,13 @@ def test_a_blind_divergence_says_so_and_shows_no_interval(qubits, is_blind):
     report.metrics = {"expressibility_kl": 1e-12}
     report.intervals = {"expressibility_kl": (0, 0.4)}
     for view in (" ".join(printed(report).split()), render_html(report, {})):
-        assert ("blind at this width" in view) == is_blind
+        assert ("blind at this width" in view.lower()) == is_blind
         assert ("0.00 to 0.40" in view) != is_blind
 
 
 def test_an_error_that_is_only_rounding_is_not_shown():
     report = Report(metrics={"qce": 0.9, "qcf": 0.9}, standard_errors={"qce": 3e-5, "qcf": 3e-17})
-    assert [row.uncertainty for row in metric_rows(report)] == ["± 3e-05", ""]
+    assert [row.cells["Value"].note for row in metric_rows(report)] == ["± 3e-05", ""]
 
 
 def test_the_terminal_obeys_no_escape_code_in_a_name():
@@ -167,10 +168,10 @@ def test_the_page_in_a_browser_wide_and_narrow(report, figures, tmp_path):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         browser.get(write_html(report, tmp_path / "qmetric.html", figures).as_uri())
-        assert browser.find_element("tag name", "h1").text == AWKWARD
-        assert browser.find_element("tag name", "h2").text == "Findings"
+        assert browser.find_element("tag name", "h1").text.startswith(AWKWARD)
+        assert browser.find_element("tag name", "h2").text == "Some weights change no output"
         widths = browser.execute_script("return [...document.images].map(i => i.naturalWidth)")
-        assert widths == [picture.pixels.shape[1] for picture in figures.values()]
+        assert sorted(widths) == sorted(picture.pixels.shape[1] for picture in figures.values())
         assert browser.get_log("browser") == []  # a request for anything would be refused here
         for width in (1280, 360):
             browser.execute_cdp_cmd(

@@ -13,8 +13,8 @@ from qmetric_lightning.recording.outputs.boards import Boards
 from qmetric_lightning.recording.outputs.run_files import RunFiles
 from qmetric_lightning.report.figures import draw_figures
 from qmetric_lightning.report.html import write_html
-from qmetric_lightning.report.record import Record
-from qmetric_lightning.report.views.terminal import print_finding, print_report
+from qmetric_lightning.report.record import Finding, Record
+from qmetric_lightning.report.views.terminal import print_findings, print_report
 
 # Diagnosing and saving read the whole history, which is too much for each of many short epochs.
 _UPDATE_SECONDS = 30
@@ -35,6 +35,7 @@ class Presenter:
         self._files, self._boards, self._verbose, self._html = files, boards, verbose, html
         self._updated = -math.inf
         self._shown: set[tuple[str, str | None]] = set()
+        self._printed: list[Finding] = []
         self._failed: set[str] = set()
         self._written: str | None = None
         self._final: Record | None = None
@@ -49,9 +50,10 @@ class Presenter:
         self.save(report)
         with self._trying("show the findings"):
             new = [each for each in report.findings if self._is_new(each.code, each.layer)]
-            for finding in new if self._verbose else ():
+            if self._verbose:
                 # The console that Lightning's progress bar draws on, which so makes room.
-                print_finding(finding, get_console())
+                print_findings(new, get_console())
+                self._printed += new
             self._update_boards(report, step, findings=bool(new))
 
     def save(self, report: Record) -> None:
@@ -81,7 +83,7 @@ class Presenter:
         if report and self._verbose:
             with self._trying("print the summary"):
                 make_room()
-                print_report(report, get_console())
+                print_report(report, get_console(), self._printed)
                 if self._written:
                     get_console().print(Text(f"Report: {self._written}"), soft_wrap=True)
 

@@ -2,41 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from datetime import datetime
 
-from qmetric_lightning.catalog import CATALOG, MetricInfo
-from qmetric_lightning.report.curves import finite_curve
+from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.record import Finding, Record, Run
 
 BLIND_BINS = "nearly all Haar fidelities fall in the first bin, so 0 proves nothing. Use KL-Haar"
 NO_CAUSE = "No check found a fault, which does not show that the model learned."
 # Equal samples leave an error that is only rounding.
 _ROUNDING = 1e-12
-_OUTCOMES = {
+_MOST_SKIPPED = 4
+OUTCOMES = {
     "learned": "The model learned",
     "partly": "The model learned only partly",
     "not_learned": "The model did not learn",
     "unknown": "It is not known whether the model learned",
 }
-_REFERENCE_NAMES = {
-    "qce": "Haar",
-    "entangling_capability": "Haar",
-    "expressibility_kl": "sampling floor",
-    "expressibility_kl_haar_bins": "sampling floor",
-}
-
-
-@dataclass(frozen=True)
-class MetricRow:
-    """One line of the table of metrics."""
-
-    info: MetricInfo
-    layer: str
-    """Empty for the whole model's value."""
-    value: str
-    uncertainty: str
-    reference: str
-    """What to read the value against."""
 
 
 def format_number(value: float, digits: int = 4) -> str:
@@ -118,32 +100,33 @@ def is_blind(report: Record, key: str) -> bool:
     return base == "expressibility_kl" and any(bins_are_blind(width or 0) for width in widths)
 
 
-def metric_rows(report: Record) -> list[MetricRow]:
-    """The report's metrics in the catalog's order, each followed by its layers' values."""
-    rows = []
-    for base, info in CATALOG.items():
-        for key in sorted(key for key in report.metrics if key.partition("/")[0] == base):
-            value = format_metric(report, key)
-            layer = key.partition("/")[2]
-            rows.append(
-                MetricRow(info, layer, value, _uncertainty(report, key), _reference(report, key))
-            )
-    return rows
-
-
 def skipped_by_reason(report: Record) -> dict[str, list[str]]:
     """Each reason once, with the acronyms of the metrics that it explains."""
     groups: dict[str, list[str]] = {}
     for key, reason in report.skipped.items():
         base, _, layer = key.partition("/")
         name = CATALOG[base].acronym if base in CATALOG else base
+        if {report.skipped.get(f"{base}/{each}") for each in report.layers} == {reason}:
+            layer = ""
         groups.setdefault(reason, []).append(f"{name} ({layer})" if layer else name)
+    for reason, names in groups.items():
+        is_classical = not report.layers and len(names) > _MOST_SKIPPED
+        groups[reason] = ["the quantum metrics"] if is_classical else list(dict.fromkeys(names))
     return groups
 
 
 def title_of(report: Record) -> str:
-    """The model's name, or "Circuit" for a report with no run."""
-    return report.run.model if report.run else "Circuit"
+    """The model, its width and its start, such as "Net, 3 qubits, 2026-05-04 09:30 UTC"."""
+    parts = [report.run.model if report.run else "Circuit"]
+    widths = [layer.qubits for layer in report.layers.values() if layer.qubits]
+    if len(set(widths)) > 1:
+        parts.append(f"{len(widths)} circuits of {min(widths)} to {max(widths)} qubits")
+    elif widths:
+        circuits = f"{len(widths)} circuits of " if len(widths) > 1 else ""
+        parts.append(circuits + count_of(widths[0], "qubit"))
+    with suppress(ValueError):
+        parts.append(f"{datetime.fromisoformat(report.started or ''):%Y-%m-%d %H:%M %Z}".strip())
+    return ", ".join(parts)
 
 
 def describe_run(report: Record) -> str:
@@ -151,11 +134,12 @@ def describe_run(report: Record) -> str:
     run = report.run
     if run is None:
         return ""
-    parts = [
-        count_of(run.epochs, "epoch"),
-        count_of(run.steps, "step"),
-        count_of(run.trainable_parameters, "trainable parameter"),
-    ]
+    parts = [count_of(run.epochs, "epoch"), count_of(run.steps, "step")]
+    if not (run.epochs or run.steps):
+        parts = ["No training was watched"]
+    parts.append(count_of(run.trainable_parameters, "trainable parameter"))
+    if run.seed is not None:
+        parts.append(f"seed {run.seed}")
     if run.status != "finished":
         parts.append("unfinished" if run.status == "running" else run.status)
     return ", ".join(parts)
@@ -163,7 +147,7 @@ def describe_run(report: Record) -> str:
 
 def verdict_line(report: Record) -> str:
     """The outcome in words, and its reason."""
-    return f"{_OUTCOMES[report.verdict.outcome]}. {report.verdict.message}"
+    return f"{OUTCOMES[report.verdict.outcome]}. {report.verdict.message}"
 
 
 def finding_heading(finding: Finding) -> str:
@@ -182,7 +166,7 @@ def final_scores(report: Record) -> dict[str, str]:
     """The last training loss, validation loss and monitored score."""
     keys = ["train_loss", "val_loss", report.run.score_key if report.run else None]
     return {
-        key: format_number(report.history[key][-1])
+        key: format_number(report.history[key][-1]).replace("undefined", "NaN")
         for key in keys
         if key and report.history.get(key)
     }
@@ -193,7 +177,8 @@ def _error(report: Record, key: str) -> float:
     return report.standard_errors.get(key, (high - low) / 4)
 
 
-def _uncertainty(report: Record, key: str) -> str:
+def uncertainty_of(report: Record, key: str) -> str:
+    """A value's 95% interval or standard error; empty if it is exact."""
     if key in report.bounds:
         rows = (
             f"{count_of(report.rows[key], 'row')} give" if key in report.rows else "the rows give"
@@ -205,34 +190,3 @@ def _uncertainty(report: Record, key: str) -> str:
     if key in report.intervals:
         return " to ".join(round_to_error(end, error) for end in report.intervals[key])
     return f"± {format_number(error, 2)}"
-
-
-def _reference(report: Record, key: str) -> str:
-    if key == "tei":
-        return _arrival(report)
-    if is_blind(report, key):
-        return f"blind at this width: {BLIND_BINS}"
-    if key.partition("/")[0] == "qcf":
-        layers = (each for name, each in report.layers.items() if key in ("qcf", f"qcf/{name}"))
-        noises = dict.fromkeys(noise for each in layers if (noise := each.get("qcf_noise")))
-        return "; ".join(f"noise: {noise}" for noise in noises)
-    if key not in report.references:
-        return ""
-    name = _REFERENCE_NAMES.get(key.partition("/")[0], "reference")
-    return f"{name} {format_number(report.references[key])}"
-
-
-def _arrival(report: Record) -> str:
-    """What TEI counted, so that a wrong target shows."""
-    run, efficiency = report.run, report.metrics["tei"]
-    if run is None or run.score_key is None or run.score_threshold is None:
-        return ""
-    if not math.isfinite(efficiency):
-        return f"never reached {target_of(run)}"
-    epoch = round(efficiency * run.trainable_parameters)
-    arrival = f"{target_of(run)} in epoch {epoch}"
-    scores = finite_curve(report, run.score_key)
-    fell = epoch == min(scores, default=None) and scores[max(scores)] < scores[epoch]
-    if fell and run.score_mode == "max" and "acc" not in run.score_key.lower():
-        return f'{arrival}, and it fell from there; if it should fall, set mode="min"'
-    return arrival
