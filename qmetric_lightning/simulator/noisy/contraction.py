@@ -6,7 +6,7 @@ legs to the front, so that the sixteen numbers which it gives lie side by side.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby, product
@@ -22,6 +22,9 @@ from qmetric_lightning.simulator.noisy.vector_code import LANES
 _GROUND = np.array([1.0, 0, 0, 1])  # |0⟩⟨0| = (I + Z) / 2
 _NO_GRADIENT = -1
 
+Legs = tuple[int | None, ...]
+"""Of an axis that is named None, only the first entry counts."""
+
 
 @dataclass(frozen=True)
 class Array:
@@ -31,9 +34,22 @@ class Array:
     size: int
     gradient: int = _NO_GRADIENT
     per_row: bool = False
-    is_constant: bool = False
-    legs: tuple[int, ...] = ()
-    """The qubit of each axis, fastest first. Several observables' arrays follow one another."""
+    is_kept: bool = False
+    """Whether it may be read again, so that its memory is never handed on."""
+    legs: Legs = ()
+    """The name of each axis, fastest first. Several observables' arrays follow one another."""
+
+    def moved(self, by: int) -> "Array":
+        gradient = self.gradient + by * (self.gradient != _NO_GRADIENT)
+        return replace(self, start=self.start + by, gradient=gradient, is_kept=True)
+
+    def at(self, leg: int, index: int) -> "Array":
+        """The entries that have this index on the leg."""
+        legs = tuple(None if own == leg else own for own in self.legs)
+        return replace(self.moved(index * 4 ** self.legs.index(leg)), legs=legs)
+
+    def other_legs(self, legs: Legs) -> Legs:
+        return tuple(leg for leg in self.legs if leg is not None and leg not in legs)
 
 
 class Contraction:
@@ -55,42 +71,51 @@ class Contraction:
             for table in (job.shared, job.per_row)
         ]
         self._free: dict[tuple[int, bool, bool], list[int]] = defaultdict(list)
-        self._tables: dict[tuple[int, ...], tuple[int, int]] = {}
+        self._tables: dict[tuple[int, ...], int] = {}
+        self._identity = self.constant(np.eye(LANES))
 
-    def constant(self, values: np.ndarray, legs: Sequence[int] = ()) -> Array:
+    def constant(self, values: np.ndarray, legs: Legs = ()) -> Array:
         self.constants.append((self.size, values.ravel()))
         start, self.size = self.size, self.size + -(-values.size // LANES) * LANES
-        return Array(start, values.size, is_constant=True, legs=tuple(legs))
+        return Array(start, values.size, is_kept=True, legs=legs)
+
+    def block_matrix(self, block: Block, used: Container[int | None]) -> Array:
+        """The block's product, as `_apply` reads it. A qubit that is not yet `used` is in |0⟩."""
+        first, *others = block
+        starts = [np.eye(4) if q in used else _GROUND[:, None] for q in first.qubits]
+        first = first._replace(parts=first.parts @ reduce(np.kron, starts[::-1]))
+        runs = groupby(map(self._matrix, [first, *others]), lambda matrix: matrix.per_row)
+        return reduce(self._then, (reduce(self._then, run) for _, run in runs))
 
     def evolve(self, state: Array, blocks: Sequence[Block]) -> Array:
-        """The state, or observables, after the blocks. A qubit without a leg is in |0⟩."""
-        for first, *others in blocks:
-            qubits = first.qubits
-            if len(qubits) > 2:
-                state = self._apply(state, qubits, self._tiles(first.parts[0]))
-                continue
-            starts = [np.eye(4) if q in state.legs else _GROUND[:, None] for q in qubits]
-            first = first._replace(parts=first.parts @ np.kron(*starts[::-1]))
-            runs = groupby(map(self._matrix, [first, *others]), lambda matrix: matrix.per_row)
-            matrix = reduce(self._then, (reduce(self._then, run) for _, run in runs))
-            state = self._apply(state, qubits, [[matrix]])
+        """The state, or observables, after the blocks. The legs are named by their qubits."""
+        for block in blocks:
+            qubits, matrix = block[0].qubits, self.block_matrix(block, state.legs)
+            state = self._apply(state, tuple(q for q in qubits if q in state.legs), matrix, qubits)
         return state
 
-    def reordered(self, array: Array, legs: Sequence[int]) -> Array:
-        identity = self.constant(np.eye(LANES))
-        for at in reversed(range(0, len(legs) - 1, 2)):
-            array = self._apply(array, tuple(legs[at : at + 2]), [[identity]])
-        return array
+    def product(self, first: Array, second: Array) -> Array:
+        """Summed over the legs that both have. `second` should be the smaller."""
+        made = second.other_legs(first.legs)
+        summed, made = second.other_legs(made), made + (None,) * (2 - len(made))
+        matrix = self.reordered(second, (*made[:2], *summed, *made[2:]))
+        return self._apply(first, summed, matrix, made)
+
+    def reordered(self, array: Array, legs: Legs) -> Array:
+        if legs == array.legs and None not in legs:
+            return array
+        summed = tuple(leg for leg in legs[:2] if leg is not None)
+        return self._apply(array, summed, self._identity, legs[:2], legs[2:])
 
     def read(self, state: Array, observables: Array) -> None:
         """Each output is the product of the state with one observable, whose legs are the same."""
         table = self._index(np.arange(0, state.size, LANES))
         for output, at in enumerate(range(0, observables.size, state.size)):
-            gradient = observables.gradient + at * (observables.gradient != _NO_GRADIENT)
-            self._dot(output, state, table, Array(observables.start + at, state.size, gradient))
+            self._dot(output, state, table, replace(observables.moved(at), size=state.size))
 
-    def read_strings(self, state: Array, output: int, strings: np.ndarray, by: np.ndarray) -> None:
-        """An output is the sum of the state's entries at `strings`, times `by`."""
+    def read_strings(self, state: Array, output: int, entries: Sequence[tuple[int, float]]) -> None:
+        """Add to an output some of the state's entries, each given by its place and a factor."""
+        strings, by = map(np.array, zip(*entries, strict=True))
         observable = self.constant(by[:, None] * np.eye(LANES)[strings % LANES])
         self._dot(output, state, self._index(strings // LANES * LANES), observable)
 
@@ -99,8 +124,8 @@ class Contraction:
         self.steps[True].append(Step(DOT, observable.size // LANES, table, 0, *operands, output, 0))
 
     def _matrix(self, factor: Factor) -> Array:
-        """As (before, after), the order in which `_apply` reads it."""
-        parts = self.constant(factor.parts.swapaxes(1, 2))
+        count, _, before = factor.parts.shape
+        parts = self.constant(factor.parts.reshape(count, -1, LANES, before).swapaxes(2, 3))
         if factor.angle is None:
             return parts
         is_wanted = ("per_row" if factor.per_row else "shared") in self._wanted
@@ -113,43 +138,41 @@ class Contraction:
         return matrix
 
     def _then(self, first: Array, second: Array) -> Array:
-        return self._apply(replace(first, legs=(0, 1)), (0, 1), [[second]])
+        return self._apply(replace(first, legs=(0, 1)), (0, 1), second, (0, 1))
 
-    def _tiles(self, matrix: np.ndarray) -> list[list[Array]]:
-        count = len(matrix) // LANES
-        tiles = matrix.reshape(count, LANES, count, LANES).transpose(0, 2, 3, 1)
-        return [[self.constant(tile) for tile in row] for row in tiles]
+    def _apply(
+        self, old: Array, summed: Legs, matrix: Array, made: Legs, rest: Legs | None = None
+    ) -> Array:
+        """`old` times a matrix, with the legs `made` and then the `rest` of its own.
 
-    def _apply(self, old: Array, qubits: tuple[int, ...], tiles: list[list[Array]]) -> Array:
-        """`old` times a matrix on `qubits`, which comes in tiles of at most 16 × 16."""
-        matrix, places = tiles[0][0], [old.legs.index(q) for q in qubits if q in old.legs]
-        count, terms = old.size // 4 ** len(places), min(LANES, 4 ** len(places))
+        The matrix's axes are the first two legs that it makes, the `summed` ones, and its others.
+        """
+        rest = old.other_legs(summed) if rest is None else rest
+        copies, width, depth = old.size // 4 ** len(old.legs), 4 ** len(made), 4 ** len(summed)
+        count, terms = copies * 4 ** len(rest), min(LANES, depth)
         has_gradient = max(old.gradient, matrix.gradient) != _NO_GRADIENT
-        new = self._new(count * 4 ** len(qubits), old.per_row or matrix.per_row, has_gradient)
-        bases, offsets = self._table(count, places)
-        for row, column in product(range(len(tiles)), repeat=2):
-            tile, at = tiles[row][column], LANES * row
-            reads = bases, offsets + LANES * column, old.start, old.gradient
-            writes = new.start + at, new.gradient + at * has_gradient, LANES * len(tiles), column
-            step = Step(terms, count, *reads, tile.start, tile.gradient, *writes)
-            self.steps[new.per_row].append(step)
+        new = self._new(count * width, old.per_row or matrix.per_row, has_gradient)
+        bases, offsets = self._table(old.legs, rest, copies), self._table(old.legs, summed, 1)
+        for row, column in product(range(0, width, LANES), range(0, depth, LANES)):
+            tile = matrix.moved(row * depth + column * LANES)
+            reads = bases, offsets + column, old.start, old.gradient, tile.start, tile.gradient
+            writes = new.start + row, new.gradient + row * has_gradient, width, column
+            self.steps[new.per_row].append(Step(terms, count, *reads, *writes))
         for used, other in ((old, matrix), (matrix, old)):
-            if used.per_row == new.per_row and not used.is_constant:
+            if used.per_row == new.per_row and not used.is_kept:
                 if other.gradient == _NO_GRADIENT:  # else the backward pass reads it
                     self._free[used.size, used.per_row, False].append(used.start)
                 if used.gradient != _NO_GRADIENT:
                     self._free[used.size, used.per_row, True].append(used.gradient)
-        return replace(new, legs=(*qubits, *(leg for leg in old.legs if leg not in qubits)))
+        return replace(new, legs=(*made, *rest))
 
-    def _table(self, count: int, places: list[int]) -> tuple[int, int]:
-        """An entry lies at a base, for the other legs, plus an offset, for the legs at `places`."""
-        if (key := (count, *places)) not in self._tables:
-            bases, offsets = np.arange(count), np.zeros(1, int)
-            for step in (4**place for place in sorted(places)):
-                bases = bases // step * 4 * step + bases % step
-            for place in places:
-                offsets = np.add.outer(4**place * np.arange(4), offsets).ravel()
-            self._tables[key] = self._index(bases), self._index(offsets)
+    def _table(self, legs: Legs, varied: Legs, copies: int) -> int:
+        """The places of the entries that differ only on the `varied` legs, in each copy."""
+        if (key := (copies, len(legs), *map(legs.index, varied))) not in self._tables:
+            places = 4 ** len(legs) * np.arange(copies)
+            for leg in reversed(varied):
+                places = np.add.outer(places, 4 ** legs.index(leg) * np.arange(4)).ravel()
+            self._tables[key] = self._index(places)
         return self._tables[key]
 
     def _index(self, values: Sequence[int] | np.ndarray) -> int:

@@ -8,6 +8,7 @@ from bisect import bisect
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, c_char
+from itertools import accumulate
 from math import inf
 from typing import Any, ClassVar
 
@@ -21,7 +22,13 @@ from qmetric_lightning.simulator.circuit.job import PauliTerm, SimulationJob
 from qmetric_lightning.simulator.circuit.parities import signs
 from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.noisy.contraction import Array, Contraction
-from qmetric_lightning.simulator.noisy.factors import as_blocks, as_factors, split_at_last_inputs
+from qmetric_lightning.simulator.noisy.factors import (
+    Block,
+    as_blocks,
+    as_factors,
+    split_at_last_inputs,
+)
+from qmetric_lightning.simulator.noisy.network import cheaper_network
 from qmetric_lightning.simulator.noisy.step_code import Call, compile_pass
 
 WIDEST_DENSITY_MATRIX = 11
@@ -61,32 +68,49 @@ class DensityMethod:
         return DensityExecutor(self, precision.real)
 
     def plan(self, rows: int, wanted: frozenset[str], itemsize: int) -> tuple[Contraction, Array]:
-        """The steps for so many rows, and the final state if the plan has one."""
+        """The steps for so many rows, and the array that they end with."""
         self._factors = factors = self._factors or list(as_factors(self.job))
         plan, n = Contraction(self.job, wanted), self.num_qubits
-        head, tail = split_at_last_inputs(factors)
-        back = as_blocks([factor.transposed() for factor in reversed(tail)], n)
+        blocks, (head, tail) = as_blocks(factors, n), split_at_last_inputs(factors)
+        front, back = as_blocks(head, n), as_blocks([f.transposed() for f in reversed(tail)], n)
         held = self.width * itemsize * 4**n * (6 + len(back) * bool(wanted))
-        meets = self.width * (len(back) + n / 2 + rows / 4) < rows * (len(back) - n / 2)
-        meets &= bool(self._terms) and held < self.memory_budget
-        state = plan.evolve(plan.constant(np.ones(1)), as_blocks(head if meets else factors, n))
+        forward, meeting = rows * _work(blocks), inf
+        if self._terms and held < self.memory_budget:
+            meeting = rows * _work(front) + self.width * 4**n * (len(back) + 2 + rows / 4)
+        room = self.memory_budget // itemsize
+        if network := cheaper_network(blocks, self._terms, rows, min(forward, meeting), room):
+            state = network.write(plan)
+        else:
+            meets = meeting < forward
+            state = plan.evolve(plan.constant(np.ones(1)), front if meets else blocks)
+            self._read(plan, state, back if meets else None, itemsize)
+        work = f"Training {len(factors)} gates and channels on a density matrix of {n} qubits"
+        require_memory(plan.size * itemsize, self.memory_budget, work)
+        return plan, state
+
+    def _read(
+        self, plan: Contraction, state: Array, back: list[Block] | None, itemsize: int
+    ) -> None:
+        """The outputs, from observables that are first carried through the blocks `back`."""
         strings = defaultdict(list)
         for observable, paulis, coefficient in self._terms:
             digits = ("IXYZ".index(p) * 4 ** state.legs.index(q) for q, p in paulis.items())
             strings[observable].append((sum(digits), coefficient))
-        dense = np.zeros((self.width, 4**n) if meets else 0, f"f{itemsize}")
+        dense = np.zeros((self.width, state.size) if back else 0, f"f{itemsize}")
         for observable, entries in strings.items():
-            places, coefficients = map(np.array, zip(*entries, strict=True))
-            if meets:
-                np.add.at(dense[observable], places, coefficients)
+            if back:
+                np.add.at(dense[observable], *map(list, zip(*entries, strict=True)))
             else:
-                plan.read_strings(state, observable, places, coefficients)
-        if meets:
+                plan.read_strings(state, observable, entries)
+        if back:
             carried = plan.evolve(plan.constant(dense, state.legs), back)
             plan.read(state, plan.reordered(carried, state.legs))
-        work = f"Training {len(factors)} gates and channels on a density matrix of {n} qubits"
-        require_memory(plan.size * itemsize, self.memory_budget, work)
-        return plan, state
+
+
+def _work(blocks: list[Block]) -> int:
+    """The products of vectors that one state takes. It grows as the qubits come into use."""
+    used = accumulate((frozenset(block[0].qubits) for block in blocks), frozenset.union)
+    return sum(4 ** len(qubits) for qubits in used)
 
 
 class _Machine:
