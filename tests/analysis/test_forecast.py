@@ -15,6 +15,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 from qmetric_lightning import accelerate, forecast
 from qmetric_lightning.cli.main import main
+from qmetric_lightning.cli.saved_run import load_run
 from tests.layers.noise_references import CASE, layer_of
 
 pytestmark = pytest.mark.slow
@@ -71,19 +72,23 @@ def test_the_loss_goes_to_its_source_and_fine_tuning_recovers_it():
         assert torch.equal(stream, torch.get_rng_state())
 
 
+def on_aer(routed, roles, device, shots, seed=0):
+    """The stock layer, which reads the parity of three qubits."""
+    options = {"seed_simulator": seed}
+    return layer_of(
+        (routed, *roles),
+        observables=SparsePauliOp("ZZZ").apply_layout(routed.layout),
+        estimator=BackendEstimatorV2(backend=AerSimulator.from_backend(device), options=options),
+        default_precision=shots**-0.5,
+    )
+
+
 def test_it_agrees_with_a_real_run_of_the_stock_layer_on_aer(tmp_path):
     device, x = FakeManilaV2(), torch.rand(80, 3, generator=torch.Generator().manual_seed(0))
     y = accelerate(layer_of())(x)[:, 0] > 0
     result = forecast(layer_of(), x, y, device, 16, fine_tune=False)
     routed = transpile(CASE[0], device, seed_transpiler=0)
-    stock = layer_of(
-        (routed, *CASE[1:]),
-        observables=SparsePauliOp("ZZZ").apply_layout(routed.layout),
-        estimator=BackendEstimatorV2(
-            backend=AerSimulator.from_backend(device), options={"seed_simulator": 0}
-        ),
-        default_precision=0.25,
-    )
+    stock = on_aer(routed, CASE[1:], device, 16)
     assert result.score.low < balanced_accuracy_score(y, stock(x)[:, 0] > 0) < result.score.high < 1
     (cost,) = result.layers.values()
     assert (cost.depth, cost.two_qubit_gates) == (routed.depth(), routed.count_ops()["cx"])
@@ -124,10 +129,36 @@ def test_bad_input_is_named(changed, words):
         forecast(**{"model": one_qubit(), "inputs": ANGLES, "targets": SIDES} | changed)
 
 
-def test_the_command_reads_a_saved_run(tmp_path, monkeypatch, capsys):
+@pytest.fixture(scope="module")
+def case_study_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("case_study")
+    main(["train", "--model=hybrid", f"--trainer.default_root_dir={folder}"])
+    return next(folder.rglob("qmetric.json")).parent
+
+
+def test_the_trained_case_study_scores_on_aer_as_forecast(case_study_run):
+    (model, data), device = load_run(case_study_run), FakeManilaV2()
+    x, y = map(torch.cat, zip(*data.val_dataloader(), strict=True))
+    result = forecast(model, x, y, device, [4, 1024])
+    network, weights = model.quantum.neural_network, model.quantum.weight
+    routed = transpile(network.circuit, device, seed_transpiler=0)
+
+    @torch.no_grad()
+    def score(shots, seed):
+        roles = network.input_params, network.weight_params
+        model.quantum = on_aer(routed, roles, device, shots, seed * 10**6)
+        model.quantum.weight.copy_(weights)
+        return balanced_accuracy_score(y, model(x).flatten() > 0.5)
+
+    assert 0.9 < result.score.low <= score(1024, 0) <= result.score.high
+    # With few shots the noise shows, and the mean of six runs tells it from the ideal circuit.
+    mean = np.mean([score(4, seed) for seed in range(6)])
+    assert abs(mean - result.noisy[4].value) < 0.045 < result.ideal[4].value - mean
+
+
+def test_the_command_reads_a_saved_run(case_study_run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    main(["train", "--trainer.max_epochs=1"])
-    run = str(next(tmp_path.rglob("qmetric.json")).parent)
+    run = str(case_study_run)
     main(["forecast", run, "--backend", "FakeManilaV2", "--shots", "8", "64", "--csv", "f.csv"])
     assert "64 shots under the backend fake_manila" in capsys.readouterr().out
     assert len((tmp_path / "f.csv").read_text().splitlines()) == 4

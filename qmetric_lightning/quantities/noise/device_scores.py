@@ -138,7 +138,9 @@ class DeviceScores:
         mean, spread = min(mean, 1), _Z**2 * task.standard_error(0.75, self._targets) ** 2 / 0.1875
         error = sqrt(spread * mean * (1 - mean) + spread**2 / 4)
         low, high = ((mean + spread / 2 + sign * error) / (1 + spread) for sign in (-1, 1))
-        return Score(mean, min(low, mean), max(high, mean))
+        # That holds the true score but leans to ½, so near 1 it would leave out likely runs.
+        scatter = sqrt(spread * mean * (1 - mean))
+        return Score(mean, max(min(low, mean - scatter), 0), min(max(high, mean + scatter), 1))
 
     def _layers_under(self, conditions: Conditions) -> dict[str, SampledLayer]:
         return {
