@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.memory import require_memory
-from qmetric_lightning.simulator.buffers import Buffer, zeros
+from qmetric_lightning.simulator.buffers import Buffer, plain, zeros
 from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.kernel.columns import Columns
 from qmetric_lightning.simulator.kernel.machine_code import Target, this_processor
@@ -115,7 +115,7 @@ class KernelExecutor:
         dtype, rows = per_row.dtype, per_row.shape[0]
         if dtype is not shared.dtype or dtype.itemsize < 4 or not dtype.is_floating_point:
             per_row, shared, dtype = per_row.double(), shared.double(), torch.float64
-        per_row, shared = _plain(per_row), _plain(shared)
+        per_row, shared = plain(per_row), plain(shared)
         key = rows, frozenset(wanted), dtype, torch.get_num_threads()
         passes = self._passes.get(key) or self._passes.setdefault(key, self._plan(*key))
         memory = Buffer(passes.memory_bytes, 1, _BYTES)
@@ -142,7 +142,7 @@ class KernelExecutor:
         rows, wanted, teams = passes.call.rows, passes.call.wanted, passes.call.teams
         if by_output.dtype is not self._like.dtype:
             by_output = by_output.to(self._like.dtype)
-        by_output = _plain(by_output)
+        by_output = plain(by_output)
         arguments.outputs = by_output.data_ptr()
         by_per_row = by_shared = by_amplitudes = None
         if "per_row" in wanted:
@@ -161,10 +161,3 @@ class KernelExecutor:
         if by_shared is not None and teams > 1:
             by_shared = by_shared.sum(0)
         return [by_per_row, by_shared, by_amplitudes]
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """With its values in memory, in order. The gradient of sgn(), for one, has no memory."""
-    if tensor.is_contiguous() and tensor.data_ptr() and not (tensor.is_conj() or tensor.is_neg()):
-        return tensor
-    return tensor.new_empty(tensor.shape).copy_(tensor)

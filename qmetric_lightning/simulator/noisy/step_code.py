@@ -51,13 +51,17 @@ class Step(NamedTuple):
 
 
 class Call(ctypes.Structure):
-    """Numbers, then addresses. In a backward pass `outputs` holds the gradient by them."""
+    """Numbers, then addresses. In a backward pass `outputs` holds the gradient by them.
+
+    The terms are doubles. With a `first_turn` of 1, the shared steps' results are in the memory.
+    """
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
             *("shared_steps", "all_steps", "terms", "width", "steps", "indices", "slopes"),
-            *("memory", "rows", "per_row", "shared", "outputs", "by_per_row", "by_shared"),
+            *("memory", "per_row", "shared", "outputs", "by_per_row", "by_shared"),
+            *("rows", "first_turn"),
         )
     )
 
@@ -73,19 +77,20 @@ class _StepWriter(VectorWriter):
             name: self.load(function.args[0], INT(at), INT)
             for at, (name, *_) in enumerate(Call._fields_)
         }
-        for name, *_ in Call._fields_[4:]:
-            call[name] = call[name] if name == "rows" else b.inttoptr(call[name], POINTER)
+        for name, *_ in Call._fields_[4:-2]:
+            call[name] = b.inttoptr(call[name], POINTER)
         # Turn 0 runs the shared steps, then each row has one, and the last goes back through them.
         with self.loop(b.add(call["rows"], INT(1 + is_backward))) as turn:
             row = b.sub(turn, INT(1))
             is_row = b.icmp_unsigned("<", row, call["rows"])
-            self.outputs = self.at(call["outputs"], b.mul(row, call["width"]), DOUBLE)
-            for own, shared in (("per_row", "shared"), ("by_per_row", "by_shared")):
-                values = self.at(call[own], b.mul(row, call["terms"]), DOUBLE)
-                call[own] = b.select(is_row, values, call[shared])
+            self.outputs = self.at(call["outputs"], b.mul(row, call["width"]), real)
+            for by, kind in (("", DOUBLE), ("by_", real)):
+                values = self.at(call[by + "per_row"], b.mul(row, call["terms"]), kind)
+                call[by + "per_row"] = b.select(is_row, values, call[by + "shared"])
             first = b.select(is_row, call["shared_steps"], INT(0))
             end = b.select(is_row, call["all_steps"], call["shared_steps"])
-            with self.when("<=", turn, call["rows"]), self.loop(b.sub(end, first)) as done:
+            is_due = self.when(">=", turn, call["first_turn"])
+            with is_due, self.when("<=", turn, call["rows"]), self.loop(b.sub(end, first)) as done:
                 self.step(b.add(first, done), self.mix, self.dot, self.apply)
             if is_backward:
                 with self.when(">", turn, INT(0)), self.loop(b.sub(end, first)) as done:
@@ -121,17 +126,17 @@ class _StepWriter(VectorWriter):
         by_angle = self.across(total[0])
         with self.loop(s.by_b) as term:
             slope = self.load(self.call["slopes"], b.add(s.b, term), DOUBLE)
-            place = self.at(self.call["by_per_row"], self.index(s.bases, term), DOUBLE)
-            self.add_at(place, b.fmul(slope, by_angle))
+            place = self.at(self.call["by_per_row"], self.index(s.bases, term), self.real)
+            self.add_at(place, b.fmul(b.fptrunc(slope, self.real), by_angle))
 
     def dot(self, s: Step) -> None:
         with self.summing(1) as total, self.loop(s.count) as i:
             state = self.get(self.b.add(s.a, self.index(s.bases, i)))
             self.add_product(0, state, self.get(self.nth(s.b, i)))
-        self.add_at(self.at(self.outputs, s.c, DOUBLE), self.across(total[0]))
+        self.add_at(self.at(self.outputs, s.c, self.real), self.across(total[0]))
 
     def dot_back(self, s: Step) -> None:
-        b, by_output = self.b, self.spread(self.load(self.outputs, s.c, DOUBLE))
+        b, by_output = self.b, self.spread(self.load(self.outputs, s.c, self.real))
         with self.when(">=", s.by_a, INT(0)), self.loop(s.count) as i:
             place = self.place(b.add(s.by_a, self.index(s.bases, i)))
             self.add_at(place, b.fmul(by_output, self.get(self.nth(s.b, i))))

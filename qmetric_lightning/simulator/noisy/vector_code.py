@@ -84,11 +84,10 @@ class VectorWriter:
         return self.b.fadd(self.b.fmul(left, right, flags=_FAST), addend, flags=_FAST)
 
     def across(self, vector: Any) -> Any:
-        """The sum of the lanes, as a double."""
+        """The sum of the lanes."""
         for half in (8, 4, 2, 1):
             vector = self.b.fadd(vector, self.shuffle(vector, vector, range(half, LANES + half)))
-        total = self.b.extract_element(vector, INDEX(0))
-        return self.b.fpext(total, DOUBLE)
+        return self.b.extract_element(vector, INDEX(0))
 
     def spread(self, number: Any) -> Any:
         first = self.b.insert_element(self.vector(None), self.b.fptrunc(number, self.real), INT(0))
