@@ -72,7 +72,9 @@ class FourierSpectrum(Result):
 
     def lead(self) -> list[str]:
         highest = max(allowed[-1] for allowed in self.frequencies)
-        answer = f"Each output is a sum of waves in the inputs, of frequencies up to {highest:.4g}."
+        answer = (
+            f"Each output is a sum of waves in the variables, of frequency up to {highest:.4g}."
+        )
         if isinstance(self._coefficients, str):
             return [answer, f"No coefficients. {self._coefficients}", *self._notes]
         is_used = np.abs(self._terms()) > _ZERO

@@ -56,7 +56,7 @@ def test_without_weights_or_past_the_limit_there_are_only_frequencies():
     for layer, reason, last in ((reuploading(), "weights=", 3), (wide, "limit", 2)):
         spectrum = fourier_spectrum(layer)
         assert spectrum.frequencies[-1][-1] == last
-        assert reason in spectrum.lead()[0]
+        assert reason in spectrum.lead()[1]
         with pytest.raises(NotMeasurableError, match=reason):
             _ = spectrum.coefficients
     with pytest.raises(NotMeasurableError, match="scale the inputs"):

@@ -59,7 +59,7 @@ def test_it_is_the_closed_forms_and_leaves_the_module_alone():
     expected = torch.autograd.functional.hessian(closed_form, weights)
     torch.testing.assert_close(found.hessian, expected, rtol=0, atol=1e-7)
     torch.testing.assert_close(found.eigenvalues, torch.linalg.eigvalsh(expected).flip(0))
-    assert "2 are flat" in found.lead()[0]
+    assert "2 are flat" in found.lead()[1]
     for name, unit in found.directions.items():
         line = torch.stack([closed_form(weights + step * unit) for step in found.steps])
         torch.testing.assert_close(found.slices[name], line)

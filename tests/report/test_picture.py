@@ -1,3 +1,4 @@
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -31,3 +32,10 @@ def test_vector_files_are_reproducible_and_fit_for_a_publisher():
     pdf = first.export("pdf")
     assert pdf.startswith(b"%PDF")
     assert b"/Type3" not in pdf
+
+
+def test_a_long_label_is_whole_in_the_svg_too():
+    label = "ClassicalClassifier with a still longer name"
+    svg = draw_picture("", "", lambda axes: axes.set_yticks([0], [label])).export("svg").decode()
+    left = re.search(rf"<!-- {label} -->\s*<g [^>]*translate\((\S+) ", svg)[1]
+    assert float(left) >= 0

@@ -23,6 +23,7 @@ _INK = "#39424e"
 _STYLE: dict[Any, Any] = {
     "font.size": 9.5,
     "text.color": _INK,
+    "text.hinting": "no_hinting",  # so that text is as wide in pixels as in a vector file
     "text.parse_math": False,  # a dollar sign in a user's name stays one
     "axes.prop_cycle": f"cycler(color={list(COLORS)})",
     "axes.edgecolor": "#aab2bd",
@@ -102,7 +103,7 @@ def draw_picture(title: str, caption: str, draw: Callable[["Axes"], None]) -> Pi
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("")
         frame = figure.bbox_inches
-        box = frame.union([frame, figure.get_tightbbox().padded(0.02)])
+        box = frame.union([frame, figure.get_tightbbox().padded(0.04)])
         figure.savefig(io.BytesIO(), format="rgba", bbox_inches=box)
     return Picture(title, caption, np.asarray(canvas.buffer_rgba())[..., :3].copy(), figure, box)
 
