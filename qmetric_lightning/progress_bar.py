@@ -8,6 +8,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+LONG_COST = 2**30
+"""Estimated nanoseconds from which work gets a bar: half of two seconds, as estimates are rough."""
+
 
 @contextmanager
 def progress_bar(title: str, total: float, show: bool = True) -> Iterator[Callable[[float], None]]:

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from qiskit.circuit.library import efficient_su2, real_amplitudes, zz_feature_map
 from qiskit.quantum_info import Statevector
@@ -26,7 +25,10 @@ def test_a_family_is_the_library_circuit_that_it_names(family, encoding, ansatz)
     assert Statevector(network.circuit.assign_parameters(dict(values))).equiv(Statevector(library))
 
 
-def test_the_overhead_benchmark_monitors_every_second_epoch():
-    monitor = overhead.QMetric(verbose=False, html=False)
-    overhead.fit(2, 32, 5, [overhead.TakeTurns(monitor, seconds=np.inf), monitor])
-    assert monitor.report.epochs["qgn"] == [1, 3, 5]
+@pytest.mark.slow
+def test_the_overhead_benchmark_watches_every_second_turn_of_epochs(monkeypatch):
+    monitors = [overhead.QMetric(verbose=False, html=False, trials=False)]
+    monkeypatch.setattr(overhead, "QMetric", lambda **_: monitors[0])
+    monkeypatch.setattr(overhead, "TURN", 2)
+    assert len(overhead.trainer_turns(32, seconds=0)) == 5
+    assert monitors[0].report.epochs["qgn"] == [1, 2, 5, 6]

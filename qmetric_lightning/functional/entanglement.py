@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import combinations
+from itertools import combinations, product
 from numbers import Integral
 
 import torch
@@ -12,6 +12,10 @@ from qmetric_lightning.functional.arguments import Values, as_states, undefined
 
 # Single-precision amplitudes leave a product state with an entropy below this.
 _ROUNDING_ENTROPY = 1e-10
+# One pass over a wide state gives the density matrix of a few qubits as quickly as that of one.
+_BLOCK_QUBITS = 3
+# A state is reordered in pieces that stay in the cache, unless its density matrix would not.
+_CACHED_QUBITS, _WIDEST_CACHED_MATRIX = 14, 6
 
 
 def eee(states: Values, subsystem: Sequence[int] | None = None) -> Tensor:
@@ -88,10 +92,16 @@ def pairwise_qmi(states: Values) -> Tensor:
     """
     rows = as_states(states)
     n_qubits = _count_qubits(rows)
-    singles = [_mean_entropy(rows, [qubit]) for qubit in range(n_qubits)]
+    singles = [_drop_rounding(each.mean()) for each in _single_entropies(rows)]
     matrix = rows.new_zeros(n_qubits, n_qubits, dtype=torch.float64)
-    for i, j in combinations(range(n_qubits), 2):
-        matrix[i, j] = _mutual_information(singles[i], singles[j], _mean_entropy(rows, [i, j]))
+    blocks = _blocks(n_qubits)
+    left = set(combinations(range(n_qubits), 2))
+    for group in [a + b for a, b in combinations(blocks, 2)] or blocks:
+        reduced = _reduced(rows, group)
+        for i, j in left.intersection(combinations(group, 2)):
+            joint = _entropies_of(_traced(reduced, [group.index(i), group.index(j)]))
+            matrix[i, j] = _mutual_information(singles[i], singles[j], _drop_rounding(joint.mean()))
+            left.remove((i, j))
     return matrix + matrix.T
 
 
@@ -110,9 +120,7 @@ def vee(states: Values) -> Tensor:
     >>> vee([0.5**0.5, 0, 0, 0.5**0.5, 0, 0, 0, 0])
     tensor(1.0000, dtype=torch.float64)
     """
-    rows = as_states(states)
-    entropies = [_entropies(rows, [qubit]) for qubit in range(_count_qubits(rows))]
-    return _drop_rounding(torch.stack(entropies).amax(0).mean())
+    return _drop_rounding(_single_entropies(as_states(states)).amax(0).mean())
 
 
 def split_qubits(
@@ -152,22 +160,58 @@ def _mutual_information(first: Tensor, second: Tensor, joint: Tensor) -> Tensor:
 
 
 def _mean_entropy(states: Tensor, qubits: list[int]) -> Tensor:
-    return _drop_rounding(_entropies(states, qubits).mean())
-
-
-def _entropies(states: Tensor, qubits: list[int]) -> Tensor:
-    n_qubits = _count_qubits(states)
-    rest = [qubit for qubit in range(n_qubits) if qubit not in qubits]
+    rest = [qubit for qubit in range(_count_qubits(states)) if qubit not in qubits]
     # Both sides of a pure state have the same entropy, and the smaller has the smaller matrix.
-    kept, traced = sorted((qubits, rest), key=len)
-    axes = [n_qubits - qubit for side in (kept, traced) for qubit in sorted(side, reverse=True)]
-    split = states.reshape(len(states), *[2] * n_qubits).permute(0, *axes)
-    split = split.reshape(len(states), 2 ** len(kept), 2 ** len(traced))
-    reduced = split @ split.mH
-    if not math.isfinite(reduced.sum().real):
-        return undefined(states).expand(len(states))
-    eigenvalues = torch.linalg.eigvalsh(reduced).clamp_(min=0)
-    return torch.special.entr(eigenvalues).sum(1) / math.log(2)
+    return _drop_rounding(_entropies_of(_reduced(states, min(qubits, rest, key=len))).mean())
+
+
+def _blocks(n_qubits: int) -> list[list[int]]:
+    qubits = list(range(n_qubits))
+    return [qubits[start : start + _BLOCK_QUBITS] for start in qubits[::_BLOCK_QUBITS]]
+
+
+def _single_entropies(states: Tensor) -> Tensor:
+    """Of each qubit: (qubits, states)."""
+    blocks = [(_reduced(states, block), len(block)) for block in _blocks(_count_qubits(states))]
+    singles = [_traced(reduced, [at]) for reduced, size in blocks for at in range(size)]
+    return _entropies_of(torch.stack(singles))
+
+
+def _axes(n_qubits: int, kept: list[int]) -> list[int]:
+    """For a batch with an axis for each qubit: those of `kept`, and then the others."""
+    traced = [qubit for qubit in range(n_qubits) if qubit not in kept]
+    return [n_qubits - qubit for side in (kept, traced) for qubit in sorted(side, reverse=True)]
+
+
+def _reduced(states: Tensor, kept: list[int]) -> Tensor:
+    """Each state's density matrix of the `kept` qubits."""
+    n_qubits = _count_qubits(states)
+    split = states.reshape(len(states), *[2] * n_qubits).permute(0, *_axes(n_qubits, kept))
+    fixed = max(n_qubits - _CACHED_QUBITS, 0) if len(kept) <= _WIDEST_CACHED_MATRIX else 0
+    shape, whole = (2 ** len(kept), 2 ** (n_qubits - len(kept) - fixed)), (slice(None),) * len(kept)
+    if not fixed:
+        split = split.reshape(len(states), *shape)
+        return split @ split.mH
+    matrices = states.new_zeros(len(states), shape[0], shape[0])
+    for row, bits in product(range(len(states)), product((0, 1), repeat=fixed)):
+        piece = split[row, *whole, *bits].reshape(shape)
+        matrices[row].addmm_(piece, piece.mH)
+    return matrices
+
+
+def _traced(matrices: Tensor, kept: list[int]) -> Tensor:
+    """As `_reduced`, from density matrices."""
+    n_qubits = _count_qubits(matrices)
+    order = torch.arange(2**n_qubits, device=matrices.device).reshape(1, *[2] * n_qubits)
+    order = order.permute(0, *_axes(n_qubits, kept)).reshape(2 ** len(kept), -1)
+    return matrices[:, order[:, None], order[None]].sum(-1)
+
+
+def _entropies_of(matrices: Tensor) -> Tensor:
+    if not math.isfinite(matrices.sum().real):
+        return undefined(matrices).expand(matrices.shape[:-2])
+    eigenvalues = torch.linalg.eigvalsh(matrices).clamp_(min=0)
+    return torch.special.entr(eigenvalues).sum(-1) / math.log(2)
 
 
 def _drop_rounding(bits: Tensor) -> Tensor:

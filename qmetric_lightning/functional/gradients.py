@@ -26,7 +26,7 @@ def qgn(gradients: Gradients) -> Tensor:
     tensor(5., dtype=torch.float64)
     """
     flat = flatten_gradients(gradients)
-    return torch.linalg.vector_norm(flat) if len(flat) else undefined(flat)
+    return step_norms(flat) if len(flat) else undefined(flat)
 
 
 def bpi(gradients: Gradients, *, per_component: bool = True) -> Tensor:
@@ -43,9 +43,17 @@ def bpi(gradients: Gradients, *, per_component: bool = True) -> Tensor:
     tensor(12.5000, dtype=torch.float64)
     """
     flat = flatten_gradients(gradients)
-    if not len(flat):
-        return undefined(flat)
-    return flat.dot(flat) / (len(flat) if per_component else 1)
+    return step_squares(flat, per_component) if len(flat) else undefined(flat)
+
+
+def step_norms(steps: Tensor) -> Tensor:
+    """`qgn` of each flat gradient in (..., components)."""
+    return torch.linalg.vector_norm(steps, dim=-1)
+
+
+def step_squares(steps: Tensor, per_component: bool) -> Tensor:
+    """`bpi` of each flat gradient in (..., components)."""
+    return torch.linalg.vecdot(steps, steps) / (steps.shape[-1] if per_component else 1)
 
 
 def flatten_gradients(gradients: Gradients) -> Tensor:

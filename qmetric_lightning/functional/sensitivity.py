@@ -80,15 +80,27 @@ def sensitivity_sum(
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         outputs = outputs_at(points).clone()
-        for step in _gaussian_steps(points.reshape(len(points), -1), seed, directions):
-            moved = points + (epsilon * step).to(points).view(points.shape)
-            # Rounding changes a step, and now and then swallows one, which is then left out.
-            distance = torch.linalg.vector_norm((moved - points).reshape(len(points), -1), dim=1)
-            change = torch.linalg.vector_norm(outputs_at(moved) - outputs, dim=1)
-            did_move = distance != 0
-            total += (change / distance).square_().where(did_move, 0).sum()
+        for moved in perturbed(points, epsilon, seed, directions):
+            shift = (moved - points).reshape(len(points), -1)
+            ratios, did_move = squared_ratios(outputs_at(moved) - outputs, shift)
+            total += ratios.sum()
             count += did_move.sum()
     return total, count
+
+
+def perturbed(points: Tensor, epsilon: float, seed: int, directions: int) -> Iterator[Tensor]:
+    """The samples, moved in each of their directions in turn."""
+    for step in _gaussian_steps(points.reshape(len(points), -1), seed, directions):
+        yield points + (epsilon * step).to(points).view(points.shape)
+
+
+def squared_ratios(change: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """‖change‖² / ‖shift‖² along the last dimension, and which of them count. The others are 0."""
+    # Rounding changes a step, and now and then swallows one, which is then left out.
+    distance = torch.linalg.vector_norm(shift, dim=-1)
+    did_move = distance != 0
+    ratios = (torch.linalg.vector_norm(change, dim=-1) / distance).square_()
+    return ratios.where(did_move, 0), did_move
 
 
 def require_perturbation_settings(epsilon: float, seed: int, directions: int) -> None:

@@ -21,13 +21,14 @@ from qmetric_lightning.inquiry.trials import (
     own_generator,
     score_variant,
 )
-from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.progress_bar import LONG_COST, progress_bar
 from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES, Scores
 
 Results = Iterator[tuple[str | None, dict[str, Any]]]
 """Named results as they come: for a layer's record, or with None for the run's."""
 
 _FLOOR_STEPS = 100
+_CLUES_COST = 2**24  # the nanoseconds of compiling a circuit's variants
 _DIAGNOSTIC_TRIALS = ("loss_alone", "head_alone", "front_alone")
 
 
@@ -91,23 +92,27 @@ def inquire(
     rows = subject.scored if enough else max(subject.scored, subject.training, key=len)
     rows = signal_rows(rows, circuits)
     odd_angles = False
-    for name, circuit in circuits.items():
-        try:
-            clues = circuit_clues(task, rows, name, circuit)
-        except Exception as error:
-            failed(error)
-            continue
-        odd_angles |= not NARROW_ANGLES < clues.get("angle_spans", [0.5])[-1] < WIDE_ANGLES
-        yield name, clues
-    if task:
-        first, last = (
-            list(dict.fromkeys(str(node.layer) for node in ends(step.layers)))
-            for ends in (first_layers, last_layers)
-        )
-        if (inputs := rows.joined([input_key(name) for name in first])) is not None:
-            at_ends = (inputs.abs() > 0.99 * inputs.abs().max()) | (inputs.abs() < 1e-3)
-            yield None, {"saturated": bool(at_ends.double().mean() > 0.9)}
-        yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
+    costs = {name: len(rows) * c.row_work / 12 + _CLUES_COST for name, c in circuits.items()}
+    total = 2 * sum(costs.values())
+    with progress_bar("Following the signal", total, total > LONG_COST) as advance:
+        for name, circuit in circuits.items():
+            try:
+                clues = circuit_clues(task, rows, name, circuit)
+            except Exception as error:
+                failed(error)
+                continue
+            odd_angles |= not NARROW_ANGLES < clues.get("angle_spans", [0.5])[-1] < WIDE_ANGLES
+            advance(costs[name])
+            yield name, clues
+        if task:
+            first, last = (
+                list(dict.fromkeys(str(node.layer) for node in ends(step.layers)))
+                for ends in (first_layers, last_layers)
+            )
+            if (inputs := rows.joined([input_key(name) for name in first])) is not None:
+                at_ends = (inputs.abs() > 0.99 * inputs.abs().max()) | (inputs.abs() < 1e-3)
+                yield None, {"saturated": bool(at_ends.double().mean() > 0.9)}
+            yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
     # No variant can mend data on which a classical model fails from one set to the other.
     if not trials or not scores.transfers or not subject.training.inputs.isfinite().all():
         return

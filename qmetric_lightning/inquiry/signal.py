@@ -12,7 +12,7 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.rows import Rows, input_key, output_key, side_by_side
 from qmetric_lightning.inquiry.subject import Circuit
-from qmetric_lightning.layers.description import LayerCircuit, Outcomes
+from qmetric_lightning.layers.description import LayerCircuit, Outcomes, Outputs
 from qmetric_lightning.layers.edits import encoding_only, with_local_readouts
 from qmetric_lightning.simulator import compile_angles, compile_states, flatten, logical_qubits
 from qmetric_lightning.task import Task, classical_reference
@@ -67,20 +67,35 @@ def _state_score(task: Task, rows: Rows, circuits: Mapping[str, Circuit]) -> flo
     for at_zero in (False, True):  # trainable gates between uploads can scramble the states
         kernel, local = torch.ones(len(rows), len(rows), dtype=torch.float64), []
         for name, circuit in circuits.items():
-            inputs, part = _own_rows(circuit, rows, name), encoding_only(circuit.described)
+            inputs, part = _own_rows(circuit, rows, name), circuit.once(encoding_only)
             weights = circuit.final * (not at_zero)
             if len(rows) * 2**circuit.qubits > _MOST_AMPLITUDES:
                 raise NotMeasurableError("The states are too large.")
-            encode = compile_states(part.circuit, part.input_params, part.weight_params)
+            encode, read = circuit.once(_compile_encoding)
             states = encode(inputs, weights)
             kernel *= (states @ states.mH).abs().square()
-            local.append(with_local_readouts(part).compile_outputs()(inputs, weights))
+            local.append(read(inputs, weights))
         features = torch.cat(local, dim=1)
         for each in (kernel, features @ features.T):
             scores.append(kernel_reference(task, each.nan_to_num(), rows.targets).score)
         if set(part.circuit.parameters) <= set(part.input_params):
             break
     return max(scores)
+
+
+def _compile_encoding(described: LayerCircuit) -> tuple[Outputs, Outputs]:
+    """The encoded states, and their single qubits' expectation values."""
+    part = encoding_only(described)
+    states = compile_states(part.circuit, part.input_params, part.weight_params)
+    return states, with_local_readouts(part).compile_outputs()
+
+
+def _compile_angles(described: LayerCircuit) -> Outputs:
+    return compile_angles(described.circuit, described.input_params, described.weight_params)
+
+
+def _count_entanglers(described: LayerCircuit) -> int:
+    return sum(len(gate.qubits) > 1 for gate in flatten(described.circuit).data)
 
 
 def _own_rows(circuit: Circuit, rows: Rows, name: str) -> Tensor:
@@ -116,7 +131,7 @@ def circuit_clues(task: Task | None, rows: Rows, name: str, circuit: Circuit) ->
         moved = probe[:2].index_add(1, torch.tensor([column]), probe.new_ones(2, 1))
         if (circuit.run(moved, 0) - outputs[0, :2]).abs().max() < _ROUNDING:
             ignored.append(column)
-    angles = compile_angles(described.circuit, described.input_params, described.weight_params)
+    angles = circuit.once(_compile_angles)
     if (found := angles(inputs, circuit.final.nan_to_num())).numel():
         low, high = found.quantile(found.new_tensor([0.05, 0.95]), dim=0)
         clues["angle_spans"] = ((high - low) / math.tau).sort().values[[0, -1]].tolist()
@@ -146,10 +161,9 @@ def _structure(circuit: Circuit) -> dict[str, Any]:
     described = circuit.described
     clues: dict[str, Any] = {"equal_start": len(circuit.start.unique()) == 1 < len(circuit.start)}
     with suppress(NotMeasurableError):
-        gates = flatten(described.circuit).data
-        clues["entanglers"] = sum(len(gate.qubits) > 1 for gate in gates)
+        clues["entanglers"] = circuit.once(_count_entanglers)
     with suppress(NotMeasurableError):
-        early = encoding_only(described).circuit.parameters
+        early = circuit.once(encoding_only).circuit.parameters
         clues["weights_after_encoding"] = len(set(described.weight_params) - set(early))
     readout = described.readout
     if isinstance(readout, Outcomes):

@@ -1,8 +1,10 @@
 """What an inquiry has to work on."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,9 +12,12 @@ from torch import Tensor
 from qmetric_lightning.inquiry.rows import Rows
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.layers.description import LayerCircuit, Outputs, outputs_of_any_shape
+from qmetric_lightning.quantities.shared_work import SharedWork
 from qmetric_lightning.quantities.snapshot import simulation_work
 from qmetric_lightning.simulator import logical_qubits
 from qmetric_lightning.task import Task
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,20 @@ class Circuit:
     start: Tensor
     final: Tensor
     trains: bool = True
+    shared: SharedWork = field(default_factory=SharedWork)
+
+    def once(self, make: Callable[[LayerCircuit], T]) -> T:
+        """`make(self.described)`, worked out once for all layers that have this very circuit."""
+        described = self.described  # kept with the result, so that its id is not used again
+        return self.shared.once((make, id(described)), lambda: (make(described), described))[0]
 
     @cached_property
     def program(self) -> Outputs:
-        return self.described.compile_outputs()
+        return self.once(LayerCircuit.compile_outputs)
 
     @cached_property
     def row_work(self) -> int:
-        return simulation_work(self.described.circuit)
+        return self.once(_row_work)
 
     @cached_property
     def qubits(self) -> int:
@@ -51,6 +62,10 @@ class Circuit:
         weights = self.final if seed is None else self.random_weights(seed)
         rows = inputs.reshape(len(inputs), -1, len(self.described.input_params) or 1)
         return self.outputs(rows, weights).reshape(len(inputs), -1)
+
+
+def _row_work(described: LayerCircuit) -> int:
+    return simulation_work(described.circuit)
 
 
 @dataclass

@@ -79,6 +79,8 @@ class QuantumLayer:
         if inputs is None:
             return self.weights().new_zeros(1, 0)
         self._called_with = inputs.device, inputs.dtype
+        if inputs.ndim == 2:  # this runs at every step
+            return inputs.detach()
         inputs = torch.atleast_1d(inputs.detach())
         return inputs.reshape(math.prod(inputs.shape[:-1]), inputs.shape[-1])
 
@@ -93,6 +95,8 @@ class QuantumLayer:
                 f"Layer {self.name!r} returned shape {tuple(output.shape)} for {rows} rows of "
                 "input, which is not one output for each row."
             )
+        if output.ndim == 2 and output.shape[0] == rows and output.layout is torch.strided:
+            return output.detach()
         return output.detach().to_dense().reshape(rows, -1)
 
     def describe(self, inputs: Tensor | None = None) -> LayerCircuit:
@@ -199,6 +203,8 @@ def shared_state(module: nn.Module) -> dict[str, Any]:
 
 def call_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
     """The first tensor among a forward call's arguments."""
+    if args and isinstance(args[0], Tensor):
+        return args[0]
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
 
 

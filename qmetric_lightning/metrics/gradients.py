@@ -2,11 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from qmetric_lightning import functional
-from qmetric_lightning.functional.gradients import Gradients, flatten_gradients
+from qmetric_lightning.functional.gradients import (
+    Gradients,
+    flatten_gradients,
+    step_norms,
+    step_squares,
+)
 from qmetric_lightning.metrics.base import AveragedMetric
 
 
@@ -14,15 +17,15 @@ class _StepMetric(AveragedMetric):
     def update(self, gradients: Gradients) -> None:
         """Add one step's gradient: a tensor, or one for each parameter. None is no step."""
         flat = flatten_gradients(gradients)
-        self._add_mean(self._of_step(flat), min(len(flat), 1))
+        self._add_mean(self._of_steps(flat), min(len(flat), 1))
 
     def add_steps(self, gradients: Tensor) -> Tensor:
         """Add gradients of shape (steps, components) at once, and return each step's value."""
-        values = torch.vmap(self._of_step)(gradients) if len(gradients) else gradients.sum(1)
+        values = self._of_steps(gradients.double())
         self._add_sum(values.sum(), values.new_tensor(len(values)))
         return values
 
-    def _of_step(self, gradient: Tensor) -> Tensor:
+    def _of_steps(self, gradients: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -41,8 +44,8 @@ class QuantumGradientNorm(_StepMetric):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
 
-    def _of_step(self, gradient: Tensor) -> Tensor:
-        return functional.qgn(gradient)
+    def _of_steps(self, gradients: Tensor) -> Tensor:
+        return step_norms(gradients)
 
 
 class BarrenPlateauIndicator(_StepMetric):
@@ -64,5 +67,5 @@ class BarrenPlateauIndicator(_StepMetric):
         super().__init__(per_component, **kwargs)
         self.per_component = per_component
 
-    def _of_step(self, gradient: Tensor) -> Tensor:
-        return functional.bpi(gradient, per_component=self.per_component)
+    def _of_steps(self, gradients: Tensor) -> Tensor:
+        return step_squares(gradients, self.per_component)

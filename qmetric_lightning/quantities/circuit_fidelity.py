@@ -5,12 +5,14 @@ from qmetric_lightning.quantities.noise.fidelity import measure_qcf
 from qmetric_lightning.quantities.quantity import Measurement, Schedule, quantity
 from qmetric_lightning.quantities.snapshot import Snapshot
 
-# `measure_qcf` chooses its rows and trajectories so as to take about a second.
-_COST = 2**29
+
+def _cost(snapshot: Snapshot) -> float:
+    # `measure_qcf` chooses its rows and trajectories by their work, down to 64 trajectories.
+    return 2**28 + 100 * snapshot.state_cost
 
 
 # Noise is too slow for every epoch, and what it costs hardly depends on the weights.
-@quantity("Circuit", Schedule.FIRST_AND_LAST, "qcf", cost=lambda snapshot: _COST)
+@quantity("Circuit", Schedule.FIRST_AND_LAST, "qcf", cost=_cost)
 def circuit_fidelity(snapshot: Snapshot) -> Measurement:
     layer, settings, sampling = snapshot.circuit, snapshot.settings, snapshot.sampling
     if sampling.trajectories is None:
@@ -26,6 +28,7 @@ def circuit_fidelity(snapshot: Snapshot) -> Measurement:
         trajectories=sampling.trajectories,
         seed=settings.seed,
         memory_budget=settings.memory_budget,
+        shared=snapshot.shared,
     )
     samples = qcf.trajectories or qcf.rows
     return Measurement(

@@ -16,16 +16,21 @@ _MOST_ROWS = 512
 _PAIRWISE_AMPLITUDES, _FEWEST_PAIRWISE_ROWS = 2**20, 4
 
 
-def _row_cost(snapshot: Snapshot) -> int:
+def _row_work(snapshot: Snapshot) -> int:
     # The reduced state's product and eigenvalues, and LAPACK's own time for a matrix.
     return snapshot.row_work + 2 ** (snapshot.qubits + snapshot.qubits // 2) + 2**11
 
 
 def _rows(snapshot: Snapshot) -> int:
-    return snapshot.affordable_states(min(_WORK // _row_cost(snapshot), _MOST_ROWS))
+    return snapshot.affordable_states(min(_WORK // _row_work(snapshot), _MOST_ROWS))
 
 
-@quantity("Circuit", Schedule.EPOCHS, *_KEYS, cost=lambda s: _rows(s) * _row_cost(s))
+def _cost(snapshot: Snapshot) -> float:
+    side = 2 ** (snapshot.qubits // 2)
+    return _rows(snapshot) * (snapshot.state_cost + side * (0.6 * 2**snapshot.qubits + 1000))
+
+
+@quantity("Circuit", Schedule.EPOCHS, *_KEYS, cost=_cost)
 def entanglement(snapshot: Snapshot) -> Measurement:
     if snapshot.qubits == 1:
         return Measurement(dict.fromkeys(_KEYS, "A single qubit has nothing to be entangled with."))
@@ -43,7 +48,13 @@ def _pairwise_rows(snapshot: Snapshot) -> int:
     return min(_rows(snapshot), max(rows, _FEWEST_PAIRWISE_ROWS))
 
 
-@quantity("Circuit", Schedule.LAST, cost=lambda s: _pairwise_rows(s) * _row_cost(s))
+def _pairwise_cost(snapshot: Snapshot) -> float:
+    return _pairwise_rows(snapshot) * (
+        snapshot.state_cost + 2**snapshot.qubits * snapshot.qubits**2
+    )
+
+
+@quantity("Circuit", Schedule.LAST, cost=_pairwise_cost)
 def pairwise_qmi(snapshot: Snapshot) -> Measurement:
     matrix = functional.pairwise_qmi(snapshot.states(_pairwise_rows(snapshot)))
     is_defined = snapshot.qubits > 1 and matrix.isfinite().all()

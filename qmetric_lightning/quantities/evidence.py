@@ -39,6 +39,7 @@ def collect_evidence(
     noise: OutputNoise | None = None,
     *,
     program: Outputs | None = None,
+    angles: Outputs | None = None,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> Evidence:
@@ -58,6 +59,7 @@ def collect_evidence(
         circuit: None for a layer that has none; then only the spreads are measured.
         noise: The sampling noise of the layer's primitive.
         program: ``circuit.compile_outputs()``, if it is at hand.
+        angles: Likewise, the result of `compile_angles`.
     """
     # Copies made outside inference mode can enter a backward pass.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
@@ -73,7 +75,8 @@ def collect_evidence(
         weights = _in_double(torch.empty(0) if weights is None else weights)
         if circuit is not None and weights.isfinite().all():
             with suppress(NotMeasurableError):
-                fields |= _angle_fields(circuit, inputs, weights)
+                parts = circuit.circuit, circuit.input_params, circuit.weight_params
+                fields |= _angle_fields(angles or compile_angles(*parts), inputs, weights)
             with suppress(NotMeasurableError):
                 program = program or circuit.compile_outputs(memory_budget)
                 fields |= _output_fields(
@@ -109,10 +112,9 @@ def _stray_qubits(circuit: LayerCircuit) -> list[int]:
     return sorted(read - set(logical_qubits(circuit.circuit)))
 
 
-def _angle_fields(circuit: LayerCircuit, inputs: Tensor, weights: Tensor) -> dict[str, Any]:
+def _angle_fields(angles_of: Outputs, inputs: Tensor, weights: Tensor) -> dict[str, Any]:
     if inputs.numel() == 0:
         return {}
-    angles_of = compile_angles(circuit.circuit, circuit.input_params, circuit.weight_params)
     turns = angles_of(inputs, weights) / math.tau
     if turns.numel() == 0 or not turns.isfinite().all():
         return {}

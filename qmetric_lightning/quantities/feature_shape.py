@@ -14,6 +14,7 @@ from qmetric_lightning.quantities.estimate import Estimate, means_over_rows
 from qmetric_lightning.quantities.quantity import Measurement, Schedule, quantity
 from qmetric_lightning.quantities.snapshot import Snapshot
 
+_KEYS = ("fmcr", "edqfs", "qlad", "qlad_across")
 _WORK = 2**33
 # The spectrum of a matrix this wide takes about a second.
 _MOST_COMPONENTS = 2048
@@ -34,15 +35,18 @@ def _columns(snapshot: Snapshot) -> int:
 
 
 def _rows(snapshot: Snapshot) -> int:
-    rows = _WORK // snapshot.row_work
+    rows = _WORK // (snapshot.row_work if _of_states(snapshot) else snapshot.output_work)
     if _columns(snapshot) > _MOST_COMPONENTS:
         rows = min(rows, _MOST_COMPONENTS)
     return (snapshot.affordable_states if _of_states(snapshot) else snapshot.affordable_rows)(rows)
 
 
-def _cost(snapshot: Snapshot) -> float:
-    rows, columns = _rows(snapshot), _columns(snapshot)
-    return rows * snapshot.row_work + rows * columns * min(rows, columns) / 8
+def _cost(snapshot: Snapshot, rows: int) -> float:
+    columns = _columns(snapshot)
+    side = min(rows, columns)
+    simulating = snapshot.state_cost if _of_states(snapshot) else snapshot.output_cost
+    # The passes over the features, their scatter matrix, and its eigenvalues.
+    return rows * (simulating + columns * (25 + side / 16)) + side**3 / 4
 
 
 def _features(snapshot: Snapshot, rows: int) -> tuple[Tensor, float]:
@@ -59,7 +63,7 @@ def _features(snapshot: Snapshot, rows: int) -> tuple[Tensor, float]:
     return snapshot.sample.outputs[:rows], 0.0
 
 
-@quantity("Feature space", Schedule.EPOCHS, "fmcr", "edqfs", "qlad", "qlad_across", cost=_cost)
+@quantity("Feature space", Schedule.EPOCHS, *_KEYS, cost=lambda s: _cost(s, _rows(s)))
 def feature_shape(snapshot: Snapshot) -> Measurement:
     features, scale = _features(snapshot, rows := _rows(snapshot))
     width, population = snapshot.inputs.shape[1], snapshot.population
@@ -115,11 +119,13 @@ def _drawn_rows(snapshot: Snapshot) -> int:
     return min(_rows(snapshot), snapshot.affordable_rows(_DRAWN_ROWS))
 
 
-@quantity("Feature space", Schedule.LAST, cost=lambda s: _drawn_rows(s) * s.row_work)
+@quantity("Feature space", Schedule.LAST, cost=lambda s: _cost(s, _drawn_rows(s)))
 def projection(snapshot: Snapshot) -> Measurement:
     order = snapshot.in_order(rows := _drawn_rows(snapshot))
     features, scale = _features(snapshot, rows)
-    if not functional.feature_spectrum(features, scale=scale).sum() > 0:
+    # Two rows that differ spare the spectrum of all.
+    spectra = (functional.feature_spectrum(part, scale=scale) for part in (features[:2], features))
+    if not (features.sum().isfinite() and any(spectrum.sum() > 0 for spectrum in spectra)):
         return Measurement()
     points, targets = functional.feature_projection(features[order]), snapshot.sample.targets[order]
     labels = targets.tolist() if targets.isfinite().all() else []

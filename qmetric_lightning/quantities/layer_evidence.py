@@ -11,13 +11,17 @@ from qmetric_lightning.quantities.snapshot import Snapshot
 from qmetric_lightning.report.record import Evidence
 
 _WORK, _MOST_ROWS = 2**31, 128
+# The backward passes take as long as so many rows, and double precision doubles all.
+_PROBING_ROWS = 128
 
 
 def _rows(snapshot: Snapshot) -> int:
-    return min(snapshot.affordable_rows(_WORK // snapshot.row_work), _MOST_ROWS)
+    return min(snapshot.affordable_rows(_WORK // snapshot.output_work), _MOST_ROWS)
 
 
-@quantity(EVIDENCE, Schedule.FIRST_AND_LAST, cost=lambda s: _rows(s) * s.row_work)
+@quantity(
+    EVIDENCE, Schedule.FIRST_AND_LAST, cost=lambda s: 2 * (_rows(s) + _PROBING_ROWS) * s.output_cost
+)
 def layer_evidence(snapshot: Snapshot) -> Measurement:
     order = snapshot.in_order(rows := _rows(snapshot))
     call = Call(snapshot.inputs[order], snapshot.sample.outputs[order], snapshot.weights)
@@ -39,14 +43,22 @@ def layer_evidence(snapshot: Snapshot) -> Measurement:
 
 
 def _collect(snapshot: Snapshot, call: Call) -> Evidence:
-    circuit = noise = program = None
+    circuit = noise = program = angles = None
     with suppress(NotMeasurableError):
         circuit, noise = snapshot.circuit, snapshot.layer.noise()
         if not noise.is_sampled:  # the shots that accelerating took away are still judged
             own = snapshot.layer.configured_noise()
             noise = replace(own, device=noise.device)
         program = snapshot.program
+        angles = snapshot.angles
     seed, budget = snapshot.settings.seed, snapshot.settings.memory_budget
     return collect_evidence(
-        snapshot.epoch, *call, circuit, noise, program=program, seed=seed, memory_budget=budget
+        snapshot.epoch,
+        *call,
+        circuit,
+        noise,
+        program=program,
+        angles=angles,
+        seed=seed,
+        memory_budget=budget,
     )

@@ -20,6 +20,7 @@ class Schedule(Enum):
     """When, in a run, a quantity is measured."""
 
     ONCE = auto()
+    """It depends on the circuit alone, so layers with one circuit share the result."""
     EPOCHS = auto()
     """In every epoch or, if it is costly, in fewer; always in the last."""
     FIRST_AND_LAST = auto()
@@ -47,13 +48,17 @@ class Quantity:
     schedule: Schedule
     keys: tuple[str, ...]
     cost: Callable[[Snapshot], float]
-    """In updates of one amplitude by one gate, about a nanosecond each. Counts, unlike times, make
-    a seeded run repeat."""
+    """Roughly its nanoseconds. They are counted and not timed, so that a seeded run repeats."""
 
     @property
     def name(self) -> str:
         """Checkpoints store it."""
         return self.compute.__name__
+
+    def measure(self, snapshot: Snapshot) -> Measurement:
+        if self.schedule is Schedule.ONCE:
+            return snapshot.once(self, partial(self.compute, snapshot))
+        return self.compute(snapshot)
 
 
 def _free(snapshot: Snapshot) -> float:

@@ -1,10 +1,10 @@
 """A layer's sampled inputs at one moment, and the one simulation that all quantities share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from qiskit import QuantumCircuit
@@ -17,7 +17,14 @@ from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.memory import BYTES_PER_AMPLITUDE, require_memory
 from qmetric_lightning.quantities.sample import Call, Sample
 from qmetric_lightning.quantities.settings import Sampling, Settings
-from qmetric_lightning.simulator import compile_states, flatten, logical_qubits
+from qmetric_lightning.quantities.shared_work import SharedWork
+from qmetric_lightning.simulator import (
+    Program,
+    compile_angles,
+    compile_states,
+    flatten,
+    logical_qubits,
+)
 
 T = TypeVar("T")
 
@@ -28,6 +35,8 @@ _SINGLE_PRECISION_QUBITS = 8
 _SINGLE_PRECISION_EPSILON = 1e-3
 # What a row is taken to cost in a layer whose circuit is unknown.
 _OPAQUE_ROW_WORK = 2**10
+# The amplitudes × gates that the simulator does in a nanosecond, and a row's fixed nanoseconds.
+_STATE_RATE, _OUTPUT_RATE, _ROW_COST = 24, 48, 300
 
 
 def simulation_work(circuit: QuantumCircuit) -> int:
@@ -61,20 +70,13 @@ class Snapshot:
     current: bool = True
     """Whether all of the sample's outputs came from `weights`, as in validation."""
     first_call: Call | None = None
-    compiled: dict[str, Any] = field(default_factory=dict)
-    """What depends on the circuit alone. A layer's snapshots share it."""
+    shared: SharedWork = field(default_factory=SharedWork)
+    """What depends on the circuit alone. All snapshots of one circuit have the same."""
     _states: Tensor | None = None
 
-    def once(self, name: str, make: Callable[[], T]) -> T:
+    def once(self, name: Hashable, make: Callable[[], T]) -> T:
         """Work out something about the circuit, or fail to, once for the whole run."""
-        if name not in self.compiled:
-            try:
-                self.compiled[name] = make()
-            except Exception as error:
-                self.compiled[name] = error
-        if isinstance(result := self.compiled[name], Exception):
-            raise result.with_traceback(None)
-        return result
+        return self.shared.once(name, make)
 
     @property
     def is_opaque(self) -> bool:
@@ -104,6 +106,23 @@ class Snapshot:
         except NotMeasurableError:
             return _OPAQUE_ROW_WORK
         return self.once("work", lambda: simulation_work(circuit))
+
+    @cached_property
+    def output_work(self) -> int:
+        """As `row_work`, for the outputs, which need only the gates in their light cones."""
+        with suppress(NotMeasurableError):
+            return min(self.row_work, getattr(self.program, "work", self.row_work))
+        return self.row_work
+
+    @property
+    def state_cost(self) -> float:
+        """Roughly the nanoseconds that one row's state takes."""
+        return self.row_work / _STATE_RATE + _ROW_COST
+
+    @property
+    def output_cost(self) -> float:
+        """Roughly the nanoseconds that one row's outputs take."""
+        return self.output_work / _OUTPUT_RATE + _ROW_COST
 
     @cached_property
     def inputs(self) -> Tensor:
@@ -156,6 +175,13 @@ class Snapshot:
         """The layer's exact outputs as a function of rows and weights."""
         circuit, budget = self.circuit, self.settings.memory_budget
         return self.once("outputs", lambda: circuit.compile_outputs(budget))
+
+    @property
+    def angles(self) -> Program:
+        """The angles of the gates that read an input, as a function of rows and weights."""
+        layer = self.circuit
+        parts = layer.circuit, layer.input_params, layer.weight_params
+        return self.once("angles", lambda: compile_angles(*parts))
 
     @cached_property
     def function(self) -> Callable[[Tensor], Tensor]:

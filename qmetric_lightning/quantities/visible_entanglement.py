@@ -28,7 +28,11 @@ def _rows(snapshot: Snapshot) -> int:
     return snapshot.affordable_states(min(_WORK // snapshot.row_work, _MOST_ROWS))
 
 
-@quantity("Circuit", Schedule.FIRST_AND_LAST, "vee", cost=lambda s: _rows(s) * s.row_work)
+def _cost(snapshot: Snapshot) -> float:
+    return _rows(snapshot) * (snapshot.state_cost + 4 * snapshot.qubits * 2**snapshot.qubits)
+
+
+@quantity("Circuit", Schedule.FIRST_AND_LAST, "vee", cost=_cost)
 def visible_entanglement(snapshot: Snapshot) -> Measurement:
     layer, budget = snapshot.circuit, snapshot.settings.memory_budget
     if not layer.readout:  # a circuit that is only inspected

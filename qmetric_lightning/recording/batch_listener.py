@@ -20,6 +20,8 @@ _Call = tuple[str, Tensor | None, Tensor]
 
 # Wider outputs are no predictions, and copying them would cost.
 _WIDEST_OUTPUT = 2**16
+_PLAIN_ROWS = QuantumLayer.output_rows
+_LAYER_KEYS = input_key(""), output_key("")
 
 
 class BatchListener:
@@ -81,13 +83,13 @@ class BatchListener:
         """Copies with an entry for each row: the layers' values, the last output, the `wanted`."""
         columns = {}
         for key, parts in self._copies.items():
-            if key.startswith((input_key(""), output_key(""))):
+            if key.startswith(_LAYER_KEYS):
                 # A layer may be called for each row, or on several patches of each.
                 whole = parts[0] if len(parts) == 1 else torch.cat(parts)
-                is_by_row = len(parts) in (1, rows) and len(whole) % rows == 0
-                if is_by_row and whole.numel():
-                    columns[key] = whole if len(whole) == rows else whole.unflatten(0, (rows, -1))
-            elif len(parts[0]) == rows:
+                length = whole.shape[0]
+                if len(parts) in (1, rows) and length % rows == 0 and whole.numel():
+                    columns[key] = whole if length == rows else whole.unflatten(0, (rows, -1))
+            elif parts[0].shape[0] == rows:
                 columns[LAST_OUTPUT] = parts[0]
                 if key in wanted:
                     columns[key] = parts[0]
@@ -106,7 +108,7 @@ class BatchListener:
         if not self._is_on:
             return
         try:
-            if isinstance(output, tuple | list | Mapping):
+            if not isinstance(output, Tensor) and isinstance(output, tuple | list | Mapping):
                 parts = output.values() if isinstance(output, Mapping) else output
                 output = next((p for p in parts if isinstance(p, Tensor) and p.ndim), None)
             if isinstance(output, Tensor):
@@ -121,18 +123,26 @@ class BatchListener:
         self._counts[name] += 1
         self.calls.append((name, inputs, output))
         tracer = self.tracer if self.tracer and self.tracer.loss is None else None
+        shape, copy = output.shape, None
         if layer := self._layers.get(name):
             if tracer:
                 tracer.note_layer(name, inputs, output)
             rows = layer.rows(args, kwargs).clone()
-            outputs = layer.output_rows(output, len(rows)).clone()
-            if self._counts[name] == 1 or len(rows) == 1:  # not LBFGS's later evaluations
+            outputs = layer.output_rows(output, count := rows.shape[0]).clone()
+            if self._counts[name] == 1 or count == 1:  # not LBFGS's later evaluations
                 self._copies.setdefault(input_key(name), []).append(rows)
                 self._copies.setdefault(output_key(name), []).append(outputs)
-        if (output.ndim or not name) and output.shape[1:].numel() <= _WIDEST_OUTPUT:
+            copy = (
+                outputs
+                if type(layer).output_rows is _PLAIN_ROWS and outputs.shape == shape
+                else None
+            )
+        if (shape or not name) and shape[1:].numel() <= _WIDEST_OUTPUT:
             if tracer:
                 tracer.node(output).modules.append(key)
-            self._copies[key] = [torch.atleast_1d(output.detach().to_dense().clone())]
+            if copy is None:
+                copy = output.detach().to_dense().clone()
+            self._copies[key] = [copy if shape else copy[None]]
 
 
 def _changes_under_tracing(module: nn.Module) -> bool:

@@ -10,21 +10,22 @@ import torch
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.layer import QuantumLayer
-from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.progress_bar import LONG_COST, progress_bar
 from qmetric_lightning.quantities.quantity import EVIDENCE, Quantity, Schedule, quantities_of
 from qmetric_lightning.quantities.sample import Sample, merge
 from qmetric_lightning.quantities.settings import Sampling
+from qmetric_lightning.quantities.shared_work import KnownCircuits, SharedWork
 from qmetric_lightning.quantities.snapshot import Snapshot
 from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.recording.capture import Capture
-from qmetric_lightning.recording.timetable import LONG_WORK, Timetable, cost_of
+from qmetric_lightning.recording.timetable import Timetable, cost_of
 from qmetric_lightning.recording.watcher import NO_QUANTUM_LAYER, BatchResult, Moment, Watcher
 
 _Taken = dict[str, Sample | str | None]
 """By layer: its sample, why there is none, or None if it was not called."""
 
 # After Ctrl-C or an exception, a quantity may take about a quarter of a second.
-_HURRIED_WORK = 2**28
+_HURRIED_COST = 2**28
 _SAMPLING = Sampling(noisy_rows=128)
 _BROKE_OFF = "It is costly, and the run broke off before it was measured on the last weights."
 
@@ -41,10 +42,11 @@ class LayerWatcher(Watcher):
         where = self.settings.max_samples, self.settings.seed, self.loop.rank, self.loop.ranks
         self._validation = {layer.name: Capture(layer, *where) for layer in self.layers}
         self._training = {layer.name: Capture(layer, *where) for layer in self.layers}
-        self._compiled: dict[str, dict[str, Any]] = {layer.name: {} for layer in self.layers}
+        self._circuits = KnownCircuits()
+        self._shared: dict[str, SharedWork] = {}
         self._timetable = Timetable()
         self._validating = self._validated = False
-        self._training_rows = 0
+        self._training_rows = self._training_steps = 0
         self._training_samples: dict[str, Sample] = {}
         self._last: dict[str, tuple[Snapshot, set[Quantity]]] = {}
         """By layer: its latest snapshot, and what has been measured on that."""
@@ -52,7 +54,7 @@ class LayerWatcher(Watcher):
         self._watch_training()
 
     def start_epoch(self) -> None:
-        self._training_samples, self._training_rows = {}, 0
+        self._training_samples, self._training_rows, self._training_steps = {}, 0, 0
         for capture in self._training.values():
             capture.reset()
 
@@ -63,6 +65,7 @@ class LayerWatcher(Watcher):
     def end_batch(self, result: BatchResult) -> None:
         if not self._timetable.periods:
             self._training_rows += batch_size(result.batch) * self.loop.ranks
+            self._training_steps += 1
         for capture in self._training.values():
             capture.end_batch(result.batch)
 
@@ -115,8 +118,8 @@ class LayerWatcher(Watcher):
             return
         if self._validated or not self.loop.validates:
             with on_the_side():
-                rows, followed = self._training_rows, self.loop.followed
-                self._timetable.plan(self._quantities, snapshots, rows, followed)
+                epoch = self._training_rows, self._training_steps
+                self._timetable.plan(self._quantities, snapshots, *epoch, self.loop.followed)
             self._measure(self._quantities, snapshots)
         elif moment is Moment.EPOCH_END:
             # Validation is yet to come and the metrics wait for it. The early findings do not.
@@ -184,6 +187,10 @@ class LayerWatcher(Watcher):
         with suppress(NotMeasurableError):
             training = (p for p in layer.parameters() if p.requires_grad)
             trainable = sum(p.numel() - len(layer.unreached(p)) for p in training)
+        if name not in self._shared:
+            self._shared[name] = SharedWork()
+            with suppress(Exception):  # each quantity says why there is no circuit
+                self._shared[name] = self._circuits.work_on(layer.describe(sample.inputs))
         snapshot = Snapshot(
             layer,
             sample,
@@ -195,7 +202,7 @@ class LayerWatcher(Watcher):
             epoch=self.ledger.epoch,
             current=current,
             first_call=first_call,
-            compiled=self._compiled[name],
+            shared=self._shared[name],
         )
         self._last[name], self._last_epochs[name] = (snapshot, set()), snapshot.epoch
         return snapshot
@@ -208,22 +215,28 @@ class LayerWatcher(Watcher):
         last: bool = False,
         hurried: bool = False,
     ) -> None:
-        for snapshot in snapshots:
-            name, done = snapshot.layer.name, self._last[snapshot.layer.name][1]
-            due = [q for q in quantities if self._timetable.is_due(q, snapshot, last=last)]
-            with self.ledger.measuring(self.keys, name), on_the_side():
+        plans = {}
+        with on_the_side():
+            for snapshot in snapshots:
+                done = self._last[snapshot.layer.name][1]
+                due = (q for q in quantities if self._timetable.is_due(q, snapshot, last=last))
                 costs = {each: cost_of(each, snapshot) for each in due if each not in done}
-                costs = {q: c for q, c in costs.items() if not hurried or c <= _HURRIED_WORK}
-                total = sum(costs.values())
-                with progress_bar(f"Measuring {name}", total, total > LONG_WORK) as advance:
+                plans[snapshot] = {
+                    q: c for q, c in costs.items() if not hurried or c <= _HURRIED_COST
+                }
+        total = sum(sum(costs.values()) for costs in plans.values())
+        with progress_bar("Measuring the circuits", total, total > LONG_COST) as advance:
+            for snapshot, costs in plans.items():
+                name = snapshot.layer.name
+                with self.ledger.measuring(self.keys, name), on_the_side():
                     for quantity, cost in costs.items():
                         if quantity.group != EVIDENCE:
                             self._require_faithful(snapshot.layer)
                         self.ledger.measure(quantity, snapshot)
                         self._timetable.note(quantity, snapshot)
-                        done.add(quantity)
+                        self._last[name][1].add(quantity)
                         advance(cost)
-            snapshot.release()
+                snapshot.release()
         self.ledger.average_layers(self.keys)
 
     def _require_faithful(self, layer: QuantumLayer) -> None:

@@ -112,7 +112,7 @@ class Ledger:
         """Enter what `quantity` finds in `snapshot`, or the reason why it finds nothing."""
         layer = snapshot.layer.name
         with self.measuring(quantity.keys, layer):
-            found = quantity.compute(snapshot)
+            found = quantity.measure(snapshot)
             for metric, estimate in found.estimates.items():
                 if isinstance(estimate, str):
                     self.skip([metric], estimate, layer)

@@ -14,10 +14,16 @@ _MOST_BATCHES = 256
 class RowStore:
     """When it is full, it drops every other batch and from then on takes half as many."""
 
-    def __init__(self) -> None:
+    def __init__(self, stride: int = 1) -> None:
         self._batches: list[tuple[int, int, dict[str, Tensor]]] = []
         self._offered = self._values = self.rows = 0
-        self._stride = 1
+        self._stride = stride
+
+    def successor(self) -> "RowStore":
+        """An empty store for the next epoch, which skips the batches that this one has dropped."""
+        # With few rows left, the epochs have become shorter.
+        is_filled = 4 * self.rows > _MOST_ROWS or 4 * len(self._batches) > _MOST_BATCHES
+        return RowStore(self._stride if is_filled else 1)
 
     @property
     def offered_rows(self) -> int:

@@ -16,6 +16,7 @@ from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep, read_step
 from qmetric_lightning.inquiry.trials import own_generator
+from qmetric_lightning.quantities.shared_work import KnownCircuits
 from qmetric_lightning.recording.batch_listener import BatchListener
 from qmetric_lightning.recording.layer_watcher import on_the_side
 from qmetric_lightning.recording.ledger import explain
@@ -28,6 +29,7 @@ from qmetric_lightning.task.targets import target_path
 _TRACED_ATTEMPTS = 4
 # A shorter run only checks that the code works, and needs no trial to explain its score.
 _FEWEST_STEPS = 5
+_SHORT_EPOCHS, _FEWEST_STEPS_IN_THOSE = 2, 32
 _POINTED_TO, _MODEL_INPUT = "targets", "model input"
 
 
@@ -56,7 +58,7 @@ class VerdictWatcher(Watcher):
             self._note_weights()
 
     def start_epoch(self) -> None:
-        self._earlier, self._training = self._training, RowStore()
+        self._earlier, self._training = self._training, self._training.successor()
 
     def start_batch(self) -> None:
         if listener := self._listener:
@@ -127,8 +129,8 @@ class VerdictWatcher(Watcher):
         is_bare = inputs is not None and inputs.ndim and (not fields or target_path(fields))
         if inputs is not None and is_bare and all(len(inputs) == len(f) for f in fields.values()):
             fields = {_MODEL_INPUT: inputs} | fields
-        rows = len(next(iter(fields.values()))) if fields else 1
-        fields = {path: field for path, field in fields.items() if len(field) == rows}
+        rows = next(iter(fields.values())).shape[0] if fields else 1
+        fields = {path: field for path, field in fields.items() if field.shape[0] == rows}
         if self._step is None and self._batches <= _TRACED_ATTEMPTS:
             self._read_roles(listener, fields, rows)
         if _POINTED_TO in fields:  # a plain loop may give them in some steps only
@@ -218,7 +220,9 @@ class VerdictWatcher(Watcher):
             self._forecast(subject, store.offered_rows)
         if scores.outcome in ("partly", "not_learned"):
             subject.circuits = subject.circuits or self._circuits(sets[0])
-            is_smoke_test = self.loop.trains and self._batches < _FEWEST_STEPS
+            is_short = self.ledger.epoch <= _SHORT_EPOCHS
+            fewest = _FEWEST_STEPS_IN_THOSE if is_short else _FEWEST_STEPS
+            is_smoke_test = self.loop.trains and self._batches < fewest
             trials = self.settings.trials and not is_smoke_test
             for layer, results in inquire(subject, scores, seed, trials, explain):
                 if layer is None:
@@ -237,7 +241,7 @@ class VerdictWatcher(Watcher):
             self.ledger.note_run(no_forecast=explain(error))
 
     def _circuits(self, rows: Rows) -> dict[str, Circuit]:
-        circuits = {}
+        circuits, known = {}, KnownCircuits()
         for layer in self.layers:
             with suppress(NotMeasurableError):
                 inputs = rows.columns.get(input_key(layer.name))
@@ -245,7 +249,10 @@ class VerdictWatcher(Watcher):
                 final = layer.weights().cpu().double()
                 trains = any(parameter.requires_grad for parameter in layer.parameters())
                 start = self._start.get(layer.name, final).double()
-                circuits[layer.name] = Circuit(described, start, final, trains)
+                shared = known.work_on(described)
+                circuits[layer.name] = Circuit(
+                    shared.first or described, start, final, trains, shared
+                )
         return circuits
 
     def _logged_accuracy(self) -> float | None:

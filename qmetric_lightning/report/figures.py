@@ -48,12 +48,16 @@ _ONE_FEATURE = {
 }
 
 
-def draw_figures(report: Record) -> dict[str, Picture]:
+def draw_figures(report: Record, most_layers: int | None = None) -> dict[str, Picture]:
     """Every figure that the report has data for, by a name fit for a TensorBoard tag.
 
-    Drawing is the costly part: pass the result on to `write_html`.
+    Drawing is the costly part: pass the result on to `write_html`. Of more than `most_layers`
+    layers, only so many get figures of their own, those with findings first.
     """
-    return {name: draw_picture(*chart) for name, chart in (*_proofs(report), *_charts(report))}
+    faulty = (finding.layer for finding in report.findings if finding.layer in report.layers)
+    drawn = ["", *list(dict.fromkeys([*faulty, *report.layers]))[:most_layers]]
+    charts = (*_proofs(report), *_charts(report))
+    return {name: draw_picture(*chart) for name, chart in charts if name.partition("/")[2] in drawn}
 
 
 def proof_name(report: Record, finding: Finding) -> str | None:
@@ -116,7 +120,8 @@ def _curves(report: Record, keys: dict[str, str]) -> _Curves:
 
 def _curves_by_layer(report: Record, key: str) -> _Curves:
     by_layer = _curves(report, {name: f"{key}/{name}" for name in report.layers})
-    return by_layer or _curves(report, {"": key})
+    # More curves than colours could not be told apart.
+    return by_layer if 0 < len(by_layer) <= len(COLORS) else _curves(report, {"": key})
 
 
 def _draw_curves(curves: _Curves, label: str, axes: "Axes") -> None:

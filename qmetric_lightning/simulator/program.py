@@ -44,6 +44,11 @@ class Program:
         self._first_part, *self._other_parts = parts
         self._memory_budget, self._is_complex = memory_budget, is_complex
 
+    @property
+    def work(self) -> int:
+        """Amplitudes × gates of one row, in the light cones that are simulated."""
+        return sum(getattr(part, "work", 0) for part in (self._first_part, *self._other_parts))
+
     def __call__(self, inputs: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         if torch.compiler.is_dynamo_compiling():  # the circuit is compiled already
             return torch.compiler.disable(self.__call__)(inputs, weights)

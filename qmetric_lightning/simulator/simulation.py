@@ -51,6 +51,11 @@ class Simulation:
             outputs = execute(executor, *job.term_values(inputs, weights), amplitudes, self)
         return outputs.repeat(rows, 1) if is_repeated else outputs
 
+    @property
+    def work(self) -> int:
+        """Amplitudes × gates of one row."""
+        return 2**self._job.num_qubits * max(len(self._job.gates), 1)
+
     def in_double(self, device: torch.device, rows: int) -> tuple[SimulationJob, Executor]:
         """The job and its executor in float64, from which higher derivatives are taken."""
         return self._job, self._choose(torch.float64, device, rows)

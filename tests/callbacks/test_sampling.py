@@ -70,7 +70,7 @@ def test_a_sample_that_has_settled_gives_a_plain_value():
 
 
 def test_a_frozen_models_curves_are_level_and_a_costly_one_has_fewer_points():
-    report = fit(Frozen(runs.connector(9)), FeatureSpaceMonitor(), loaders(9, 128), max_epochs=4)
+    report = fit(Frozen(runs.connector(9)), FeatureSpaceMonitor(), loaders(9, 300), max_epochs=4)
     for key, values in report.history.items():
         assert values == [report.metrics[key]] * len(values), key
     assert report.epochs["qos"] == [1, 4]
@@ -78,7 +78,7 @@ def test_a_frozen_models_curves_are_level_and_a_costly_one_has_fewer_points():
 
 def test_a_value_that_decides_an_early_stop_is_measured_in_every_epoch():
     monitor, stopping = FeatureSpaceMonitor(), EarlyStopping("qmetric/qos", patience=9)
-    runs.trainer(monitor, stopping, max_epochs=3).fit(Frozen(runs.connector(9)), *loaders(9, 128))
+    runs.trainer(monitor, stopping, max_epochs=3).fit(Frozen(runs.connector(9)), *loaders(9, 300))
     assert monitor.report.epochs["qos"] == [1, 2, 3]
 
 

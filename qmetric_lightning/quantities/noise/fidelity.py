@@ -23,6 +23,7 @@ from qmetric_lightning.layers.output_noise import (
     require_noise,
 )
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
+from qmetric_lightning.quantities.shared_work import SharedWork
 from qmetric_lightning.simulator import compile_angles
 from qmetric_lightning.simulator.noisy.density import WIDEST_DENSITY_MATRIX
 from qmetric_lightning.simulator.noisy.factors import WIDEST_FACTOR
@@ -78,6 +79,7 @@ def measure_qcf(
     trajectories: int | None = None,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    shared: SharedWork | None = None,
 ) -> QcfEstimate:
     """The mean fidelity under noise. It takes tens of milliseconds at best: not for every step.
 
@@ -95,6 +97,7 @@ def measure_qcf(
             and trajectories only where those are too large or too slow.
         seed: Of the routing and the trajectories. No global generator is used.
         memory_budget: In bytes.
+        shared: Keeps what later calls with this circuit, `noise`, seed and budget can use again.
 
     Raises:
         NotMeasurableError: If the noise cannot be read or touches no gate, or the circuit is out
@@ -104,22 +107,27 @@ def measure_qcf(
     from qmetric_lightning.layers.noise.noisy_circuit import Translation, with_channels
     from qmetric_lightning.quantities.noise.exact_fidelity import exact_fidelities
     from qmetric_lightning.quantities.noise.noisy_runs import sampled_fidelities
-    from qmetric_lightning.quantities.noise.pauli_frames import framed_fidelities
+    from qmetric_lightning.quantities.noise.pauli_frames import compile_frames
 
     require_noise(noise)
     if trajectories is not None:
         require_count(trajectories, "trajectories", 2)
-    parameters = [*input_params, *weight_params]
+    parameters, shared = [*input_params, *weight_params], shared or SharedWork()
     rows = _parameter_rows(inputs, weights, len(input_params), len(weight_params))
     # Compiling refuses a circuit with no single final state, and an angle such as arcsin(2)
     # is NaN here where it would be an obscure error in Qiskit.
-    if not (rows.isfinite().all() and compile_angles(circuit, parameters)(rows).isfinite().all()):
+    angles = shared.once("all angles", lambda: compile_angles(circuit, parameters))
+    if not (rows.isfinite().all() and angles(rows).isfinite().all()):
         raise NotMeasurableError("The circuit's inputs, weights or angles are not finite.")
 
     source, words = _choose_noise(noise, own_noise or OutputNoise())
+    if noise is None and source is not None:
+        shared = SharedWork()  # A layer's own noise may differ from another's, and may change.
     gate_noise = GateNoise.none() if callable(source) else GateNoise(source, is_own=noise is None)
     if not callable(source):
-        translation = Translation(circuit, gate_noise, seed)
+        translation, parameters = shared.once(
+            "translation", lambda: (Translation(circuit, gate_noise, seed), parameters)
+        )
 
     def noisy_circuit(row: Tensor) -> "NoisyCircuit":
         if callable(source):
@@ -131,7 +139,9 @@ def measure_qcf(
     n_rows, shots = _plan(first, len(rows), trajectories, memory_budget)
     rows = rows[torch.linspace(0, len(rows) - 1, n_rows).round().long()]
     circuits = [first] if unbound else [first, *map(noisy_circuit, rows[1:])]
-    model, noisy_gates = gate_noise.model_and_count([circuit.gates for circuit in circuits])
+    model, noisy_gates = (shared if unbound else SharedWork()).once(
+        "noise model", lambda: gate_noise.model_and_count([circuit.gates for circuit in circuits])
+    )
     # A model does not list its relaxation in delays, nor a circuit which of its gates are errors.
     only_a_run_tells = callable(source) or any(name == "delay" for *_, name in first.gates)
     if not first.active or not (noisy_gates or only_a_run_tells):
@@ -140,10 +150,17 @@ def measure_qcf(
     if shots is None:
         parts = zip(circuits, [rows] if unbound else rows[:, None], strict=True)
         fidelities = torch.cat(
-            [exact_fidelities(c, parameters, r, model, memory_budget) for c, r in parts]
+            [
+                exact_fidelities(
+                    c, parameters, r, model, memory_budget, shared if unbound else SharedWork()
+                )
+                for c, r in parts
+            ]
         )
     elif unbound:
-        fidelities = framed_fidelities(unbound, parameters, rows, model, shots, seed, memory_budget)
+        arguments = unbound, parameters, (n_rows, shots), model, seed, memory_budget
+        sample = shared.once(("frames", n_rows, shots), lambda: compile_frames(*arguments))
+        fidelities = sample(rows) if sample else None
     if fidelities is None:
         at_once = memory_budget // (_BYTES_PER_ENTRY * 2 ** len(first.active))
         bound = list(map(noisy_circuit, rows)) if unbound else circuits

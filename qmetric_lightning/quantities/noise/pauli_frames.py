@@ -5,7 +5,8 @@ unchanged, at most reversing it. So a trajectory is the ideal circuit with some 
 followed by one Pauli string: its *frame*.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -30,20 +31,22 @@ _CLIFFORDS = {"id", "x", "y", "z", "h", "s", "sdg", "sx", "sxdg", "cx", "cy", "c
 _STATES_AT_ONCE = 16
 
 
-def framed_fidelities(
+def compile_frames(
     circuit: NoisyCircuit,
     parameters: Sequence[Parameter],
-    rows: Tensor,
+    shape: tuple[int, int],
     model: NoiseModel,
-    shots: int,
     seed: int,
     memory_budget: int,
-) -> Tensor | None:
-    """Each trajectory's fidelity, `(rows, shots)`; None for other noise, gates, or ancillas."""
+) -> Callable[[Tensor], Tensor | None] | None:
+    """A function from rows of parameters to each trajectory's fidelity, of `shape` (rows, shots).
+
+    It is None for other noise, other gates, or ancillas, and gives None if memory is short.
+    """
     if set(circuit.active) != set(circuit.logical):
         return None
     index, rng = {qubit: at for at, qubit in enumerate(circuit.active)}, np.random.default_rng(seed)
-    frames = np.zeros((len(rows) * shots, len(index)), int)
+    frames, shots = np.zeros((math.prod(shape), len(index)), int), shape[1]
     angles: dict[Parameter, object] = {}
     gates, signs = [], []
     for gate in moved(with_errors(circuit.gates, ModelChannels(model)), index):
@@ -65,23 +68,24 @@ def framed_fidelities(
         else:
             return None
         frames[:, gate.qubits] = strings[:, None] // digits % 4
-    values = RowExpressions(list(angles.values()), parameters, []).values(
-        rows, rows[0, :0], torch.float64
-    )
+    expressions = RowExpressions(list(angles.values()), parameters, [])
     flips = torch.tensor(np.reshape(signs, (len(signs), len(frames))).T).unflatten(0, (-1, shots))
-    try:
-        states = compile_states(
-            assemble(gates, len(index)), list(angles), memory_budget=memory_budget
-        )
-        ideal = states(values.float())
-        found = []
-        for row, own in enumerate(frames.reshape(len(rows), shots, -1)):
-            for part in torch.arange(shots).split(_STATES_AT_ONCE):
-                noisy = states((values[row] * flips[row, part]).float())
-                found += [_fidelity(ideal[row], noisy[k], own[at]) for k, at in enumerate(part)]
-    except NotMeasurableError:  # Aer holds one state at a time
-        return None
-    return torch.tensor(found, dtype=torch.float64).reshape(len(rows), shots)
+    free_circuit = assemble(gates, len(index))
+    program = cache(lambda: compile_states(free_circuit, list(angles), memory_budget=memory_budget))
+
+    def fidelities(rows: Tensor) -> Tensor | None:
+        values, found = expressions.values(rows, rows[0, :0], torch.float64), []
+        try:
+            ideal = program()(values.float())
+            for row, own in enumerate(frames.reshape(*shape, -1)):
+                for part in torch.arange(shots).split(_STATES_AT_ONCE):
+                    noisy = program()((values[row] * flips[row, part]).float())
+                    found += [_fidelity(ideal[row], noisy[k], own[at]) for k, at in enumerate(part)]
+        except NotMeasurableError:  # Aer holds one state at a time
+            return None
+        return torch.tensor(found, dtype=torch.float64).reshape(shape)
+
+    return fidelities
 
 
 def _fidelity(ideal: Tensor, state: Tensor, frame: np.ndarray) -> float:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rich import get_console
 from rich.text import Text
 
+from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.recording.ledger import log
 from qmetric_lightning.recording.outputs.boards import Boards
 from qmetric_lightning.recording.outputs.run_files import RunFiles
@@ -18,6 +19,8 @@ from qmetric_lightning.report.views.terminal import print_findings, print_report
 
 # Diagnosing and saving read the whole history, which is too much for each of many short epochs.
 _UPDATE_SECONDS = 30
+# A layer's figures take half a second. Of a model with many layers, few are drawn unasked.
+_MOST_DRAWN_LAYERS, _DRAWN_OF_MANY = 4, 2
 
 
 class Presenter:
@@ -69,13 +72,17 @@ class Presenter:
             self._boards.add_final_scores(report, step)
         if not (self._html and self._files):
             return
-        figures = {}
-        with self._trying("draw the figures"):
-            figures = draw_figures(report)
-        with self._trying("write the page"):
-            self._written = self._files().write(".html", lambda f: write_html(report, f, figures))
-        with self._trying("write to TensorBoard"):
-            self._boards.add_figures(figures, step)
+        figures, layers = {}, len(report.layers)
+        with progress_bar("Drawing the figures", 2, layers > 1) as advance:
+            with self._trying("draw the figures"):
+                most = _DRAWN_OF_MANY if layers > _MOST_DRAWN_LAYERS else None
+                figures = draw_figures(report, most)
+            advance(1)
+            with self._trying("write the page"):
+                files = self._files()
+                self._written = files.write(".html", lambda f: write_html(report, f, figures))
+            with self._trying("write to TensorBoard"):
+                self._boards.add_figures(figures, step)
 
     def print_summary(self, make_room: Callable[[], object] = lambda: None) -> None:
         """Call after the loop, whose own last words would otherwise follow the findings."""

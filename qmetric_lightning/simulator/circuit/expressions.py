@@ -6,7 +6,7 @@ operations in it. Operations of one kind and depth are evaluated together.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import sympy
@@ -95,6 +95,21 @@ class LinearMap:
         return torch.addmm(self.constants, self.matrix, terms)
 
 
+# One circuit is compiled for several readouts. Qiskit's equality rounds, and the text does not.
+@lru_cache(maxsize=4096)
+def _read(expression: ParameterExpression, text: str) -> Any:
+    """The constant and the slopes by name if it is affine, which is quick; else SymPy's form."""
+    try:
+        slopes = {p: expression.gradient(p) for p in expression.parameters}
+    except RuntimeError:  # Qiskit has no derivative of sign()
+        return expression.sympify()
+    if all(isinstance(slope, int | float) for slope in slopes.values()):
+        constant = expression.bind_all(dict.fromkeys(slopes, 0.0))
+        if isinstance(constant, int | float):
+            return constant, [(p.name, slope) for p, slope in slopes.items()]
+    return expression.sympify()
+
+
 class TermTable:
     """The terms of the expressions seen so far, over the given parameters."""
 
@@ -113,21 +128,11 @@ class TermTable:
         if isinstance(expression, Parameter):
             return {self._parameters[expression.name]: 1.0}
         if isinstance(expression, ParameterExpression):
-            return self._affine(expression) or self._parse(expression.sympify())
+            read = _read(expression, str(expression))
+            if not isinstance(read, tuple):
+                return self._parse(read)
+            return {ONE: read[0]} | {self._parameters[name]: slope for name, slope in read[1]}
         return self._parse(sympy.sympify(expression))
-
-    def _affine(self, expression: ParameterExpression) -> Form | None:
-        """The common case, many times faster than through SymPy."""
-        try:
-            slopes = {p: expression.gradient(p) for p in expression.parameters}
-        except RuntimeError:  # Qiskit has no derivative of sign()
-            return None
-        if not all(isinstance(slope, int | float) for slope in slopes.values()):
-            return None
-        constant = expression.bind_all(dict.fromkeys(slopes, 0.0))
-        if not isinstance(constant, int | float):
-            return None
-        return {ONE: constant} | {self._parameters[p.name]: slope for p, slope in slopes.items()}
 
     def _parse(self, node: Any) -> Form:
         if node not in self._known:
