@@ -105,6 +105,7 @@ def test_troubleshoot_mends_a_plain_module_in_its_own_terms():
     assert (result.model(inputs).argmax(1) == classes).float().mean() > 0.85
     assert "model" in result.code
     assert "self" not in str(result)
+    assert " in layer 0 (" in result.lead()[1]
     assert all(p.grad is None for p in model.parameters())
 
 

@@ -153,7 +153,7 @@ def verdict_line(report: Record) -> str:
 def finding_heading(finding: Finding) -> str:
     """Such as "warning: encoding_wraps in qnn (encoding)"."""
     kind = "symptom" if finding.cause else finding.severity
-    layer = f" in {finding.layer}" if finding.layer else ""
+    layer = f" in {'layer ' * finding.layer.isdigit()}{finding.layer}" if finding.layer else ""
     return f"{kind}: {finding.code}{layer}" + (f" ({finding.stage})" if finding.stage else "")
 
 
