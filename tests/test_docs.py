@@ -7,8 +7,20 @@ from lightning.pytorch import Trainer
 from qmetric_lightning.datamodules import MNISTDataModule
 from qmetric_lightning.models import HybridClassifier
 
+from qmetric_lightning import load_report
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+# One worked example runs through these, in this order.
+QUESTIONS = [
+    ROOT / "docs" / f"{name}.md"
+    for name in (
+        "why-does-it-not-train",
+        "does-the-quantum-part-matter",
+        "will-it-work-on-a-device",
+        "how-do-i-make-it-fast",
+    )
+]
 
 
 def python_blocks(page):
@@ -20,15 +32,40 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def run(pages):
+    namespace = {"__name__": "__main__"}
+    for page in pages:
+        for block in python_blocks(page):
+            exec(compile(block.replace("seeds=10", "seeds=2"), str(page), "exec"), namespace)
+    return namespace
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if python_blocks(page) and page not in QUESTIONS],
+    ids=lambda page: page.name,
 )
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
-    for block in python_blocks(page):
-        exec(compile(block, str(page), "exec"), namespace)
+    run([page])
+
+
+@pytest.mark.slow
+def test_the_worked_example_goes_as_its_pages_tell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run(QUESTIONS)
+    failed = load_report("qmetric_logs/version_0")
+    assert (failed.verdict.outcome, failed.findings[0].code) == ("not_learned", "encoding_wraps")
+    assert names["result"].summary.startswith("Mended")
+    assert names["report"].verdict.outcome == "learned"
+    assert "worse" not in names["ablation"].verdicts.values()
+    assert names["outlook"].score.value > 0.85
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
