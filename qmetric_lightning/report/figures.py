@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qmetric_lightning.report.curves import finite_curve
-from qmetric_lightning.report.findings.rule import latest_evidence
-from qmetric_lightning.report.proof_charts import PROOFS, Chart
-from qmetric_lightning.report.record import Finding, LayerRecord, Record
-from qmetric_lightning.report.views.explanations import explain
-from qmetric_lightning.report.views.finding_guide import guide_to
+from qmetric_lightning.report.proof_charts import proofs_of
+from qmetric_lightning.report.proof_shapes import Chart
+from qmetric_lightning.report.record import LayerRecord, Record
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
 
 if TYPE_CHECKING:
@@ -24,8 +22,6 @@ _Curves = dict[str, dict[int, float]]
 _MOST_LABELS = 12
 _MOST_COMPONENTS = 16
 _GRADIENT_DECADES = 6
-# From here on the circuit is not flat, and only the gradient shows the plateau.
-_USUAL_RESPONSE = 0.1
 
 # A caption says what is drawn. What it means for this run is for the findings to say.
 _CAPTIONS = {
@@ -56,30 +52,8 @@ def draw_figures(report: Record, most_layers: int | None = None) -> dict[str, Pi
     """
     faulty = (finding.layer for finding in report.findings if finding.layer in report.layers)
     drawn = ["", *list(dict.fromkeys([*faulty, *report.layers]))[:most_layers]]
-    charts = (*_proofs(report), *_charts(report))
+    charts = (*proofs_of(report), *_charts(report))
     return {name: draw_picture(*chart) for name, chart in charts if name.partition("/")[2] in drawn}
-
-
-def proof_name(report: Record, finding: Finding) -> str | None:
-    """The name that the figure which proves a finding has, if it can be drawn."""
-    kind = guide_to(finding.code).figure
-    if finding.code == "barren_plateau" and finding.layer in report.layers:
-        response = latest_evidence(report, finding.layer).typical_sensitivity
-        kind = kind if response is not None and response < _USUAL_RESPONSE else "gradient"
-    is_of_layer = kind in ("angles", "response", "sampling", "mismatch", "gradient_by_parameter")
-    if kind and is_of_layer:
-        layer = finding.layer or next(iter(report.layers), "")
-        return report.layer_key(kind, layer) if layer in report.layers else None
-    return kind
-
-
-def _proofs(report: Record) -> Iterator[tuple[str, Chart]]:
-    names = [proof_name(report, each.finding) for each in explain(report)]
-    for name in dict.fromkeys(["signal", "trials", *filter(None, names)]):
-        kind, _, layer = name.partition("/")
-        only = next(iter(report.layers), "")
-        if kind in PROOFS and (chart := PROOFS[kind](report, layer or only)):
-            yield name, chart._replace(title=chart.title + f": {layer}" * bool(layer))
 
 
 def _charts(report: Record) -> Iterator[tuple[str, Chart]]:

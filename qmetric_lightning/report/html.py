@@ -10,9 +10,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from qmetric_lightning.report.figures import draw_figures, proof_name
+from qmetric_lightning.report.figures import draw_figures
 from qmetric_lightning.report.outlook import outlook_of
 from qmetric_lightning.report.privacy import shareable
+from qmetric_lightning.report.proof_charts import proof_name
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.storage import write_atomically
 from qmetric_lightning.report.views import formatting

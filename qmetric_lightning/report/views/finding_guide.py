@@ -28,7 +28,7 @@ GUIDES = {
     "encoding_loses_signal": Guide("The encoding loses the signal", "signal"),
     "kernel_concentration": Guide("The kernel's values are all alike", "references"),
     "dead_parameters": Guide("Some weights change no output", "gradient_by_parameter"),
-    "no_entanglement": Guide("The readout sees no entanglement", None, ("vee",)),
+    "no_entanglement": Guide("The readout sees no entanglement", "visible", ("vee",)),
     "weights_reset": Guide("The weights are reset between epochs", "loss"),
     "frozen_weights": Guide("Weights that need to learn are frozen", "trials"),
     "bad_start": Guide("The starting weights are a bad place to start", "trials"),
@@ -51,7 +51,7 @@ GUIDES = {
     "not_trained": Guide("The quantum weights are in no optimizer", "movement"),
     "optimizer_falls_short": Guide("The optimizer falls short", "trials"),
     "shot_noise": Guide("There are too few shots", "sampling", _GRADIENTS),
-    "noise_sensitive": Guide("The circuit is sensitive to noise", None, ("qcf",)),
+    "noise_sensitive": Guide("The circuit is sensitive to noise", "noise", ("qcf",)),
     "noise_hides_signal": Guide("Noise hides the signal", "trials"),
 }
 

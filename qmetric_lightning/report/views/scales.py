@@ -17,7 +17,7 @@ from qmetric_lightning.report.views.formatting import (
 
 TERMS = {
     "Haar": "the value for states drawn entirely at random",
-    "sampling floor": "what such random states score on this many samples, so the best to expect",
+    "sampling floor": "what entirely random states score on this many samples",
 }
 FIXED = "fixed by construction"
 _REFERENCE_NAMES = {
