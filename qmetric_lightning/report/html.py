@@ -45,6 +45,7 @@ def render_html(report: Record, figures: Mapping[str, Picture] | None = None) ->
         cards=cards,
         no_cause=formatting.NO_CAUSE,
         scores=formatting.final_scores(report),
+        caveat=formatting.score_caveat(report),
         columns=metric_columns(report),
         rows=metric_rows(report),
         terms=TERMS,

@@ -145,7 +145,7 @@ def _response(report: Record, layer: str) -> Chart | None:
         ("the same, random weights", evidence.typical_sensitivity, BLUE),
         ("the outputs' whole size", 1.0, GREY),
     ]
-    caption = "In a circuit that trains, each of these is usually a tenth of that size or more."
+    caption = "As shares of the size that the circuit's outputs can have."
     return value_chart("How much the outputs change", caption, bars)
 
 
@@ -185,11 +185,11 @@ def _visible(report: Record, layer: str) -> Chart | None:
 def _noise(report: Record, layer: str) -> Chart | None:
     if (outlook := outlook_of(report)) and outlook.noisy:
         ideal, noisy = outlook.ideal[outlook.shots].value, outlook.score.value
-        caption = "The forecast score. “On a device”, below, has the details."
+        caption = f"The forecast score with {outlook.shots:,} shots. “On a device”, below, has the details."
     else:
         ideal, noisy = 1.0, report.metrics.get(report.layer_key("qcf", layer), math.nan)
         caption = "The fidelity with the ideal state (QCF)."
-    bars = [("without noise", ideal, GREY), ("under noise", noisy, ORANGE)]
+    bars = [("ideal gates", ideal, GREY), ("under noise", noisy, ORANGE)]
     return value_chart("What the noise costs", caption, bars)
 
 

@@ -92,6 +92,13 @@ def test_a_mark_follows_the_finding_to_its_layer():
     assert [row.cells[name].mark for name in ("q0", "q1")] == ["fine", "worth a look"]
 
 
+@pytest.mark.parametrize(("score", "is_warned"), [(0.6, True), (0.99, False)])
+def test_a_high_logged_score_does_not_pass_for_success(score, is_warned):
+    report = scored(score, curves={"val_acc": [0.96] * len(FALLING)})
+    for view in (str(report), render_html(report, {})):
+        assert ("is no success here" in view) == is_warned
+
+
 def test_a_missed_target_is_worth_a_look_only_in_a_failed_run():
     for score, expected in ((0.99, "descriptive"), (0.5, "worth a look")):
         report = scored(score)

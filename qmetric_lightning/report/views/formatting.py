@@ -172,6 +172,19 @@ def final_scores(report: Record) -> dict[str, str]:
     }
 
 
+def score_caveat(report: Record) -> str:
+    """A warning where the logged score meets its target, in a model that has not learned."""
+    run = report.run
+    if not (run and run.scores and report.verdict.outcome in ("partly", "not_learned")):
+        return ""
+    if not (values := report.history.get(run.score_key or "")) or run.score_threshold is None:
+        return ""
+    sign = 1 if run.score_mode == "max" else -1
+    if not sign * values[-1] >= sign * run.score_threshold:
+        return ""
+    return f"{target_of(run)} is no success here: the verdict goes by {run.scores.metric}."
+
+
 def _error(report: Record, key: str) -> float:
     low, high = report.intervals.get(key, (0, 0))
     return report.standard_errors.get(key, (high - low) / 4)

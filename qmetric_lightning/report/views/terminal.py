@@ -17,6 +17,7 @@ from qmetric_lightning.report.views.formatting import (
     describe_run,
     final_scores,
     finding_heading,
+    score_caveat,
     skipped_by_reason,
     title_of,
     verdict_line,
@@ -47,7 +48,8 @@ def print_report(
     if report.run:
         parts.append(_text(verdict_line(report), _TONE_STYLES[tone_of(report)], console))
         scores = ", ".join(f"{key} {value}" for key, value in final_scores(report).items())
-        parts += [_text(line, "", console) for line in (describe_run(report), scores) if line]
+        lines = (describe_run(report), scores, score_caveat(report))
+        parts += [_text(line, "", console) for line in lines if line]
     if rows := metric_rows(report):
         columns = metric_columns(report)
         parts.append(_metric_table(rows, columns, console))
