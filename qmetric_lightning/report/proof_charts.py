@@ -185,7 +185,7 @@ def _visible(report: Record, layer: str) -> Chart | None:
 def _noise(report: Record, layer: str) -> Chart | None:
     if (outlook := outlook_of(report)) and outlook.noisy:
         ideal, noisy = outlook.ideal[outlook.shots].value, outlook.score.value
-        caption = f"The forecast score with {outlook.shots:,} shots. “On a device”, below, has the details."
+        caption = f"The forecast score with {outlook.shots:,} shots. See “On a device”, below."
     else:
         ideal, noisy = 1.0, report.metrics.get(report.layer_key("qcf", layer), math.nan)
         caption = "The fidelity with the ideal state (QCF)."
