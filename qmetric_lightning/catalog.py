@@ -174,8 +174,9 @@ _METRICS = (
         "Training stability index",
         "Training",
         "0 or more",
-        "Spread of the validation loss over that of the training loss in the last epochs. Far "
-        "above 1, validation is unsteady. It rests on few points, so compare several seeds.",
+        "Spread of the validation loss over that of the training loss in the last epochs. It is "
+        "large if validation is unsteady, or the training loss flat. It rests on few points, so "
+        "compare several seeds.",
     ),
     MetricInfo(
         "tei",

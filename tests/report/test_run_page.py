@@ -150,6 +150,13 @@ def test_the_cause_has_its_remedy_and_trial_once(wrapped):
         assert flat(view).count(cause.trial) == 1
 
 
+def test_a_message_is_split_at_each_kind_of_sentence_end():
+    message = "It is 0.5. (Or so.) In a trial, it learns. 12 rows are too few: use more."
+    (each,) = explain(Report(findings=[Finding(code="new", severity="info", message=message)]))
+    assert (each.evidence, each.trial) == ("It is 0.5. (Or so.)", "In a trial, it learns.")
+    assert each.remedy == "12 rows are too few: use more."
+
+
 def test_what_was_printed_early_is_not_printed_again(wrapped):
     early = scored(0.48, status="running", **WRAPPED).findings
     console = Console(file=io.StringIO(), width=80)

@@ -8,7 +8,7 @@ from qmetric_lightning.report.record import Finding, Record
 from qmetric_lightning.report.views.finding_guide import guide_to
 from qmetric_lightning.report.views.formatting import folded_findings, list_names
 
-_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z(]|troubleshoot)")
+_SENTENCE_END = re.compile(r"(?:(?<=\.)|(?<=\.\))) (?=[A-Z\d(]|troubleshoot)")
 _TRIAL = ("In a trial, ", "Simulated exactly, ")
 # A message gives its evidence first. The remedy begins with the first sentence that advises.
 _ADVICE = re.compile(

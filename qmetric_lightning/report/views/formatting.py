@@ -102,17 +102,24 @@ def is_blind(report: Record, key: str) -> bool:
 
 def skipped_by_reason(report: Record) -> dict[str, list[str]]:
     """Each reason once, with the acronyms of the metrics that it explains."""
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, dict[str, list[str]]] = {}
     for key, reason in report.skipped.items():
         base, _, layer = key.partition("/")
-        name = CATALOG[base].acronym if base in CATALOG else base
         if {report.skipped.get(f"{base}/{each}") for each in report.layers} == {reason}:
             layer = ""
-        groups.setdefault(reason, []).append(f"{name} ({layer})" if layer else name)
-    for reason, names in groups.items():
-        is_classical = not report.layers and len(names) > _MOST_SKIPPED
-        groups[reason] = ["the quantum metrics"] if is_classical else list(dict.fromkeys(names))
-    return groups
+        names = groups.setdefault(reason, {}).setdefault(layer, [])
+        if (name := CATALOG[base].acronym if base in CATALOG else base) not in names:
+            names.append(name)
+    return {
+        reason: [_name_skipped(report, names, layer) for layer, names in layers.items()]
+        for reason, layers in groups.items()
+    }
+
+
+def _name_skipped(report: Record, names: list[str], layer: str) -> str:
+    if not report.layers and len(names) > _MOST_SKIPPED:
+        return "the quantum metrics"
+    return ", ".join(names) + f" ({layer})" * bool(layer)
 
 
 def title_of(report: Record) -> str:
