@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from qmetric_lightning import QMetric, accelerate, examine
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit_module import CircuitModule
+from qmetric_lightning.layers.discovery import find_quantum_layers
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.recording import speed_watcher
 
@@ -309,6 +310,21 @@ def test_a_replica_runs_on_the_simulator(kind):
     assert (modules, len(reasons)) == (
         ([], 1) if kind in (Restacked, Sliced) else ([CircuitModule], 0)
     )
+
+
+def test_a_stored_factory_of_torch_layers_is_no_layer():
+    def factory():
+        return qml.qnn.TorchLayer(qml.QNode(gates, DEVICE), {"weights": 4})
+
+    class Built(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factory, self.quantum = factory, factory()
+
+        def forward(self, x):
+            return self.quantum(x) if self.factory else x
+
+    assert [layer.name for layer in find_quantum_layers(Built())] == ["quantum"]
 
 
 def test_a_replica_sends_no_job_whatever_a_method_calls_its_module():

@@ -40,7 +40,9 @@ class _Search(Reach):
 
     @property
     def makes_one(self) -> bool:
-        """Whether the code names PennyLane's class or decorator."""
+        """Whether the code names PennyLane's class or decorator, and not to build a `TorchLayer`."""
+        if "TorchLayer" in self.names:
+            return False
         has_library = id(self._qml) in self._seen
         return self._sees_maker or (has_library and bool(self.names & {"QNode", "qnode"}))
 
