@@ -36,6 +36,11 @@ class QuantumLayer:
         return True
 
     @property
+    def is_guess(self) -> bool:
+        """Whether only the model's code suggests this layer, and no call has shown it yet."""
+        return False
+
+    @property
     def overrides_forward(self) -> bool:
         """Whether the user's code stands between a call and the framework's own circuit."""
         return False

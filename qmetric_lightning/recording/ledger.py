@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from statistics import fmean
 from typing import Any
 
+from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.quantities.estimate import TOLERANCE, Estimate
 from qmetric_lightning.quantities.quantity import Quantity
@@ -86,6 +87,21 @@ class Ledger:
 
     def note_layer(self, layer: str, **results: Any) -> None:
         self.report.layers[layer].update(results)
+
+    def drop_unseen_layer(self, layer: str) -> None:
+        """Leave out a layer beside others that never ran, and the keys that it caused."""
+        report, record = self.report, self.report.layers.get(layer)
+        if len(report.layers) < 2 or record is None or record.evidence or record.gradient_rms:
+            return
+        del report.layers[layer]
+        tables = (*_TABLES.values(), "skipped", "history", "epochs")
+        for table in (*(getattr(report, name) for name in tables), self._changes):
+            for key in list(table):
+                metric, _, owner = key.partition("/")
+                if metric in CATALOG and owner and (owner == layer or len(report.layers) == 1):
+                    value = table.pop(key)
+                    if owner != layer:
+                        table[metric] = value
 
     def trace_gradients(self, layer: str, components: list[float]) -> None:
         """Enter this epoch's row of the layer's gradient by weight."""

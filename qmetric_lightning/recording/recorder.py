@@ -207,6 +207,9 @@ class Recorder:
                 # The last measurements can take long enough to be killed in.
                 self._presenter.save(self.report)
             self._each(lambda watcher: watcher.finish(hurried=status != "finished"))
+            for layer in self.layers:
+                if layer.is_guess:
+                    self._ledger.drop_unseen_layer(layer.name)
         self._ledger.note_run(status=status)
         self._ledger.diagnose()
         self._publish(log=True, alone=alone)

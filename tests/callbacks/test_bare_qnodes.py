@@ -327,6 +327,21 @@ def test_a_stored_factory_of_torch_layers_is_no_layer():
     assert [layer.name for layer in find_quantum_layers(Built())] == ["quantum"]
 
 
+def test_a_qnode_that_is_never_made_leaves_no_trace_in_the_report():
+    class Hesitant(Global):
+        def forward(self, x):
+            return self.inner(x) if len(x) else qml.QNode(gates, DEVICE)(x, self.angles)
+
+    model, inputs = Hesitant(), torch.rand(8, 2)
+    model.inner = Global()
+    assert len(find_quantum_layers(model)) == 2
+    report = examine(model, inputs)
+    assert list(report.layers) == ["inner.CIRCUIT"]
+    alone = examine(model.inner, inputs)
+    assert (report.metrics, report.skipped.keys()) == (alone.metrics, alone.skipped.keys())
+    assert report.intervals == alone.intervals
+
+
 def test_a_replica_sends_no_job_whatever_a_method_calls_its_module():
     class Terse(Global):
         def forward(s, x):

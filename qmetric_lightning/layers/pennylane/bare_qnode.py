@@ -57,6 +57,10 @@ class BareQNodeLayer(QNodeLayer):
     def is_stock(self) -> bool:
         return not (interception.route_of(self.owner) or simulator_of(self.qnode))
 
+    @property
+    def is_guess(self) -> bool:
+        return self.qnode is None and self._named is None and not self._failure
+
     def attach(self) -> None:
         if self._named is None or "pennylane" in sys.modules:
             interception.start_listening(self)

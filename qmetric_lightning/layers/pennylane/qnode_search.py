@@ -40,7 +40,7 @@ class _Search(Reach):
 
     @property
     def makes_one(self) -> bool:
-        """Whether the code names PennyLane's class or decorator, and not to build a `TorchLayer`."""
+        """Whether the code names PennyLane's class or decorator, but no `TorchLayer`."""
         if "TorchLayer" in self.names:
             return False
         has_library = id(self._qml) in self._seen
