@@ -188,13 +188,14 @@ def _reduced(states: Tensor, kept: list[int]) -> Tensor:
     n_qubits = _count_qubits(states)
     split = states.reshape(len(states), *[2] * n_qubits).permute(0, *_axes(n_qubits, kept))
     fixed = max(n_qubits - _CACHED_QUBITS, 0) if len(kept) <= _WIDEST_CACHED_MATRIX else 0
-    shape, whole = (2 ** len(kept), 2 ** (n_qubits - len(kept) - fixed)), (slice(None),) * len(kept)
+    shape = 2 ** len(kept), 2 ** (n_qubits - len(kept) - fixed)
+    whole: tuple[slice | int, ...] = (slice(None),) * len(kept)
     if not fixed:
         split = split.reshape(len(states), *shape)
         return split @ split.mH
     matrices = states.new_zeros(len(states), shape[0], shape[0])
     for row, bits in product(range(len(states)), product((0, 1), repeat=fixed)):
-        piece = split[row, *whole, *bits].reshape(shape)
+        piece = split[row][whole + bits].reshape(shape)
         matrices[row].addmm_(piece, piece.mH)
     return matrices
 

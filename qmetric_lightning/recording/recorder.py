@@ -93,6 +93,7 @@ class Recorder:
         self._failures: dict[str, str] = {}
         kinds = [kind for kind in _WATCHERS if not set(kind.groups).isdisjoint(groups)]
         self._watchers: list[Watcher] = [kind(loop, layers, settings, ledger) for kind in kinds]
+        self._listening: dict[Callable[..., None], list[Any]] = {}
         self._each(lambda watcher: watcher.open(groups))
         if state:
             saved = state.watchers
@@ -120,23 +121,23 @@ class Recorder:
             self._ledger.epoch = epoch
             self._ledger.note_run(epochs=epoch - 1)
             self._each(lambda watcher: watcher.start_epoch())
-        self._each(lambda watcher: watcher.start_batch())
+        self._tell(Watcher.start_batch)
         self._step = step
 
     def before_backward(self, loss: Tensor | None) -> None:
-        self._each(lambda watcher: watcher.before_backward(loss))
+        self._tell(Watcher.before_backward, loss)
 
     def after_backward(self) -> None:
-        self._each(lambda watcher: watcher.after_backward())
+        self._tell(Watcher.after_backward)
 
     def before_step(self, optimizer: Optimizer, steps_done: int) -> None:
         """`optimizer` is about to use the gradient. All optimizers have made `steps_done`."""
-        self._each(lambda watcher: watcher.before_step(optimizer, steps_done))
+        self._tell(Watcher.before_step, optimizer, steps_done)
 
     def end_batch(self, batch: Any, loss: Any, stepped: bool, loss_factor: int = 1) -> None:
         """The batch has run, and an optimizer `stepped` or not. See `BatchResult`."""
         result = BatchResult(batch, loss, self._step, loss_factor)
-        self._each(lambda watcher: watcher.end_batch(result))
+        self._tell(Watcher.end_batch, result)
         self._ledger.count_steps(stepped)
         if self._ledger.step_points:
             self._log_step_points()
@@ -153,10 +154,10 @@ class Recorder:
         self._each(lambda watcher: watcher.start_validation())
 
     def start_validation_batch(self) -> None:
-        self._each(lambda watcher: watcher.start_validation_batch())
+        self._tell(Watcher.start_validation_batch)
 
     def end_validation_batch(self, batch: Any, loader: int = 0) -> None:
-        self._each(lambda watcher: watcher.end_validation_batch(batch, loader))
+        self._tell(Watcher.end_validation_batch, batch, loader)
 
     def end_validation_batches(self) -> None:
         self._each(lambda watcher: watcher.end_validation_batches())
@@ -232,10 +233,22 @@ class Recorder:
             except Exception as error:
                 self._retire(watcher, explain(error))
 
+    def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
+        """As `_each` for an event of every step, which most watchers do not act on."""
+        if (methods := self._listening.get(event)) is None:
+            own = (getattr(watcher, event.__name__) for watcher in self._watchers)
+            methods = self._listening[event] = [each for each in own if each.__func__ is not event]
+        for method in methods:
+            try:
+                method(*arguments)
+            except Exception as error:
+                self._retire(method.__self__, explain(error))
+
     def _retire(self, watcher: Watcher, reason: str) -> None:
         """Go on without a watcher."""
         self._failures[watcher.name] = reason
         self._watchers = [other for other in self._watchers if other is not watcher]
+        self._listening = {}
         with suppress(Exception):
             watcher.close()
         self._ledger.skip(watcher.keys, reason, say=True)

@@ -141,7 +141,9 @@ class HeldCalls:
 
         # This runs inside the user's forward pass, which must go on whatever its values are like.
         with suppress(Exception):
-            running.calls.append(_map_tensors(copy, call))
+            module, args, kwargs, output = call
+            args, kwargs = _map_tensors(copy, args), kwargs and _map_tensors(copy, kwargs)
+            running.calls.append((module, args, kwargs, _map_tensors(copy, output)))
             if is_outermost:
                 self._add(running)
                 self._after_pass()

@@ -11,7 +11,7 @@ from qmetric_lightning.recording.plain.held_calls import ForwardPass
 
 
 def as_batch(passes: Sequence[ForwardPass], targets: Tensor | None) -> dict[str, Tensor]:
-    inputs = _inputs_of(passes, None if targets is None else len(targets))
+    inputs = _inputs_of(passes, None if targets is None else targets.shape[0])
     batch = {f"x{position}": each for position, each in enumerate(inputs)}
     return batch if targets is None else {"targets": targets} | batch
 

@@ -156,15 +156,16 @@ def _as_loss(value: Any, name: str = "loss") -> Tensor:
     """A copy, since a loop may go on to divide or add to its loss in place."""
     with suppress(TypeError, ValueError, RuntimeError):
         if isinstance(value, Tensor):
-            return value.detach().clone().reshape(())
+            copy = value.detach().clone()
+            return copy.reshape(()) if copy.ndim else copy
         return torch.tensor(float(value), dtype=torch.float64)
     got = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
     raise ValueError(f"{name} must be one number, such as the batch's mean; got {got[:60]}")
 
 
 def _as_targets(targets: Any) -> Tensor | None:
-    if targets is None:
-        return None
+    if targets is None or (isinstance(targets, Tensor) and targets.ndim):
+        return targets
     try:
         return torch.atleast_1d(torch.as_tensor(targets))
     except (TypeError, ValueError, RuntimeError):
