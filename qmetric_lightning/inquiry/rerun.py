@@ -47,7 +47,7 @@ class Variant:
 class Rerun:
     """Holds copies of all weights. Make and use it with the global generator forked."""
 
-    def __init__(self, subject: Subject, variant: Variant) -> None:
+    def __init__(self, subject: Subject, variant: Variant, most_work: float = math.inf) -> None:
         assert subject.step is not None
         self._task, self._step, self._variant = subject.task, subject.step, variant
         step = subject.step
@@ -73,6 +73,9 @@ class Rerun:
         }
         self._held = {node: self._copy(node) for node in nodes if node.tensor is not None}
         self._size = len(nodes)
+        self.rows = min(_ROWS, step.rows)
+        if self.step_work > most_work:
+            return  # It will not be trained, so it need not be compiled and tried.
         self.rows = _ROWS
         try:
             self.loss(subject.training[torch.arange(_ROWS) % len(subject.training)])

@@ -134,8 +134,8 @@ class Trials:
         """Train a variant, and say whether it learned. Of one name the best result stays."""
         try:
             with own_generator(self._seed):
-                rerun = Rerun(self._subject, make())
                 work = min(self._left, _SHARE_OF_ONE * self._work)
+                rerun = Rerun(self._subject, make(), work / _FEWEST_STEPS)
                 if (steps := min(_STEPS, int(work / rerun.step_work))) < _FEWEST_STEPS:
                     return False
                 self._left -= (spent := steps * rerun.step_work + _COMPILING_WORK)
@@ -165,10 +165,10 @@ class Trials:
         ends = {node.layer for node in last_layers(self._step.layers)}
         for name, circuit in self._subject.circuits.items():
             if name in ends or not is_readout:
-                described = edit(circuit.described) if edit else circuit.described
+                described = circuit.once(edit) if edit else circuit.described
                 kept = circuit.start if edit else circuit.start[:0]
                 weights = edits.padded_weights(described, kept, generator)
-                circuits[name] = Circuit(described, weights, weights)
+                circuits[name] = Circuit(described, weights, weights, shared=circuit.shared)
         return self._with_circuits(circuits, is_readout)
 
     def _rescaled(self, low: float, high: float) -> Variant:
