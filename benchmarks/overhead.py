@@ -34,6 +34,7 @@ from qmetric_lightning.simulator.circuit.job import SimulationJob
 
 EPOCH_QUBITS, EPOCH_TARGETS = 7, {416: 0.15, 4000: 0.05}
 """By training samples, the share of an epoch that watching may add."""
+BATCH = 32
 TURN = 10
 """The epochs of one turn with or without watching. Some metrics are not measured in each."""
 SHORT_RUNS = {"16 qubits": (16, 1, 2), "20 qubits": (20, 1, 25), "64 layers": (4, 64, 5)}
@@ -57,7 +58,7 @@ class SideBySide(HybridClassifier):
 
 
 def problem(
-    qubits: int, layers: int, rows: Sequence[int], size: int = 32
+    qubits: int, layers: int, rows: Sequence[int], size: int = BATCH
 ) -> tuple[SideBySide, list[Batches]]:
     torch.manual_seed(0)
     inputs = [0.5 * torch.rand(count, qubits) for count in rows]
@@ -205,6 +206,7 @@ def print_epochs(seconds: float) -> None:
             epoch, added = epoch_seconds(turns(samples, seconds))
             case = f"`{name}`, an epoch of {samples:,} samples on {EPOCH_QUBITS} qubits"
             times = f"{1e3 * added:.1f} ms on {1e3 * epoch:.1f} ms"
+            times += f", or {1e3 * added * BATCH / samples:.2f} ms a training step"
             print_row(
                 case, f"{added / epoch:.0%}: {times}", f"{target:.0%}", added <= target * epoch
             )
