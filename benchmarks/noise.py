@@ -33,8 +33,8 @@ ERRORS = {
     "relaxation": {1: thermal_relaxation_error(100, 80, 0.04), 2: _RELAXATION.expand(_RELAXATION)},
 }
 QUICK = [
-    *(("su2_circular", "depolarizing", qubits) for qubits in (4, 6, 8)),
-    *((family, "relaxation", 4) for family in FAMILIES if family != "su2_circular"),
+    *(("su2_circular", "depolarizing", qubits) for qubits in (4, 8, 10)),
+    *((family, "relaxation", 4) for family in FAMILIES),
     ("controlled_rotations", "relaxation", 10),  # shallow, which suits the peer
 ]
 
