@@ -168,12 +168,21 @@ class _StepWriter(VectorWriter):
             for _ in range(4):  # so many perfect shuffles transpose the matrix
                 pairs = zip(columns[:8], columns[8:], strict=True)
                 columns = [self.riffle(*pair, half) for pair in pairs for half in (0, 8)]
+            first, second, fifth = (self.index(s.offsets, INT(j % terms)) for j in (0, 1, 4))
+            is_one_vector = b.and_(  # whether the summed legs are the two fastest, in order
+                b.icmp_signed("==", b.sub(second, first), INT(1)),
+                b.icmp_signed("==", b.sub(fifth, first), INT(4)),
+            )
             with self.each_group(s, s.by_a, terms) as (places, target):
                 start = self.place(b.add(s.by_c, target))
                 by_c = [self.load(start, INT(j), self.real) for j in range(LANES)]
                 total = self.weighted(by_c, columns)
-                for j, place in enumerate(places):
-                    self.add_at(place, b.extract_element(total, INDEX(j)))
+                with b.if_else(is_one_vector) as (together, apart):
+                    with together:
+                        self.add_at(places[0], total)
+                    with apart:
+                        for j, place in enumerate(places):
+                            self.add_at(place, b.extract_element(total, INDEX(j)))
         with self.when("==", s.adds, INT(0)), self.loop(s.count) as i:
             self.put(b.add(s.by_c, b.mul(i, s.stride)), self.vector(None))
 
