@@ -22,7 +22,7 @@ from qmetric_lightning.inquiry.trials import (
     score_variant,
 )
 from qmetric_lightning.progress_bar import LONG_COST, progress_bar
-from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES, Scores
+from qmetric_lightning.report.outcome import Scores
 
 Results = Iterator[tuple[str | None, dict[str, Any]]]
 """Named results as they come: for a layer's record, or with None for the run's."""
@@ -91,7 +91,7 @@ def inquire(
     enough = len(subject.scored) >= 2 * FEWEST_TO_CROSS_VALIDATE
     rows = subject.scored if enough else max(subject.scored, subject.training, key=len)
     rows = signal_rows(rows, circuits)
-    odd_angles = False
+    spans = []
     costs = {name: len(rows) * c.row_work / 12 + _CLUES_COST for name, c in circuits.items()}
     total = 2 * sum(costs.values())
     with progress_bar("Following the signal", total, total > LONG_COST) as advance:
@@ -101,7 +101,7 @@ def inquire(
             except Exception as error:
                 failed(error)
                 continue
-            odd_angles |= not NARROW_ANGLES < clues.get("angle_spans", [0.5])[-1] < WIDE_ANGLES
+            spans += clues.get("angle_spans", [])[-1:]
             advance(costs[name])
             yield name, clues
         if task:
@@ -113,12 +113,21 @@ def inquire(
                 at_ends = (inputs.abs() > 0.99 * inputs.abs().max()) | (inputs.abs() < 1e-3)
                 yield None, {"saturated": bool(at_ends.double().mean() > 0.9)}
             yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
+    if task and step.prediction and subject.is_validated:
+        try:
+            with own_generator(seed):
+                replay = Rerun(subject, Variant(weights="final"))
+                replayed = score_variant(subject, replay)
+        except Exception as error:
+            failed(error)
+        else:
+            yield None, {"replayed": replayed}
     # No variant can mend data on which a classical model fails from one set to the other.
     if not trials or not scores.transfers or not subject.training.inputs.isfinite().all():
         return
     with progress_bar("Trying variants of the model", allowed_work(subject)) as advance:
         tried = Trials(replace(subject, step=step), scores, seed, advance, failed)
-        tried.run(odd_angles=odd_angles)
+        tried.run(spans)
     real = [t.score for name, t in tried.results.items() if name not in _DIAGNOSTIC_TRIALS]
     if real and (task is None or not scores.is_signal(scores.ceiling)):
         scores = scores.model_copy(update={"best_trial": max(real)})

@@ -34,6 +34,8 @@ class Variant:
     own_head: nn.Module | None = None
     """Takes the place of all that follows the `features`, with a usual loss."""
     features: list[Node] = field(default_factory=list)
+    own_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Takes the place of the user's, on the predictions and the targets."""
     parameters: list[Tensor] = field(default_factory=list)
     """Those of the stand-ins."""
     weights: Literal["start", "final"] = "start"
@@ -122,6 +124,8 @@ class Rerun:
         prediction = self._prediction(values, rows)
         if self._variant.own_head and self._task:
             return self._task.loss(prediction, rows.targets)
+        if self._variant.own_loss:
+            return self._variant.own_loss(prediction.reshape(len(rows), -1), rows.targets)
         if not self._variant.penalty:
             values |= {node: tensor.detach() for node, tensor in self._held.items()}
         return self._run(self._after, rows, values, self._variant.dropout)[self._step.loss].mean()

@@ -109,6 +109,12 @@ def _redo(end: Node, step: TracedStep, columns: dict[str, Tensor]) -> Tensor:
     return torch.cat(parts)[:count]
 
 
+def are_samples(rows: Rows) -> bool:
+    """Whether the targets are draws from a distribution to be learned, with no inputs to go by."""
+    outcomes = 0 if rows.predictions is None else rows.predictions.shape[1:].numel()
+    return outcomes > 2 and len(rows) > 1 and bool((rows.inputs == rows.inputs[0]).all())
+
+
 def read_task(sets: Sequence[Rows], step: TracedStep | None) -> Task:
     """The task, with the threshold that the loss implies for a single output."""
     if len({rows.targets.shape[1:].numel() for rows in sets}) > 1:

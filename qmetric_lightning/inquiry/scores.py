@@ -125,6 +125,7 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
             clues[key] = [f"{names[i]:g}" for i in range(task.width) if counts[i] and not seen[i]]
         clues["rarest_share"] = float(trained[trained > 0].min() / trained.sum())
         clues["balance"] = clues["rarest_share"] * task.width
+    clues["batch_bias"] = _batch_bias(task, training or rows)
     assert rows.predictions is not None
     for key, values in (("target_range", rows.targets), ("prediction_range", rows.predictions)):
         clues[key] = [float(values.min()), float(values.max())]
@@ -133,6 +134,14 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
         if training.inputs.shape[1] == rows.inputs.shape[1]:
             clues["input_shift"] = _shift(training.inputs, rows.inputs)
     return clues
+
+
+def _batch_bias(task: Task, rows: Rows) -> float:
+    """How much more alike neighbouring rows' targets are than any two: 0 if shuffled, at most 1."""
+    truth = task.encode(rows.targets)
+    if len(rows.columns[STEP].unique()) < 2 or not truth.var(0).sum() > 0:
+        return 0.0
+    return 1 - float(truth.diff(dim=0).square().mean(0).sum() / (2 * truth.var(0).sum()))
 
 
 def _shift(training: Tensor, validation: Tensor) -> dict[str, Any] | None:

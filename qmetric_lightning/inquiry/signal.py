@@ -173,5 +173,6 @@ def _structure(circuit: Circuit) -> dict[str, Any]:
     widths = [(each.paulis.x | each.paulis.z).sum(axis=1) for each in readout]
     return clues | {
         "reads_only_z": not any(each.paulis.x.any() for each in readout),
+        "readout_size": max(float(abs(each.coeffs).sum()) for each in readout),
         "readout_qubits": int(max(each.max() for each in widths)),
     }

@@ -5,16 +5,20 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.rerun import StandIn, Variant
 from qmetric_lightning.inquiry.rows import Rows
 from qmetric_lightning.inquiry.subject import Subject
 from qmetric_lightning.layers.description import LayerCircuit, Outcomes
-from qmetric_lightning.task import classical_reference
+from qmetric_lightning.task import Task, classical_reference
+from qmetric_lightning.task.scoring import as_table
 
 _HINTS, _HIDDEN = "hints", 24
 _DIAGONALISED_QUBITS = 8
+# Turns the distance of a probability or an expectation value from its threshold into a logit.
+_MARGIN_SCALE = 4
 
 
 def with_hints(subject: Subject) -> Subject:
@@ -22,18 +26,26 @@ def with_hints(subject: Subject) -> Subject:
     task, training, scored = subject.task, subject.training, subject.scored
     known, asked = training.inputs, scored.inputs
     if task:
-        known = classical_reference(task, known, training.targets).estimates
-        test = scored.inputs, scored.targets
-        is_apart = scored is not training
-        asked = known
-        if is_apart:
-            asked = classical_reference(task, training.inputs, training.targets, test).estimates
+        known = asked = _hints(task, training, None)
+        if scored is not training:
+            asked = _hints(task, training, scored)
     centre, spread = known.mean(0), known.std(0, correction=0).clamp(min=1e-12)
     training, scored = (
         replace(rows, columns=rows.columns | {_HINTS: ((hints - centre) / spread).float()})
         for rows, hints in ((training, known), (scored, asked))
     )
     return replace(subject, training=training, scored=scored)
+
+
+def _hints(task: Task, training: Rows, asked: Rows | None) -> Tensor:
+    test = None if asked is None else (asked.inputs, asked.targets)
+    estimates = classical_reference(task, training.inputs, training.targets, test).estimates
+    if task.kind != "classes" or task.width == 2:
+        return estimates
+    # Among many classes the winner's lead can be too small for a short trial to find.
+    shares = task.encode(training.targets).mean(0)
+    winners = torch.where(shares > 0, estimates / shares, -torch.inf).argmax(1)
+    return torch.cat([estimates, F.one_hot(winners, task.width)], dim=1)
 
 
 def ideal_predictions(subject: Subject) -> Variant:
@@ -59,6 +71,31 @@ def ideal_predictions(subject: Subject) -> Variant:
         return free
 
     return Variant(stand_ins={step.prediction: predict}, parameters=[*line.parameters()], rate=0.1)
+
+
+def usual_loss(subject: Subject) -> Variant:
+    """All but the loss is the user's. Ours reads the predictions as the verdict does."""
+    task, real = subject.task, subject.scored.predictions
+    if not (task and real is not None):
+        raise NotMeasurableError("The predictions were not traced.")
+    real = as_table(real)
+    is_distribution = real.min() >= 0 and (real.sum(1) - 1).abs().max() < 1e-3
+    spread = as_table(subject.training.targets).var().clamp(min=1e-24).float()
+
+    def loss(predictions: Tensor, targets: Tensor) -> Tensor:
+        if task.kind == "regression":
+            return task.loss(predictions, targets) / spread
+        if task.kind == "classes" and predictions.shape[1] == task.width:
+            return task.loss(
+                (predictions + 1e-6).log() if is_distribution else predictions, targets
+            )
+        if task.kind == "classes" and task.width > 2:
+            return (predictions - as_table(targets)).square().mean()
+        cut = sum(task.values or (0, 1)) / 2 if task.threshold is None else task.threshold
+        logits = (predictions - cut) * (1 if task.threshold == 0 else _MARGIN_SCALE)
+        return task.loss(logits if task.kind == "labels" else F.pad(logits, (1, 0)), targets)
+
+    return Variant(own_loss=loss)
 
 
 def ideal_outputs(subject: Subject) -> Variant:

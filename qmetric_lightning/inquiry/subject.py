@@ -80,3 +80,5 @@ class Subject:
     step: TracedStep | None
     circuits: dict[str, Circuit] = field(default_factory=dict)
     """By layer, in the order in which they run."""
+    is_validated: bool = False
+    """Whether `scored` is of a validation at the final weights."""

@@ -64,9 +64,15 @@ class TracedStep:
         """The first operation with `name` in its own."""
         return next((node for node in self.nodes if name in node.name), None)
 
-    def describe(self) -> dict[str, Any]:
-        """What the rules need to know of the step, as plain values."""
+    def describe(self, known: Collection[int]) -> dict[str, Any]:
+        """What the rules need to know of the step, as plain values.
+
+        Args:
+            known: The ids of the parameters that the model or an optimizer holds.
+        """
+        trainable = (node for node in self.nodes if node.is_parameter and node.differentiable)
         return {
+            "stray": next((self.stage_of(n) for n in trainable if id(n.tensor) not in known), None),
             "cuts": self._cuts(),
             "reaches_model": self.reaches_model,
             "reaches_circuit": bool(self.layers),
@@ -104,8 +110,17 @@ class TracedStep:
             is_cut = node.name in _FLAT_OPERATIONS or not node.differentiable
             if takes and is_cut and node.function and not node.name.endswith(_SHAPE_READERS):
                 name = "data" if node.name == "get" else node.name
-                cuts.append({"operation": name, "stage": self.stage_of(node)})
+                stage = "loss" if self._follows_model(node) else self.stage_of(node)
+                cuts.append({"operation": name, "stage": stage})
         return cuts
+
+    def _follows_model(self, node: Node) -> bool:
+        """Whether it runs after a module that holds the circuits has returned, and within none."""
+        if any(each.modules or each.layer for each in descendants([node], self.nodes)):
+            return False
+        returned = {key.rpartition("#")[0] for each in ancestry([node]) for key in each.modules}
+        paths = [str(layer.layer) for layer in self.layers]
+        return "" in returned or any(p.startswith(f"{name}.") for p in paths for name in returned)
 
 
 def read_step(

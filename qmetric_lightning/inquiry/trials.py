@@ -1,7 +1,7 @@
 """Which variants of a failed model are trained, in which order, and for how long."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,13 @@ from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.trace import Node, ancestry
 from qmetric_lightning.layers import edits
 from qmetric_lightning.layers.description import LayerCircuit
-from qmetric_lightning.report.outcome import Scores, Trial
+from qmetric_lightning.report.outcome import (
+    NARROW_ANGLES,
+    WIDE_ANGLES,
+    WRAPPING_TURNS,
+    Scores,
+    Trial,
+)
 from qmetric_lightning.simulator import compile_angles
 
 # Counted work, of about a nanosecond, and not the clock: a seeded run must repeat.
@@ -76,8 +82,8 @@ class Trials:
         self._has_users_head = bool(self._step.prediction or subject.task is None)
         self.results: dict[str, Trial] = {}
 
-    def run(self, *, odd_angles: bool) -> None:
-        """`odd_angles` if the encoding's angles cover too little or too much of the circle."""
+    def run(self, spans: Sequence[float]) -> None:
+        """`spans` has the turns that each circuit's widest encoding angle covers."""
         subject, step, attempt = self._subject, self._step, self._attempt
         is_mended = self._has_users_head and attempt("usual_optimizer", Variant)
         self._has_users_head &= "usual_optimizer" in self.results
@@ -88,27 +94,31 @@ class Trials:
         if not is_mended and subject.task:
             if step.prediction:
                 attempt("loss_alone", partial(stand_ins.ideal_predictions, subject))
+            if self._has_users_head:
+                attempt("usual_loss", partial(stand_ins.usual_loss, subject))
             if self._has_users_head and step.layers:
                 attempt("head_alone", partial(stand_ins.ideal_outputs, subject))
             if any(node.is_parameter for node in ancestry(step.layers)):
                 attempt("front_alone", self._front_alone)
         if not subject.circuits:
             return
-        if odd_angles:
-            is_mended |= self._try_ranges()
+        odd_angles = not all(NARROW_ANGLES < span < WIDE_ANGLES for span in spans)
+        if odd_angles and self._try_ranges():
+            # About one turn is usual, so a smaller range may only make up for another fault.
+            is_mended |= not all(NARROW_ANGLES < span < WRAPPING_TURNS for span in spans)
         if is_mended:
             return
         attempt("new_weights", partial(self._edited, None))
         if subject.task:
             attempt("more_readouts", partial(self._edited, edits.with_local_readouts, True))
+            if self._has_users_head:
+                attempt("own_head", partial(self._with_circuits, None, True))
         attempt("more_depth", partial(self._edited, edits.with_more_depth))
         if subject.task:
             attempt("angle_encoding", partial(self._edited, edits.with_angle_encoding))
             attempt("reuploading", partial(self._edited, edits.with_reuploading))
             if not odd_angles:
                 self._try_ranges()
-            if self._has_users_head:
-                attempt("own_head", partial(self._with_circuits, None, True))
 
     def _settings_mend(self) -> bool:
         step, circuits = self._step, self._subject.circuits.values()

@@ -31,15 +31,12 @@ class UpdateLog:
         self._groups: dict[str, tuple[str, dict]] = {}
         self._rate_sums: dict[int, float] = defaultdict(float)
         self._steps, self._next_look = 0, 0.0
-        self._has_stepped = False
+        self._has_stepped = self._is_fresh = False
         self._backward_passes = 0
 
     def start_batch(self) -> None:
-        for name, earlier in self._at_epoch_end.items():
-            change = (_values(self._parameters[name]) - earlier) / 2
-            if 2 * _rms(change.sin()) > _JUMP:  # a whole turn changes no angle
-                self._series[name, "jumps"].append(1)
-        self._at_epoch_end = {}
+        self._note_jumps(self._at_epoch_end)
+        self._at_epoch_end, self._is_fresh = {}, True
         if self._steps < _FIRST_STEPS or self._steps >= self._next_look:
             named = self._model.named_parameters()
             ready = [(n, p) for n, p in named if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -54,7 +51,9 @@ class UpdateLog:
     def before_backward(self) -> None:
         if self._before and self._has_stepped:
             self._note_gradients("kept")
-        self._has_stepped = False
+        if self._is_fresh:
+            self._note_jumps(self._before)
+        self._has_stepped = self._is_fresh = False
 
     def after_backward(self) -> None:
         if self._before:
@@ -62,6 +61,7 @@ class UpdateLog:
             self._gradients = self._note_gradients("some") | self._gradients
 
     def before_step(self, optimizer: Optimizer) -> None:
+        self._is_fresh = False
         for group in optimizer.param_groups:
             self._rate_sums[id(group)] += float(group.get("lr", 0))
         if self._before:
@@ -83,7 +83,7 @@ class UpdateLog:
 
     def end_epoch(self, watched: Collection[int]) -> None:
         """Note the weights with these ids, to see whether the next epoch starts from them."""
-        self._at_epoch_end = {
+        self._at_epoch_end = self._at_epoch_end or {
             name: _values(p) for name, p in self._parameters.items() if id(p) in watched
         }
 
@@ -126,6 +126,12 @@ class UpdateLog:
             updates.rate_sum = self._rate_sums[id(group)]
             updates.weight_decay = float(group.get("weight_decay", 0))
         return updates
+
+    def _note_jumps(self, earlier: Mapping[str, Tensor]) -> None:
+        for name, values in earlier.items():
+            change = (_values(self._parameters[name]) - values) / 2
+            if 2 * _rms(change.sin()) > _JUMP:  # a whole turn changes no angle
+                self._series[name, "jumps"].append(1)
 
     def _note_gradients(self, fact: str) -> dict[str, Tensor]:
         found = {n: _values(p.grad) for n, p in self._parameters.items() if p.grad is not None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,14 @@ from torch.optim import Optimizer
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.device_outlook import device_outlook
 from qmetric_lightning.inquiry.inquire import bypass_score, inquire, score_loss
-from qmetric_lightning.inquiry.rows import Rows, field_key, input_key, read_rows, read_task
+from qmetric_lightning.inquiry.rows import (
+    Rows,
+    are_samples,
+    field_key,
+    input_key,
+    read_rows,
+    read_task,
+)
 from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep, read_step
@@ -50,7 +58,7 @@ class VerdictWatcher(Watcher):
         self._stages: dict[int, str] = {}
         self._start: dict[str, Tensor] = {}
         self._quantum: set[int] = set()
-        self._batches = self._optimizer_steps = 0
+        self._batches = self._optimizer_steps = self._validated_after = 0
         self._is_kept, self._is_resumed = False, self.ledger.run.steps > 0
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
         if self.loop.rank == 0:
@@ -86,6 +94,7 @@ class VerdictWatcher(Watcher):
 
     def start_validation(self) -> None:
         self._validating = RowStore()
+        self._updates.end_epoch(self._quantum)  # before the module's own hooks for the epoch's end
 
     def start_validation_batch(self) -> None:
         self._is_kept = bool(self._listener) and self._validating.wants_next()
@@ -96,7 +105,7 @@ class VerdictWatcher(Watcher):
         self._keep(self._validating if loader == 0 else RowStore(), batch)
 
     def end_validation_batches(self) -> None:
-        self._validation = self._validating
+        self._validation, self._validated_after = self._validating, self._batches
 
     def share(self, moment: Moment) -> None:
         if moment is Moment.EPOCH_END:
@@ -185,7 +194,9 @@ class VerdictWatcher(Watcher):
             each.moved = each.shrunk = each.rate_sum = None  # The start was not seen.
         self.ledger.note_run(updates=updates)
         if step := self._step:
-            self.ledger.note_run(traced=step.describe())
+            groups = (group for each in self.loop.optimizers() for group in each.param_groups)
+            known = [*self.loop.model.parameters(), *(p for each in groups for p in each["params"])]
+            self.ledger.note_run(traced=step.describe(set(map(id, known))))
 
     def _rows(self, store: RowStore) -> Rows | None:
         return read_rows(store.columns(), self._target, self._step) if store.rows else None
@@ -199,11 +210,17 @@ class VerdictWatcher(Watcher):
             raise NotMeasurableError("No batch ran.")
         self.ledger.note_run(non_finite=_non_finite(sets, [layer.name for layer in self.layers]))
         subject, seed = Subject(sets[0], sets[0], None, self._step), self.settings.seed
-        if labelled := [rows for rows in sets if rows.targets.numel()]:
+        labelled = [rows for rows in sets if rows.targets.numel()]
+        is_bare = bool(self.layers) and "head" not in self.ledger.run.updates
+        if self._step and labelled and is_bare and are_samples(sets[0]):
+            labelled, subject.step = [], replace(self._step, prediction=None, target=None)
+        if labelled:
             subject.task = read_task(labelled, self._step)
             validation = validation if validation and validation.targets.numel() else None
             scores = score_run(subject.task, training, validation, self._logged_accuracy())
             subject.scored = validation if validation and scores.source == "validation" else sets[0]
+            is_current = self._validated_after == self._batches
+            subject.is_validated = is_current and scores.source == "validation"
         elif len(self.loop.optimizers()) > 1:
             raise NotMeasurableError("There are no targets, and several losses may compete.")
         else:

@@ -15,6 +15,9 @@ SIGNAL_ERRORS = 3.0
 TELLING_ROWS = 20
 # In turns. Below, all states are nearly alike; above, the two ends of the data meet.
 NARROW_ANGLES, WIDE_ANGLES = 0.08, 0.85
+# The case study learns well at one turn. From two on, most inputs share their angle with
+# others that are far away.
+WRAPPING_TURNS = 2.0
 
 
 class Scores(Part):
@@ -60,7 +63,10 @@ class Scores(Part):
 
     @property
     def outcome(self) -> Outcome:
-        if self.reaches(self.model):
+        # Short of the mark, the training rows count too, and halve the benefit of the doubt.
+        pooled = self.model if self.training is None else (self.model + self.training) / 2
+        is_short = self.share(max(self.model, pooled + self.error / 2)) < LEARNED_SHARE
+        if self.reaches(self.model) and not (is_short and self.training is not None):
             return "learned"
         if self.metric != "loss" and self.rows < TELLING_ROWS:
             return "unknown"
@@ -123,7 +129,7 @@ class Updates(Part):
     shrunk: Number | None = None
     """The final weights' norm over that of the starting ones."""
     jumps: int = 0
-    """How often they changed between two epochs."""
+    """How often they changed without an optimizer step."""
     optimizer: str | None = None
     rates: tuple[Number, Number] | None = None
     """The first and the last learning rate."""

@@ -36,6 +36,7 @@ _PLACES = {
 }
 _TRIAL_LABELS = {
     "usual_optimizer": "a usual optimizer",
+    "usual_loss": "a usual loss",
     "no_penalty": "no penalty",
     "no_dropout": "no dropout",
     "thawed": "no frozen weights",

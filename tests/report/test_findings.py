@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from qmetric_lightning.report.findings.diagnosis import diagnose
 from qmetric_lightning.report.findings.rule import rules_table
+from qmetric_lightning.report.outcome import Scores
 from qmetric_lightning.report.record import Evidence
 from qmetric_lightning.report.report import Report
 from tests.report.records import FALLING, STUCK, record, verdicts
@@ -195,3 +196,14 @@ def test_an_observable_on_stray_qubits_is_told_to_apply_the_layout():
 
 def test_the_manual_lists_the_rules():
     assert rules_table() in (Path(__file__).parents[2] / "docs/findings.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "training", "outcome"),
+    [(0.69, 0.71, "partly"), (0.69, 0.8, "learned"), (0.75, 0.6, "learned")],
+)
+def test_a_score_within_its_error_of_the_mark_needs_the_training_rows(model, training, outcome):
+    errors = {"error": 0.06, "chance_error": 0.06}
+    known = {"metric": "balanced accuracy", "source": "validation", "rows": 200, "constant": 0.5}
+    scores = Scores(**known, **errors, model=model, training=training, reference=0.81)
+    assert scores.outcome == outcome

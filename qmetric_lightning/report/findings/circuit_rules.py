@@ -61,12 +61,12 @@ def no_entanglement(report: Record, name: str) -> Found | str | None:
 @rule("circuit", Certainty.BROKEN, "Set the weights once, in `__init__`")
 @after_failure
 def weights_reset(failure: Failure) -> str | None:
-    """The circuit's weights jump between epochs, with no optimizer step."""
+    """The circuit's weights jump, with no optimizer step."""
     if (jumps := failure.updates("circuit").jumps) < 2:
         return None
     return (
-        f"The circuit's weights changed {count_of(jumps, 'time')} between one epoch's last step "
-        "and the next one's first, which undoes the training. Initialise them once, in __init__."
+        f"The circuit's weights changed {count_of(jumps, 'time')} outside the optimizer's steps, "
+        "which undoes the training. Initialise them once, in __init__."
     )
 
 

@@ -17,6 +17,7 @@ OVERFIT_RISE_OF_FIRST = 0.1
 # With a level training loss, a rise is instability, not memorising.
 OVERFIT_TRAINING_FALL = 0.1
 FEW_ROWS = 50
+_SORTED = 0.7
 
 
 @rule("data", Certainty.POSSIBLE, "Stop at the epoch in the message, or regularise")
@@ -25,13 +26,14 @@ def overfitting(report: Record) -> Found | str | None:
     while the training loss fell 10%.
     """
     failure = Failure.of(report)
-    if failure and (fit := failure.scores.training) and failure.scores.is_mended(fit):
+    if failure and failure.fits_training and not failure.has_good_weights:
         message = (
-            f"The model reaches {failure.text(fit)} on the training rows and "
+            f"The model reaches {failure.text(failure.scores.training)} on the training rows and "
             f"{failure.text(failure.scores.model)} in validation. Use more data, weight decay or "
             "fewer parameters."
         )
-        return Found(message, certainty=Certainty.UNEXPLAINED)
+        is_starved = failure.run.get("training_rows", FEW_ROWS) < FEW_ROWS
+        return Found(message, certainty=Certainty.SHOWN if is_starved else Certainty.UNEXPLAINED)
     training, validation = finite_curve(report, "train_loss"), finite_curve(report, "val_loss")
     epochs = [epoch for epoch in validation if epoch in training]
     if len(epochs) < 2 * SMOOTHING_EPOCHS:
@@ -110,6 +112,37 @@ def sets_differ(failure: Failure) -> str | None:
         f"{seen} Check that both sets have the same columns in the same order, the same scaling, "
         "and the same numbering of the targets."
     )
+
+
+@rule("data", Certainty.SHOWN, "Use `DataLoader(shuffle=True)`")
+@after_failure
+def rows_sorted(failure: Failure) -> str | None:
+    """The training rows come in the order of their targets, and the model learns on mixed ones."""
+    if failure.run.get("batch_bias", 0) < _SORTED or not failure.mends("usual_optimizer"):
+        return None
+    return (
+        "The training rows come in the order of their targets, so each batch undoes the earlier "
+        f"ones.{failure.proof('usual_optimizer')} That trial mixed them: use shuffle=True."
+    )
+
+
+@rule("data", Certainty.SHOWN, "Let both steps call the same code")
+@after_failure
+def validation_differs(failure: Failure) -> Found | None:
+    """The trained weights do well on the validation rows when the training step runs them. With
+    dropout in the model, the stage is the dropout's.
+    """
+    is_noisy = any(e.device_noise or e.output_noise for x in failure.layers for e in x.evidence)
+    if is_noisy or failure.traced("batch_norm") or not failure.has_good_weights:
+        return None
+    seen = (
+        f"Run as in training, the final weights reach {failure.text(failure.run.get('replayed'))} "
+        f"on the validation rows, and in your validation {failure.text(failure.scores.model)}."
+    )
+    if stage := failure.traced("dropout"):
+        remedy = "Dropout may still be on: use nn.Dropout, or pass training=self.training."
+        return Found(f"{seen} {remedy}", stage=stage)
+    return Found(f"{seen} Look for a scaling or a layer that only one of the two steps applies.")
 
 
 @rule("data", Certainty.SHOWN, "Check that rows and targets match, and the choice of columns")

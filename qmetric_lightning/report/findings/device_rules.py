@@ -81,7 +81,7 @@ def noise_sensitive(report: Record, name: str) -> Found | str | None:
 def noise_hides_signal(failure: Failure) -> str | None:
     """The layer runs under noise or with few shots, and the same model learns without."""
     signal = failure.run.signal
-    is_lost = failure.loses("exact_outputs", signal.get("outputs"))
+    is_lost = failure.has_good_weights or failure.loses("exact_outputs", signal.get("outputs"))
     if not (is_lost or failure.mends("usual_optimizer")):
         return None
     for name in failure.report.layers:

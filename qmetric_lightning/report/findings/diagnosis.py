@@ -12,6 +12,18 @@ def diagnose(report: Record) -> list[Finding]:
     While the run's status is "running", it gives only those that are already certain, so each
     can be shown as soon as its code and layer first appear.
     """
+    return [finding for _, finding in _ranked(report)]
+
+
+def likeliest_cause(report: Record) -> Finding | None:
+    """The first warning, unless it is only a guess or a symptom."""
+    for (is_note, certainty, _), finding in _ranked(report)[:1]:
+        if not is_note and certainty <= Certainty.LIKELY:
+            return finding
+    return None
+
+
+def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]:
     learned, ranked = has_learned(report), []
     for rule in all_rules():
         for found, layer in rule.apply(report) if rule.early or not is_running(report) else ():
@@ -31,4 +43,4 @@ def diagnose(report: Record) -> list[Finding]:
         (_, surest, _), cause = ranked[0]
         if not is_note and certainty >= Certainty.POSSIBLE and surest <= Certainty.LIKELY:
             finding.cause = cause.code
-    return [finding for _, finding in ranked]
+    return ranked

@@ -3,14 +3,15 @@
 from qmetric_lightning.report.curves import is_running
 from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
-from qmetric_lightning.report.findings.smallest_change import ansatz_flaw, smallest_change
+from qmetric_lightning.report.findings.smallest_change import (
+    ansatz_flaw,
+    head_flaw,
+    readout_flaw,
+    smallest_change,
+)
 from qmetric_lightning.report.findings.verdict import has_learned
-from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES
+from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES, WRAPPING_TURNS
 from qmetric_lightning.report.record import Record
-
-# The case study learns well at one turn. From two on, most inputs share their angle with
-# others that are far away.
-WRAPPING_TURNS = 2.0
 
 _REMEDIES = {
     "input_range": "Scale each input to that range.",
@@ -37,9 +38,7 @@ def encoding_wraps(report: Record, name: str) -> Found | None:
     """
     evidence, failure = latest_evidence(report, name), Failure.of(report)
     turns = evidence.central_angle_span or 0.0
-    is_shown = bool(
-        failure and failure.mends("input_range") and not failure.mends(*_KEEPS_ENCODING)
-    )
+    is_shown = bool(failure and failure.mends("input_range") and not _is_cleared(failure))
     if not turns >= (WIDE_ANGLES if is_shown else WRAPPING_TURNS):
         return None
     inputs = "The inputs"
@@ -49,7 +48,7 @@ def encoding_wraps(report: Record, name: str) -> Found | None:
         f"{inputs} turn an encoding angle {evidence.angle_span or 0.0:.1f} times round the circle "
         f"({turns:.1f} without outliers), so distant inputs get the same state."
     )
-    if failure and (failure.mends(*_KEEPS_ENCODING) or failure.fails("input_range")):
+    if failure and (_is_cleared(failure) or failure.fails("input_range")):
         message += " The trials show that scaling them is not what this model needs first."
         return Found(message, certainty=Certainty.POSSIBLE)
     if has_learned(report) and not is_running(report):
@@ -113,6 +112,13 @@ def encoding_loses_signal(failure: Failure) -> Found | str | None:
         is_sure = failure.fails("more_depth")
         return Found(message, certainty=Certainty.LIKELY if is_sure else Certainty.UNEXPLAINED)
     return None
+
+
+def _is_cleared(failure: Failure) -> bool:
+    """Whether a smaller change than one to the encoding mends the model."""
+    is_elsewhere = head_flaw(failure) or readout_flaw(failure)
+    is_elsewhere = is_elsewhere and smallest_change(failure) in ("own_head", "more_readouts")
+    return bool(is_elsewhere or failure.mends(*_KEEPS_ENCODING))
 
 
 def _remedy(failure: Failure) -> str:

@@ -8,17 +8,29 @@ from typing import Any
 from qmetric_lightning.report.findings.rule import Found
 from qmetric_lightning.report.findings.verdict import score_text
 from qmetric_lightning.report.outcome import Scores, Updates
-from qmetric_lightning.report.record import LayerRecord, Record, Run
+from qmetric_lightning.report.record import LayerRecord, Record, Run, Stage
 
 # A stage that passes on less than this share of the signal has lost it.
 KEPT_SHARE = 0.7
 # A shorter trial that fails proves nothing.
 _TELLING_STEPS = 60
+# Of the way from the constant to the best score.
+_CLEAR_GAIN = 0.12
+# Rates that add up to this let Adam turn each angle nearly half way round.
+_HIGHEST_RATE, _AMPLE_SUM = 0.2, 2.5
+
+_LOGIT_LOSSES = {"cross_entropy", "binary_cross_entropy_with_logits"}
+SHAPING = {"getitem", "flatten", "squeeze", "unsqueeze", "view", "reshape", "float", "double", "to"}
+SHAPING |= {"cat", "stack", "pad", "measurement"}
+_ARITHMETIC = {"mul", "rmul", "div", "truediv", "add", "radd", "sub", "rsub", "remainder", "mod"}
+_ARITHMETIC |= {"asin", "acos", "atan", "arcsin", "arccos", "arctan", "sqrt", "log"}
+QUANTISING = {"round", "floor", "trunc", "long", "int", "sign", "gt", "ge"}
 
 WITH_USERS_HEAD = ("new_weights", "more_depth", "angle_encoding", "reuploading", "input_range")
 
 _TRIAL_WORDS = {
     "usual_optimizer": "under Adam at a usual learning rate",
+    "usual_loss": "under a usual loss with balanced classes",
     "no_penalty": "without the penalty",
     "no_dropout": "without dropout",
     "thawed": "with the frozen weights trained",
@@ -51,6 +63,15 @@ class Failure:
     def layers(self) -> list[LayerRecord]:
         return list(self.report.layers.values())
 
+    @property
+    def front_stage(self) -> Stage:
+        """Steps that only pick columns and make angles of them belong to the encoding."""
+        steps = set(self.traced("front_operations", []))
+        plain = (SHAPING - {"view", "reshape"}) | _ARITHMETIC | QUANTISING
+        return (
+            "encoding" if steps and steps <= plain and not self.updates("front").names else "front"
+        )
+
     def text(self, score: float | None) -> str:
         return score_text(self.scores, score)
 
@@ -77,11 +98,52 @@ class Failure:
         return scores.is_signal(scores.reference) and not scores.reaches(result.score)
 
     @property
+    def fits_training(self) -> bool:
+        """Whether the model did learn its training rows."""
+        return self.scores.training is not None and self.scores.is_mended(self.scores.training)
+
+    @property
+    def has_good_weights(self) -> bool:
+        """Whether the final weights do well in the training step, exact and without dropout."""
+        replayed = self.run.get("replayed")
+        return replayed is not None and not self.scores.misread and self.scores.is_mended(replayed)
+
+    @property
     def blames_loss(self) -> bool:
-        """Whether the loss is miswritten, or spoilt good predictions and mended no trial."""
+        """Whether the loss is miswritten, a usual one mends, or it spoilt good predictions."""
         if self.traced("broadcasts") or self.has_negative_classes:
             return not self.mends("usual_optimizer")
+        if self.needs_other_loss:
+            return True
         return self.fails("loss_alone") and not self.mends("head_alone", *WITH_USERS_HEAD)
+
+    @property
+    def needs_other_loss(self) -> bool:
+        """Whether the same model does clearly better under a usual loss than under its own."""
+        trials, scores = self.run.trials, self.scores
+        if not self.mends("usual_loss") or self.has_bounded_logits:
+            return False
+        # Two losses that are both sound differ a little, and so do two trainings.
+        own, usual = (trials[name].score for name in ("usual_optimizer", "usual_loss"))
+        is_sound = self.mends("loss_alone") and self.mends("head_alone")
+        return scores.share(usual) - scores.share(own) > _CLEAR_GAIN * (2 if is_sound else 1)
+
+    @property
+    def has_bounded_logits(self) -> bool:
+        """Whether the loss takes as logits what no linear layer has scaled."""
+        takes_logits = not _LOGIT_LOSSES.isdisjoint(self.traced("loss_operations", []))
+        low, high = self.run.get("prediction_range", (0, 0))
+        last = [name for name in self.traced("last_operations", []) if name not in SHAPING]
+        return takes_logits and low >= -1 and high <= 1 and last[-1:] != ["linear"]
+
+    @property
+    def has_usual_optimizer(self) -> bool:
+        """Whether Adam ran at a usual rate for long enough, so that a sound model would learn."""
+        each = self.updates("circuit")
+        if "Adam" not in (each.optimizer or "") or not each.rates:
+            return False
+        is_moving = (each.step_size or 0) > each.rates[0] / 20
+        return is_moving and max(each.rates) <= _HIGHEST_RATE and (each.rate_sum or 0) >= _AMPLE_SUM
 
     @property
     def has_negative_classes(self) -> bool:

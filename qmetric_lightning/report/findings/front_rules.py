@@ -1,12 +1,13 @@
 """Faults in the classical layers before the circuit."""
 
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import QUANTISING, Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
-from qmetric_lightning.report.record import Record, Stage
+from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
 _STILL_INPUTS = 1e-3
-_QUANTISING = {"round", "floor", "trunc", "long", "int", "sign", "gt", "ge"}
+# In turns. Layers at their usual starting weights spread the angles further.
+_FADED_ANGLES = 0.015
 
 
 @rule(
@@ -49,6 +50,19 @@ def front_cut_off(failure: Failure) -> str | None:
     )
 
 
+@rule("front", Certainty.SHOWN, "Make each layer an attribute, in `__init__`")
+@after_failure
+def unregistered_weights(failure: Failure) -> Found | None:
+    """The step uses weights that neither the model nor an optimizer holds. The stage is theirs."""
+    if not (stage := failure.traced("stray")):
+        return None
+    message = (
+        f"Weights of the {stage} are not among the model's parameters(), so they never train. "
+        "Make layers in __init__, not in forward, and keep several in nn.ModuleList, not in a list."
+    )
+    return Found(message, stage=stage)
+
+
 @rule("front", Certainty.SHOWN, "Standardise the inputs; widen or simplify the layers")
 @after_failure
 def front_loses_signal(failure: Failure) -> Found | str | None:
@@ -65,22 +79,42 @@ def front_loses_signal(failure: Failure) -> Found | str | None:
         is_able = True
     spread = min((e.input_spread or 0 for each in failure.layers for e in each.evidence), default=1)
     cause = "Look for a layer that is too narrow, or a normalisation across too few features."
-    if spread < _STILL_INPUTS or front.gradient == "zero" or failure.run.get("saturated"):
+    # If the circuit's gradient is zero as well, it is lost later on.
+    is_later = failure.updates("circuit").gradient == "zero" and spread >= _STILL_INPUTS
+    is_dead = front.gradient == "zero" and not is_later
+    if spread < _STILL_INPUTS or is_dead or failure.run.get("saturated"):
         cause = (
             "They are constant or saturated: standardise the model's inputs, and look for dead "
             "ReLUs and for weights that start at zero or too large."
         )
-        is_able = is_able and front.gradient != "zero"
-    stage: Stage | None = None
-    if not front.names and (
-        steps := _QUANTISING.intersection(failure.traced("front_operations", []))
-    ):
+        is_able = is_able and not is_dead
+    stage = failure.front_stage
+    if not front.names and (steps := QUANTISING & set(failure.traced("front_operations", []))):
         stage, cause = "encoding", f"Encode the values as angles, without {min(steps)}()."
+    elif stage == "encoding":
+        cause = (
+            "Check that every column is encoded, and that different values get different angles."
+        )
     message = (
         f"A classical model reaches {failure.text(signal['inputs'])} on the model's inputs, and "
         f"only {failure.text(signal['circuit_inputs'])} on what reaches the circuit. {cause}"
     )
-    return Found(message, stage=stage, certainty=Certainty.SYMPTOM if is_able else None)
+    lesser = Certainty.POSSIBLE if failure.has_usual_optimizer else Certainty.SYMPTOM
+    return Found(message, stage=stage, certainty=lesser if is_able else None)
+
+
+@rule("front", Certainty.LIKELY, "Use fewer squashing layers, or normalise their outputs")
+@after_failure
+def front_fades(failure: Failure) -> str | None:
+    """Trainable layers before the circuit turn its angles by under 1.5% of a turn."""
+    spans = [layer.get("angle_spans", [1])[-1] for layer in failure.layers]
+    if not (spans and failure.updates("front").gradient == "some" and max(spans) < _FADED_ANGLES):
+        return None
+    return (
+        f"The layers before the circuit give nearly the same values for all rows: no angle covers "
+        f"more than {max(spans):.2g} of a turn. Standardise the inputs, use fewer sigmoid or tanh "
+        "layers in a row, or put BatchNorm before the circuit."
+    )
 
 
 @rule("front", Certainty.SHOWN, "Lower the rate, or move the dropout away from the circuit")
@@ -101,12 +135,10 @@ def dropout_too_strong(failure: Failure) -> Found | None:
 def stale_statistics(failure: Failure) -> Found | None:
     """With batch normalisation, the model works in training mode only. The stage is the layer's."""
     scores, stage = failure.scores, failure.traced("batch_norm")
-    if not (stage and scores.training and scores.reaches(scores.training)):
-        return None
-    if not failure.mends("usual_optimizer"):
+    if not (stage and failure.has_good_weights):
         return None
     message = (
-        f"The model reaches {failure.text(scores.training)} in training mode and "
+        f"The model reaches {failure.text(failure.run.get('replayed'))} in training mode and "
         f"{failure.text(scores.model)} in validation, where BatchNorm uses its running statistics. "
         "Raise its momentum, train for more steps, or standardise the data instead."
     )

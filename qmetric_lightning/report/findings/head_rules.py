@@ -1,13 +1,21 @@
 """Faults between the circuit and the loss."""
 
+import math
+
 from qmetric_lightning.report.findings.failure import WITH_USERS_HEAD, Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
-from qmetric_lightning.report.findings.smallest_change import smallest_change
+from qmetric_lightning.report.findings.smallest_change import (
+    head_flaw,
+    smallest_change,
+    starves_head,
+)
 from qmetric_lightning.report.views.formatting import list_names
 
 _SQUASHING = ("sigmoid", "softmax", "tanh", "relu", "clamp", "abs")
 # Predictions that miss this share of the targets' range cannot fit them.
 _MISSED_RANGE = 0.3
+# Of the farthest that Adam could have moved a weight.
+_RACING = 0.6
 
 
 @rule("head", Certainty.BROKEN, "Give the loss the outputs as they are")
@@ -44,7 +52,7 @@ def head_cannot_fit(failure: Failure) -> Found | str | None:
     if failure.blames_loss:
         return None
     advice = f"{_flaw(failure)}{failure.proof('own_head')}"
-    if failure.is_only_undertrained:
+    if failure.is_only_undertrained or (starves_head(failure) and failure.mends("more_readouts")):
         return None
     if failure.fails("head_alone") and not failure.mends(*WITH_USERS_HEAD):
         score = failure.text(failure.run.trials["head_alone"].score)
@@ -52,7 +60,13 @@ def head_cannot_fit(failure: Failure) -> Found | str | None:
     if smallest_change(failure) == "own_head" or (
         not failure.layers and failure.fails("usual_optimizer")
     ):
-        return Found(f"The head cannot use what it gets. {advice}", certainty=Certainty.LIKELY)
+        seen = head_flaw(failure) or "The head cannot use what it gets."
+        return Found(f"{seen} {advice}", certainty=Certainty.LIKELY)
+    head = failure.updates("head")
+    is_racing = (head.moved or 0) > _RACING * (head.rate_sum or math.inf)
+    if failure.has_usual_optimizer and is_racing and failure.scores.metric == "R²":
+        seen = "The head's weights grew at full speed throughout."
+        return Found(f"{seen} {advice}", certainty=Certainty.POSSIBLE)
     return None
 
 
@@ -93,14 +107,9 @@ def _flaw(failure: Failure) -> str:
                 f"{seen}, and the targets in [{least:.3g}, {most:.3g}]. Standardise the targets, "
                 "and end the model in nn.Linear with no activation."
             )
-    elif low >= -1 and high <= 1 and _takes_logits(failure):
+    elif failure.has_bounded_logits:
         return f"{seen}, but the loss takes them as logits. End in nn.Linear with no activation."
     return (
         f"{seen}. Look for an operation along the batch's dimension, and end the model in "
         "nn.Linear with no activation."
     )
-
-
-def _takes_logits(failure: Failure) -> bool:
-    operations = failure.traced("loss_operations", [])
-    return "cross_entropy" in operations or "binary_cross_entropy_with_logits" in operations

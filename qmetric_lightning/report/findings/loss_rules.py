@@ -61,7 +61,7 @@ def _origin(report: Record, run: Run) -> Found | None:
         )
     if stage == "front" and "front" not in run.updates:
         remedy = "They begin before the circuit: look there for a root, log, arcsine or division."
-        return Found(remedy, stage="front")
+        return Found(remedy, stage=failure.front_stage if failure else "front")
     if failure and "loss_alone" in run.trials and not failure.fails("loss_alone"):
         for stage, trial in (("front", "front_alone"), ("head", "head_alone")):
             if failure.fails(trial):
@@ -76,7 +76,9 @@ def _origin(report: Record, run: Run) -> Found | None:
 )
 @after_failure
 def loss_misleads(failure: Failure) -> Found | str | None:
-    """Minimising the loss spoils even predictions that are as good as a classical model's."""
+    """The same model learns under a usual loss, or minimising yours spoils even predictions that
+    are as good as a classical model's.
+    """
     broadcasts, shapes = failure.traced("broadcasts"), failure.traced("shapes", [])
     if not failure.blames_loss:
         return None
@@ -96,9 +98,12 @@ def loss_misleads(failure: Failure) -> Found | str | None:
         cause = f"Cross-entropy needs targets from 0, and they begin at {least:g}. Use (y + 1) / 2."
     else:
         cause = (
-            "Check its sign, that errors are squared or absolute, the order of its arguments, and "
-            "the targets' coding: a hinge needs ±1, and cross-entropy 0 and 1."
+            "Check its sign, that errors are squared before they are averaged, the order of its "
+            "arguments, its class weights and ignore_index, and the targets' coding: a hinge needs "
+            "±1, and cross-entropy 0 and 1."
         )
+    if failure.needs_other_loss:
+        return f"The loss does not reward good predictions.{failure.proof('usual_loss')} {cause}"
     if trial is None or not failure.fails("loss_alone"):
         return f"The loss cannot be met. {cause}"
     return (

@@ -69,16 +69,17 @@ def optimizer_falls_short(failure: Failure) -> Found | None:
         # Poor settings do not explain a model that fails under good ones as well.
         is_cleared = failure.fails("usual_optimizer")
         return Found(flaw + proof, certainty=Certainty.LIKELY if is_cleared else None)
-    if not is_mended:
+    if not is_mended or failure.fits_training or failure.has_good_weights:
         return None
     losses = list(finite_curve(failure.report, "train_loss").values())
     advice = "Try Adam with a rate of 0.05, more steps, and no tight gradient clipping."
     if len(losses) > 3 and recent_fall(losses, 4) > _STILL_FALLING * abs(losses[0] - losses[-1]):
         advice = "The loss was still falling at the end: train for longer, or raise the rate."
     steps = count_of(failure.run.steps, "step") if failure.run.steps else "its training"
-    return Found(
-        f"The model can learn, but did not in {steps}.{proof} {advice}", certainty=Certainty.LIKELY
-    )
+    # Longer training makes up for many faults. Under usual settings, any that was seen comes first.
+    certainty = Certainty.POSSIBLE if failure.has_usual_optimizer else Certainty.LIKELY
+    message = f"The model can learn, but did not in {steps}.{proof} {advice}"
+    return Found(message, certainty=certainty)
 
 
 def _flaw(failure: Failure) -> str | None:

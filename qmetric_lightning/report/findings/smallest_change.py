@@ -1,5 +1,7 @@
 """Several changes to a circuit often mend it. This picks the one that the evidence points to."""
 
+from itertools import takewhile
+
 from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
@@ -14,17 +16,44 @@ _EDITS = (
     "reuploading",
 )
 _GLOBAL_QUBITS = 5
+_SMALL_READOUT = 0.11
+_FOLDING = ("square", "pow", "abs", "relu", "clamp", "clip", "cos", "max", "min", "norm")
 
 
 def smallest_change(failure: Failure) -> str | None:
     """The trial whose change to recommend, if the model does not learn as it is."""
     if failure.mends("usual_optimizer", "no_penalty", "no_dropout", "thawed"):
         return None
+    if failure.needs_other_loss:
+        return None
+    if head_flaw(failure) and failure.mends("own_head") and not starves_head(failure):
+        return "own_head"
     if readout_flaw(failure) and failure.mends("more_readouts"):
         return "more_readouts"
     if ansatz_flaw(failure) and failure.mends("more_depth"):
         return "more_depth"
     return failure.mends(*_EDITS)
+
+
+def head_flaw(failure: Failure) -> str | None:
+    """An operation after the last linear layer that gives different values the same result."""
+    last = takewhile(lambda name: name != "linear", reversed(failure.traced("last_operations", [])))
+    folding = next((name for name in last if name in _FOLDING), None)
+    return folding and f"{folding}() gives different outputs of the circuit the same prediction."
+
+
+def starves_head(failure: Failure) -> str | None:
+    """That the circuits give too few or too small values for any head, as a sentence."""
+    for layer in failure.layers:
+        if 0 < (size := layer.get("readout_size", 1)) < _SMALL_READOUT:
+            return (
+                f"The observables' coefficients keep the outputs within ±{size:.2g}: make them 1."
+            )
+    count = sum(layer.get("output_count", 0) for layer in failure.layers)
+    needed = failure.run.get("needed_outputs", 1)
+    if 0 < count < needed:
+        return f"The circuit gives {count_of(count, 'output')} where the task calls for {needed}."
+    return None
 
 
 def readout_flaw(failure: Failure) -> str | None:
@@ -40,17 +69,13 @@ def readout_flaw(failure: Failure) -> str | None:
         if (qubits := layer.get("readout_qubits", 0)) >= _GLOBAL_QUBITS:
             return f"An observable acts on {qubits} qubits at once."
         is_blind = failure.loses("circuit_inputs", layer.get("score_without_ignored"))
-        if is_blind and layer.get("entanglers"):
+        if is_blind and (layer.get("entanglers") or count == 1 == layer.get("readout_qubits")):
             ignored = list_names(list(map(str, layer.get("ignored_inputs"))))
             return (
                 f"No output depends on input {ignored}, which the targets need. (In Qiskit, "
                 "qubit 0 is a Pauli string's last letter.)"
             )
-    count = sum(layer.get("output_count", 0) for layer in failure.layers)
-    needed = failure.run.get("needed_outputs", 1)
-    if 0 < count < needed:
-        return f"The circuit gives {count_of(count, 'output')} where the task calls for {needed}."
-    return None
+    return starves_head(failure)
 
 
 def ansatz_flaw(failure: Failure) -> str | None:

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import SHAPING, Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Stage
 
@@ -17,8 +17,10 @@ _STEPS: tuple[tuple[str, str, Stage], ...] = (
 
 @rule("circuit", Certainty.UNEXPLAINED, "Run `troubleshoot`, which tries your whole module")
 @after_failure
-def unexplained(failure: Failure) -> Found:
+def unexplained(failure: Failure) -> Found | None:
     """The model has not learned, and no cause was found. The stage is where the signal drops."""
+    if failure.mends("usual_optimizer") and not (failure.fits_training or failure.has_good_weights):
+        return None
     signal, message = failure.run.signal, "No check or trial found the cause."
     steps = [(signal[key], words, stage) for key, words, stage in _STEPS if key in signal]
     stage = None
@@ -27,6 +29,8 @@ def unexplained(failure: Failure) -> Found:
         message += f" A classical model reaches {scores}."
         steps.append((failure.scores.model, "", "head"))
         stage = max(pairwise(steps), key=lambda pair: pair[0][0] - pair[1][0])[1][2]
+        if stage == "head" and SHAPING.issuperset(failure.traced("last_operations", ["untraced"])):
+            stage = "readout" if failure.layers else stage
     if tried := failure.ruled_out():
         message += f" It does not learn {'; nor '.join(tried)}."
     return Found(f"{message} troubleshoot() tries changes to your whole module.", stage=stage)
