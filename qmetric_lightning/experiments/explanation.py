@@ -64,6 +64,14 @@ def uncontradicted(watched: Sequence[Finding]) -> list[Finding]:
     ]
 
 
+def led_by(cause: Finding | None, findings: Sequence[Finding]) -> list[Finding]:
+    """The unchanged run's `cause` first, or a remedy at its stage: others only make up for it."""
+    if cause is None or any(finding.stage == "device" for finding in findings[:1]):
+        return list(findings)
+    first = next((finding for finding in findings if finding.stage == cause.stage), cause)
+    return [first, *(finding for finding in findings if finding is not first)]
+
+
 def of_failure(search: Search, reference: float | None) -> Finding:
     """What was ruled out."""
     tried = [trial for trial in search.trials if trial.changes and not trial.error]

@@ -15,6 +15,7 @@ from qmetric_lightning.experiments.search import SEEDS, Search, Trial
 from qmetric_lightning.experiments.training import Workbench
 from qmetric_lightning.experiments.troubleshooting_result import Troubleshooting
 from qmetric_lightning.progress_bar import progress_bar
+from qmetric_lightning.report.findings.diagnosis import likeliest_cause
 from qmetric_lightning.report.record import Finding
 from qmetric_lightning.report.report import Report
 from qmetric_lightning.task import TargetPointer, classical_reference, split_batch
@@ -106,6 +107,7 @@ def _investigate(
         return healthy
     if not winners and is_near:
         return result(f"No trial gets much further. {scores}", warnings, model=own.model)
+    cause = likeliest_cause(report)
     watched = explanation.uncontradicted(report.findings)
     noise = explanation.of_noise(search, ideal)
     if lucky := None if winners else _other_start(search, reference):
@@ -124,11 +126,12 @@ def _investigate(
             f"A remedy's scores are means of {len(SEEDS)} seeds, on rows that did not choose it."
         )
         findings = found + noise if is_direct else [*noise, *watched, *found]
+        findings = explanation.led_by(cause, findings)
         return result(summary, findings, changes=best.changes, model=best.model)
     if search.bench.task is None and own.merit > search.untrained and not (noise or watched):
         return result(f"No trial gets much further. {scores}", model=own.model)
     findings = [*noise, *watched, explanation.of_failure(search, reference)]
-    return result(f"Not mended. {scores}", findings)
+    return result(f"Not mended. {scores}", explanation.led_by(cause, findings))
 
 
 def _other_start(search: Search, reference: float | None) -> Trial | None:
