@@ -16,6 +16,8 @@ from qmetric_lightning.inquiry.trace import Node, ancestry, run_operation
 USUAL_RATE = 0.05
 # A prime, so that a reshape which holds the batch's size fails and does not mix rows.
 _ROWS = 61
+# On a circuit that costs so much a row, more steps on fewer rows get further.
+_FEW_ROWS, _COSTLY_ROW = 13, 2**20
 # In the simulator's unit of about a nanosecond.
 _STEP_WORK, _OPERATION_WORK, _LAYER_WORK = 300_000, 25_000, 200_000
 # A front with more weights is not trained again; the circuit gets the inputs that it had.
@@ -75,12 +77,14 @@ class Rerun:
         }
         self._held = {node: self._copy(node) for node in nodes if node.tensor is not None}
         self._size = len(nodes)
-        self.rows = min(_ROWS, step.rows)
+        is_costly = sum(each.row_work for each in self._circuits.values()) > _COSTLY_ROW
+        wanted = _FEW_ROWS if is_costly else _ROWS
+        self.rows = min(wanted, step.rows)
         if self.step_work > most_work:
             return  # It will not be trained, so it need not be compiled and tried.
-        self.rows = _ROWS
+        self.rows = wanted
         try:
-            self.loss(subject.training[torch.arange(_ROWS) % len(subject.training)])
+            self.loss(subject.training[torch.arange(self.rows) % len(subject.training)])
         except (RuntimeError, IndexError, ValueError):
             self.rows = step.rows
 

@@ -26,8 +26,9 @@ from qmetric_lightning.report.outcome import (
 )
 from qmetric_lightning.simulator import compile_angles
 
-# Counted work, of about a nanosecond, and not the clock: a seeded run must repeat.
-NARROW_WORK, WIDE_WORK, NARROW_QUBITS = 3.5e9, 14e9, 8
+# Counted work, of about a nanosecond, and not the clock: a seeded run must repeat. On wide
+# circuits a unit takes a quarter of that or less, since the simulator merges gates.
+NARROW_WORK, WIDE_WORK, NARROW_QUBITS = 3.5e9, 40e9, 8
 _STEPS, _FEWEST_STEPS, _SHARE_OF_ONE = 200, 20, 1 / 9
 _COMPILING_WORK = 5e7
 _INPUT_RANGES = ((0.0, 3.0), (0.0, 1.0), (0.0, 0.5), (0.0, 0.2))

@@ -5,7 +5,9 @@ from itertools import pairwise
 from qmetric_lightning.report.findings.failure import SHAPING, Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Stage
+from qmetric_lightning.report.views.formatting import count_of
 
+_FEW_STEPS = 32
 _STEPS: tuple[tuple[str, str, Stage], ...] = (
     ("inputs", "the inputs", "data"),
     ("circuit_inputs", "the circuit's inputs", "front"),
@@ -31,6 +33,9 @@ def unexplained(failure: Failure) -> Found | None:
         stage = max(pairwise(steps), key=lambda pair: pair[0][0] - pair[1][0])[1][2]
         if stage == "head" and SHAPING.issuperset(failure.traced("last_operations", ["untraced"])):
             stage = "readout" if failure.layers else stage
+    if not failure.run.trials and 0 < failure.run.steps < _FEW_STEPS:
+        stage = "optimizer"
+        message += f" It had only {count_of(failure.run.steps, 'step')}: train for longer first."
     if tried := failure.ruled_out():
         message += f" It does not learn {'; nor '.join(tried)}."
     return Found(f"{message} troubleshoot() tries changes to your whole module.", stage=stage)
