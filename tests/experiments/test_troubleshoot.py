@@ -177,7 +177,7 @@ def test_the_result_shows_its_lines_and_saves_every_trial(wrapped):
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ({"module": nn.Linear(2, 2)}, TypeError, "must be a LightningModule"),
+        ({"module": nn.Linear(2, 2)}, TypeError, "no LightningModule"),
         ({"train": None, "val": None}, TypeError, "no training data"),
         ({"train": iter([])}, TypeError, "read many times"),
         ({"train": []}, ValueError, "gave no batch"),
