@@ -116,8 +116,8 @@ def encoding_loses_signal(failure: Failure) -> Found | str | None:
 
 def _is_cleared(failure: Failure) -> bool:
     """Whether a smaller change than one to the encoding mends the model."""
-    is_elsewhere = head_flaw(failure) or readout_flaw(failure)
-    is_elsewhere = is_elsewhere and smallest_change(failure) in ("own_head", "more_readouts")
+    flaw = head_flaw(failure) or readout_flaw(failure)
+    is_elsewhere = flaw and smallest_change(failure) in ("own_head", "more_readouts")
     return bool(is_elsewhere or failure.mends(*_KEEPS_ENCODING))
 
 
