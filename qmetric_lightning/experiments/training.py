@@ -47,6 +47,7 @@ class Predictions:
     def as_read(self, task: Task) -> Task:
         """The task, with a single output changing class where the loss takes it to."""
         cuts = {"binary_cross_entropy_with_logits": 0.0, "binary_cross_entropy": 0.5}
+        cuts["mse_loss"] = sum(task.values or (0, 1)) / 2
         return replace(task, threshold=cuts.get(self.comparison))
 
 

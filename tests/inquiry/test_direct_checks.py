@@ -293,7 +293,7 @@ def test_a_circuit_that_learns_a_distribution_from_samples_has_learned():
     recipe = Recipe(
         lambda: [quantum("ry:x ry"), chances],
         target=lambda x: torch.arange(len(x)) % 2,
-        loss=lambda out, y: F.nll_loss(out.log(), y.long()),
+        loss=lambda out, y: F.nll_loss((out + 1e-4).log(), y.long()),
         span=0,
     )
     assert recipe.fit().verdict.outcome == "learned"

@@ -2,6 +2,7 @@
 
 from qmetric_lightning.report.curves import is_running
 from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.plateau_rule import wide_flatness
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
 from qmetric_lightning.report.findings.smallest_change import (
     ansatz_flaw,
@@ -109,7 +110,8 @@ def encoding_loses_signal(failure: Failure) -> Found | str | None:
         )
     if smallest_change(failure) in _REMEDIES:
         message = f"Of the changes tried, only one to the encoding helps. {_remedy(failure)}"
-        is_sure = failure.fails("more_depth")
+        # States that are more alike make up for a plateau, too.
+        is_sure = failure.fails("more_depth") and not any(map(wide_flatness, failure.layers))
         return Found(message, certainty=Certainty.LIKELY if is_sure else Certainty.UNEXPLAINED)
     return None
 

@@ -54,12 +54,7 @@ _FLAT_REMEDY = (
 def barren_plateau(report: Record, name: str) -> Found | None:
     """The layer's gradients vanish, and have from the start, while the loss is stuck."""
     layer = report.layers[name]
-    typical = max((each.typical_sensitivity or math.inf for each in layer.evidence), default=1)
-    if (
-        typical < NEARLY_FLAT
-        and (layer.qubits or 0) >= WIDE_QUBITS
-        and (failure := Failure.of(report))
-    ):
+    if (typical := wide_flatness(layer)) and (failure := Failure.of(report)):
         message = (
             f"At random weights, a radian of one moves the outputs of these {layer.qubits} qubits "
             f"by only {typical:.2g} of their size, where a trainable circuit has 0.1 to 1."
@@ -123,6 +118,12 @@ def barren_plateau(report: Record, name: str) -> Found | None:
             "qubits' probabilities instead."
         )
     return Found(f"{seen} {cause}", warn=stuck)
+
+
+def wide_flatness(layer: LayerRecord) -> float | None:
+    """The sensitivity at random weights, if the circuit is wide and nearly flat there."""
+    typical = max((each.typical_sensitivity or math.inf for each in layer.evidence), default=1)
+    return typical if typical < NEARLY_FLAT and (layer.qubits or 0) >= WIDE_QUBITS else None
 
 
 def _gradient_by_epoch(layer: LayerRecord) -> list[float]:
