@@ -46,6 +46,12 @@ def mapped_backward(layer, x):
     func.vmap(lambda v: torch.autograd.grad(y, layer.weight, v))(torch.ones(3, *y.shape))
 
 
+def escaped_input(layer, x):
+    kept = []
+    func.grad(lambda x: kept.append(x) or x.sum())(x)
+    layer(kept[0])
+
+
 REFUSED = {
     "dual input": (dual_input, "forward-mode"),
     "dual gradient": (dual_gradient, "forward-mode"),
@@ -59,6 +65,7 @@ REFUSED = {
         "torch.func",
     ),
     "vmap": (lambda f, x: func.vmap(f)(x[None]), "torch.func"),
+    "input that outlived grad": (escaped_input, "torch.func"),
     "vmap of backward": (mapped_backward, "torch.func"),
     "grad": (lambda f, x: func.grad(lambda x: f(x).sum())(x), "torch.func"),
     "jvp": (lambda f, x: func.jvp(f, (x,), (x,)), "torch.func"),

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pennylane as qml
@@ -69,10 +69,15 @@ class Plan:
             parts = list(outputs.unbind(-1))
         else:
             parts = [part.squeeze(-1) for part in outputs.split(self.widths, -1)]
+        return self._pack(parts)
+
+    @cached_property
+    def _pack(self) -> Any:
+        """Puts a list of results into the structure that the function returns."""
         structure = self.measurements[1]
         if structure.type_ in (list, tuple) and all(each.is_leaf for each in structure.children):
-            return structure.type_(parts)  # the usual case, several times sooner
-        return qml.pytrees.unflatten(parts, structure)
+            return structure.type_  # the usual case, several times sooner
+        return partial(qml.pytrees.unflatten, structure=structure)
 
 
 class QNodeSimulator:
