@@ -56,6 +56,8 @@ def encoding_wraps(report: Record, name: str) -> Found | None:
         return Found(f"{message} The model learned all the same, so that may be meant.")
     message += f"{failure.proof('input_range') if failure else ''} "
     message += _scaling(advised_range(report, name))
+    if failure and not failure.run.trials:  # the signal's drop must show it, in a trial's place
+        is_shown = bool(failure.loses("circuit_inputs", failure.run.signal.get("states")))
     return Found(message, certainty=Certainty.SHOWN if is_shown else None)
 
 
