@@ -48,7 +48,7 @@ def execute(
     # Autograd will not save a tensor that was made in inference mode.
     if per_row.is_inference() or shared.is_inference():
         per_row, shared = per_row.clone(), shared.clone()
-    return _apply(per_row, shared, amplitudes, (executor, wanted, source))
+    return _Differentiable.apply(per_row, shared, amplitudes, (executor, wanted, source))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -77,10 +77,6 @@ class _Differentiable(torch.autograd.Function):
         tape = ctx.tape or executor.forward(*ctx.saved_tensors, wanted)[1]
         ctx.tape = None
         return *executor.backward(tape, by_output), None
-
-
-# `Function.apply` only adds the handling of torch.func's transforms, which `require_eager` refuses.
-_apply = super(torch.autograd.Function, _Differentiable).apply
 
 
 def _through_terms(

@@ -64,13 +64,12 @@ class Program:
                 f"({self.num_weights},), but received {tuple(inputs.shape)} and "
                 f"{tuple(weights.shape)}."
             )
-        is_cpu = inputs.is_cpu
-        if not (is_cpu or inputs.is_cuda):  # such as MPS, which has no float64
+        if not (inputs.is_cpu or inputs.is_cuda):  # such as MPS, which has no float64
             return self(inputs.cpu(), weights.cpu()).to(inputs.device)
-        if torch.is_autocast_enabled("cpu" if is_cpu else "cuda"):
+        if torch.is_autocast_enabled("cpu" if inputs.is_cpu else "cuda"):
             with torch.autocast(inputs.device.type, enabled=False):
                 return self(inputs, weights)
-        if not (is_cpu and weights.is_cpu):
+        if not (inputs.is_cpu and weights.is_cpu):
             weights = weights.to(inputs.device)
         real = torch.float64 if torch.float64 in (inputs.dtype, weights.dtype) else torch.float32
         dtype, rows = real.to_complex() if self._is_complex else real, shape[0]

@@ -43,7 +43,7 @@ class Simulation:
         if is_repeated:
             inputs = inputs[:1]
         amplitudes = job.amplitudes(inputs, weights) if job.encodings else None
-        call = real, inputs.device, 1 if is_repeated else rows
+        call = real, inputs.device, inputs.shape[0]
         executor = self._chosen.get(call) or self._chosen.setdefault(call, self._choose(*call))
         if fused := getattr(executor, "fused", None):
             outputs = execute(fused, inputs, weights, amplitudes, self)
