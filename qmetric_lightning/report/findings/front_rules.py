@@ -56,11 +56,13 @@ def unregistered_weights(failure: Failure) -> Found | None:
     """The step uses weights that neither the model nor an optimizer holds. The stage is theirs."""
     if not (stage := failure.traced("stray")):
         return None
+    # With no quantum layer in sight, the missing ones may be those.
+    weights = f"Weights of the {stage}" if failure.layers else "Some weights"
     message = (
-        f"Weights of the {stage} are not among the model's parameters(), so they never train. "
+        f"{weights} are not among the model's parameters(), so they never train. "
         "Make layers in __init__, not in forward, and keep several in nn.ModuleList, not in a list."
     )
-    return Found(message, stage=stage)
+    return Found(message, stage=stage if failure.layers else "optimizer")
 
 
 @rule("front", Certainty.SHOWN, "Standardise the inputs; widen or simplify the layers")
