@@ -21,7 +21,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from qmetric_lightning import functional, inspect_circuit, metrics
-from qmetric_lightning.quantities.noise.fidelity import measure_qcf
+from qmetric_lightning.quantities.noise.noisy_fidelity import measure_qcf
 from qmetric_lightning.quantities.random_states import measure_qce, random_parameters
 from qmetric_lightning.simulator import compile_states
 

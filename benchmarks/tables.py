@@ -22,8 +22,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from qmetric_lightning.cli.lightning_cli import TrainingCLI
 from qmetric_lightning.cli.train_arguments import expand_arguments
-from qmetric_lightning.cli.training import TrainingCLI
 
 PUBLISHED = {"linear": 0.890, "manifold": 0.827, "curves": 1.0}
 """Data re-uploading's mean test accuracy (Bowles, Ahmed and Schuld, arXiv:2403.07059)."""

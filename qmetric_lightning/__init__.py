@@ -10,7 +10,7 @@ if TYPE_CHECKING:
         effective_dimension as effective_dimension,
     )
     from qmetric_lightning.analysis.examination import examine as examine
-    from qmetric_lightning.analysis.fisher import fisher_spectrum as fisher_spectrum
+    from qmetric_lightning.analysis.fisher_spectrum import fisher_spectrum as fisher_spectrum
     from qmetric_lightning.analysis.forecast import forecast as forecast
     from qmetric_lightning.analysis.fourier_spectrum import fourier_spectrum as fourier_spectrum
     from qmetric_lightning.analysis.inspection import inspect_circuit as inspect_circuit
@@ -57,7 +57,7 @@ _HOMES = {
     "entangling_capability": "quantities.expressibility",
     "examine": "analysis.examination",
     "expressibility_kl": "quantities.expressibility",
-    "fisher_spectrum": "analysis.fisher",
+    "fisher_spectrum": "analysis.fisher_spectrum",
     "fourier_spectrum": "analysis.fourier_spectrum",
     "forecast": "analysis.forecast",
     "inspect_circuit": "analysis.inspection",

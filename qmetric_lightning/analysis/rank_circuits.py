@@ -7,7 +7,7 @@ from typing import Any
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
 
-from qmetric_lightning.analysis.fisher import fisher_spectrum
+from qmetric_lightning.analysis.fisher_spectrum import fisher_spectrum
 from qmetric_lightning.analysis.inspection import LAYER_NAME, measure_circuit
 from qmetric_lightning.analysis.lie_dimension import lie_dimension
 from qmetric_lightning.errors import NotMeasurableError

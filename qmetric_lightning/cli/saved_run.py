@@ -5,8 +5,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from qmetric_lightning.cli.checkpoints import find_checkpoint, read_checkpoint, saved_config
+from qmetric_lightning.cli.lightning_cli import TrainingCLI
 from qmetric_lightning.cli.train_arguments import expand_arguments
-from qmetric_lightning.cli.training import TrainingCLI
 
 
 class SavedRun(NamedTuple):

@@ -12,7 +12,7 @@ from qmetric_lightning.cli.study_folder import StudyFolder
 from qmetric_lightning.cli.study_runs import Job, prepared, resolve_settings
 from qmetric_lightning.experiments.ablation.seed_trials import RATE_FACTORS, score_seed
 from qmetric_lightning.experiments.jobs import finished_jobs
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.report.comparison.ablation_record import SeedScores

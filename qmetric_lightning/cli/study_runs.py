@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from qmetric_lightning.cli.config_files import flattened
+from qmetric_lightning.cli.lightning_cli import TrainingCLI
 from qmetric_lightning.cli.study_folder import StudySettings
-from qmetric_lightning.cli.training import TrainingCLI
 
 # Defaults for a run that nobody watches.
 _QUIET = (

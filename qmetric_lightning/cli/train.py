@@ -18,8 +18,8 @@ def run(argv: list[str]) -> None:
     # Imported late, so that a mistyped model does not wait seconds for its answer.
     from lightning.pytorch.loggers import TensorBoardLogger
 
+    from qmetric_lightning.cli.lightning_cli import TrainingCLI
     from qmetric_lightning.cli.train_troubleshooting import troubleshoot_run, untrained_copy
-    from qmetric_lightning.cli.training import TrainingCLI
 
     cli = TrainingCLI(arguments)
     untrained = untrained_copy(cli) if "--troubleshoot" in argv else None

@@ -7,9 +7,9 @@ from pathlib import Path
 from lightning.pytorch import LightningModule
 
 from qmetric_lightning.callbacks.trainer_loop import log_folder
-from qmetric_lightning.cli.training import TrainingCLI
-from qmetric_lightning.experiments.training import TRAINER_OPTIONS
+from qmetric_lightning.cli.lightning_cli import TrainingCLI
 from qmetric_lightning.experiments.troubleshooting import troubleshoot
+from qmetric_lightning.experiments.workbench import TRAINER_OPTIONS
 from qmetric_lightning.layers.isolation import isolated_copy
 
 _OPTIONS = {

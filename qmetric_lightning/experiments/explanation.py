@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from qmetric_lightning.experiments.remedies import Change
-from qmetric_lightning.experiments.search import SEEDS, Search, Trial
+from qmetric_lightning.experiments.search import SEEDS, RemedyTrial, Search
 from qmetric_lightning.report.findings.rule import Certainty, all_rules
 from qmetric_lightning.report.record import Finding, Stage
 from qmetric_lightning.report.views.formatting import count_of
@@ -13,14 +13,16 @@ from qmetric_lightning.report.views.formatting import count_of
 _BEYOND_TRIALS: tuple[Stage, ...] = "data", "loss"
 
 
-def confirmed(search: Search, trials: Sequence[Trial]) -> str:
+def confirmed(search: Search, trials: Sequence[RemedyTrial]) -> str:
     """The scores of these trials and of the unchanged module, in words."""
     control = [search.run((), trial.seed) for trial in trials]
     after, before = (fmean(trial.check for trial in each) for each in (trials, control))
     return f"the {search.bench.metric} goes from {before:.3g} to {after:.3g}"
 
 
-def of_remedy(search: Search, winners: Sequence[Trial], ranked: Sequence[Change]) -> list[Finding]:
+def of_remedy(
+    search: Search, winners: Sequence[RemedyTrial], ranked: Sequence[Change]
+) -> list[Finding]:
     """One finding for each change: first those for which a sign was seen, then the most needed."""
     changes = winners[0].changes
     without = {c: search.run(other for other in changes if other is not c) for c in changes}

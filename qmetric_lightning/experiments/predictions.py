@@ -27,7 +27,7 @@ _CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tens
 
 
 @dataclass
-class Step:
+class ObservedStep:
     """One pass of `training_step`, without the update.
 
     Args:
@@ -43,9 +43,11 @@ class Step:
     comparison: str = ""
 
 
-def watch_step(model: LightningModule, batch: Any, targets: Tensor | None, max_epochs: int) -> Step:
+def watch_step(
+    model: LightningModule, batch: Any, targets: Tensor | None, max_epochs: int
+) -> ObservedStep:
     """Run `training_step` on `batch`, which holds `targets`, up to its backward pass."""
-    step, returned, forward = Step(), [], model.forward
+    step, returned, forward = ObservedStep(), [], model.forward
     watcher = _Watcher(step, targets)
 
     def tapped(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +81,7 @@ class _BackwardError(BaseException):
 class _Watcher(TorchFunctionMode):
     """Follows all that is computed from the targets, to where it first meets something else."""
 
-    def __init__(self, step: Step, targets: Tensor | None) -> None:
+    def __init__(self, step: ObservedStep, targets: Tensor | None) -> None:
         super().__init__()
         self._step, self.uses_targets = step, False
         self._derived = {} if targets is None else {id(targets): targets}

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 
 from qmetric_lightning.experiments.fitting import quietly
 from qmetric_lightning.experiments.remedies import Change
-from qmetric_lightning.experiments.training import Predictions, Workbench
+from qmetric_lightning.experiments.workbench import Predictions, Workbench
 from qmetric_lightning.layers.isolation import isolated_rng
 
 SEEDS = 0, 1, 2
@@ -21,7 +21,7 @@ _MOST_CHANGES, _WIDTH, _CONFIRMATIONS = 4, 10, 4
 
 
 @dataclass(eq=False)
-class Trial:
+class RemedyTrial:
     """One training of a copy. More is better in each score; NaN means that it raised `error`."""
 
     changes: tuple[Change, ...]
@@ -51,14 +51,14 @@ class Search:
     def __init__(self, bench: Workbench, on_trial: Callable[[], object], max_trials: int) -> None:
         self.bench, self._on_trial, self._max_trials = bench, on_trial, max_trials
         self.changes: Sequence[Change] = ()
-        self._trials: dict[tuple[frozenset[Change], int], Trial] = {}
-        self._rejected: list[Trial] = []
+        self._trials: dict[tuple[frozenset[Change], int], RemedyTrial] = {}
+        self._rejected: list[RemedyTrial] = []
         self._start = {split: bench.predict(bench.model, split) for split in bench.batches}
         self.choosing, self.checking = _halves(bench, self._start["val"])
         self.untrained = self._merit(*self._scores(bench.model)[:2])
 
     @property
-    def trials(self) -> list[Trial]:
+    def trials(self) -> list[RemedyTrial]:
         return list(self._trials.values())
 
     @property
@@ -66,16 +66,18 @@ class Search:
         """What a remedy must beat: to rise to a constant prediction's score mends nothing."""
         return max(self.run().merit, self.bench.task.constant if self.bench.task else -math.inf)
 
-    def record(self, changes: Iterable[Change], seed: int, model: LightningModule) -> Trial:
+    def record(self, changes: Iterable[Change], seed: int, model: LightningModule) -> RemedyTrial:
         """Score a trained model as the trial of these changes."""
         train, choice, check, rows = self._scores(model)
         merit = self._merit(train, choice)
-        trial = Trial(self._ordered(changes), seed, train, choice, check, None, merit, rows, model)
+        trial = RemedyTrial(
+            self._ordered(changes), seed, train, choice, check, None, merit, rows, model
+        )
         self._trials[frozenset(trial.changes), seed] = trial
         self._on_trial()
         return trial
 
-    def run(self, changes: Iterable[Change] = (), seed: int = 0) -> Trial:
+    def run(self, changes: Iterable[Change] = (), seed: int = 0) -> RemedyTrial:
         """The trial of these changes, which is made once."""
         changes = self._ordered(changes)
         if (key := (frozenset(changes), seed)) not in self._trials:
@@ -88,10 +90,12 @@ class Search:
                             edit.apply(model)
                 self.record(changes, seed, self.bench.fit(model, seed, **options))
             except Exception as error:  # a change need not fit the user's code
-                self._trials[key] = Trial(changes, seed, error=f"{type(error).__name__}: {error}")
+                self._trials[key] = RemedyTrial(
+                    changes, seed, error=f"{type(error).__name__}: {error}"
+                )
         return self._trials[key]
 
-    def mend(self, ranked: Sequence[Change], reference: float | None) -> list[Trial] | None:
+    def mend(self, ranked: Sequence[Change], reference: float | None) -> list[RemedyTrial] | None:
         """The confirmed winner's trials, one for each seed.
 
         Args:
@@ -113,14 +117,14 @@ class Search:
             self._rejected.append(winner)
         return None
 
-    def beats_control(self, trials: Sequence[Trial]) -> bool:
+    def beats_control(self, trials: Sequence[RemedyTrial]) -> bool:
         """Whether they do better than the unchanged module on rows that did not choose them."""
         control = [self.run((), trial.seed) for trial in trials]
         gains = [own.check - other.check for own, other in zip(trials, control, strict=True)]
         # Seed 0 chose the winner, so the others must gain by themselves.
         return self.is_gain(trials, control) and fmean(gains[1:]) > fmean(gains) / 3
 
-    def is_gain(self, trials: Sequence[Trial], control: Sequence[Trial]) -> bool:
+    def is_gain(self, trials: Sequence[RemedyTrial], control: Sequence[RemedyTrial]) -> bool:
         """Whether the mean gain on the confirming rows is beyond chance, and worth a change."""
         if any(trial.error for trial in trials):
             return False
@@ -140,7 +144,7 @@ class Search:
             return 0.15 * abs(score - self.untrained) if math.isfinite(score) else 0.0
         return max(task.standard_error(score, targets), 0.015)
 
-    def _until(self, goal: float, candidates: Iterable[Iterable[Change]]) -> list[Trial]:
+    def _until(self, goal: float, candidates: Iterable[Iterable[Change]]) -> list[RemedyTrial]:
         trials = []
         for changes in map(tuple, candidates):
             is_spent = sum(not seed for _, seed in self._trials) >= self._max_trials
@@ -152,17 +156,17 @@ class Search:
     def _reached(self, goal: float) -> bool:
         return any(self._attains(trial, goal) for trial in self._rivals())
 
-    def _attains(self, trial: Trial, level: float) -> bool:
+    def _attains(self, trial: RemedyTrial, level: float) -> bool:
         """Mending just what was seen to be wrong may fall a little short of a larger change."""
         is_seen = all(change.sign for change in trial.changes) and math.isfinite(
             level - self._floor
         )
         return trial.merit >= (level - 0.07 * (level - self._floor) if is_seen else level)
 
-    def _rivals(self) -> list[Trial]:
+    def _rivals(self) -> list[RemedyTrial]:
         return [t for t in self.trials if t.changes and not t.seed and t not in self._rejected]
 
-    def _combine(self, singles: list[Trial], ranked: Sequence[Change], goal: float) -> None:
+    def _combine(self, singles: list[RemedyTrial], ranked: Sequence[Change], goal: float) -> None:
         """Add to the best so far whichever helps most, for as long as one does."""
         by_merit = [t.changes[0] for t in sorted(singles, key=lambda t: -t.merit) if not t.error]
         signed = [change for change in ranked if change.sign]
@@ -192,7 +196,9 @@ class Search:
             if changes and not self._reached(goal):  # these few run even when `max_trials` is spent
                 self.run(_compatible(changes))
 
-    def _winner(self, ranked: Sequence[Change], goal: float, prune: bool = True) -> Trial | None:
+    def _winner(
+        self, ranked: Sequence[Change], goal: float, prune: bool = True
+    ) -> RemedyTrial | None:
         """Of the trials that do about as well as the best, the smallest."""
         base = self._floor
         rivals = self._rivals()

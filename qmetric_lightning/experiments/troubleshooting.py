@@ -11,9 +11,9 @@ from qmetric_lightning.experiments import explanation
 from qmetric_lightning.experiments.plain_module import Loss, PlainModule, as_lightning
 from qmetric_lightning.experiments.remedies import Anatomy, Change, propose
 from qmetric_lightning.experiments.remedies.device import without_noise
-from qmetric_lightning.experiments.search import SEEDS, Search, Trial
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.search import SEEDS, RemedyTrial, Search
 from qmetric_lightning.experiments.troubleshooting_result import Troubleshooting
+from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.findings.diagnosis import likeliest_cause
 from qmetric_lightning.report.record import Finding
@@ -134,7 +134,7 @@ def _investigate(
     return result(f"Not mended. {scores}", explanation.led_by(cause, findings))
 
 
-def _other_start(search: Search, reference: float | None) -> Trial | None:
+def _other_start(search: Search, reference: float | None) -> RemedyTrial | None:
     """A seed with which the unchanged module learns: by training, and not from the outset."""
     trial = max((search.run((), seed) for seed in SEEDS[1:]), key=lambda trial: trial.merit)
     untrained = search.bench.score(search.bench.start(trial.seed).model)
@@ -158,7 +158,9 @@ def _reference(bench: Workbench, pointer: TargetPointer) -> float | None:
     return classical_reference(bench.task, *known, asked if bench.has_validation else None).score
 
 
-def _is_level(search: Search, trial: Trial, reference: float | None, slack: float = 0.1) -> bool:
+def _is_level(
+    search: Search, trial: RemedyTrial, reference: float | None, slack: float = 0.1
+) -> bool:
     """Whether it is as good as a classical model that has learned, but for `slack` of its gain."""
     if search.bench.task is None or reference is None:
         return False

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 
 from qmetric_lightning.experiments.plain_module import in_plain_lines, in_plain_words
 from qmetric_lightning.experiments.remedies.change import Change, source_of
-from qmetric_lightning.experiments.search import Trial
+from qmetric_lightning.experiments.search import RemedyTrial
 from qmetric_lightning.report.record import Finding, Verdict
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table
@@ -30,7 +30,7 @@ class Troubleshooting(Result):
     summary: str
     findings: list[Finding] = field(default_factory=list)
     """The likeliest cause first."""
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[RemedyTrial] = field(default_factory=list)
     """In the order in which they ran. The first is the unchanged module's."""
     changes: tuple[Change, ...] = ()
     """What mends it. Empty if it needs nothing, or if nothing was found."""

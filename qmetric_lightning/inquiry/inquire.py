@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry import stand_ins
+from qmetric_lightning.inquiry import ideal_parts
+from qmetric_lightning.inquiry.operation_trace import Node, ancestry
 from qmetric_lightning.inquiry.rerun import Rerun, Variant
 from qmetric_lightning.inquiry.rows import field_key, input_key, output_key
 from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues
 from qmetric_lightning.inquiry.signal import circuit_clues, follow_signal, signal_rows
 from qmetric_lightning.inquiry.subject import Subject
-from qmetric_lightning.inquiry.trace import Node, ancestry
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.inquiry.trials import (
     Trials,
@@ -43,8 +43,8 @@ def score_loss(subject: Subject, seed: int) -> Scores:
         )
         drawn = {n: replace(c, start=c.random_weights(seed)) for n, c in subject.circuits.items()}
         untrained = min(start, score_variant(subject, Rerun(subject, Variant(drawn))))
-        hinted = stand_ins.with_hints(subject)
-        ideal = Rerun(hinted, stand_ins.ideal_outputs(hinted))
+        hinted = ideal_parts.with_hints(subject)
+        ideal = Rerun(hinted, ideal_parts.ideal_outputs(hinted))
         ideal.train(hinted.training, _FLOOR_STEPS)
         floor = score_variant(hinted, ideal)
     error = 0.02 * (max(floor, final) - untrained)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry.operation_trace import Node, ancestry, run_operation
 from qmetric_lightning.inquiry.rows import Rows, field_key, input_key
 from qmetric_lightning.inquiry.subject import Circuit, Subject
-from qmetric_lightning.inquiry.trace import Node, ancestry, run_operation
 
 USUAL_RATE = 0.05
 # A prime, so that a reshape which holds the batch's size fails and does not mix rows.

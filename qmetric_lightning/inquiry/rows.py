@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry.trace import Node, ancestry, run_operation
+from qmetric_lightning.inquiry.operation_trace import Node, ancestry, run_operation
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.task import Task
 

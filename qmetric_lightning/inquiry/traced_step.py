@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qmetric_lightning.inquiry.trace import Node, ancestry, descendants
+from qmetric_lightning.inquiry.operation_trace import Node, ancestry, descendants
 
 # Their results are differentiable in name only.
 _FLAT_OPERATIONS = ("sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside", "floor_divide")

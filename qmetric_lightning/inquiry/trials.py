@@ -9,12 +9,12 @@ from functools import partial
 import torch
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry import stand_ins
+from qmetric_lightning.inquiry import ideal_parts
+from qmetric_lightning.inquiry.operation_trace import Node, ancestry
 from qmetric_lightning.inquiry.rerun import Rerun, Variant
 from qmetric_lightning.inquiry.rows import input_key
 from qmetric_lightning.inquiry.scores import reading_of
 from qmetric_lightning.inquiry.subject import Circuit, Subject
-from qmetric_lightning.inquiry.trace import Node, ancestry
 from qmetric_lightning.layers import edits
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.report.outcome import (
@@ -77,7 +77,7 @@ class Trials:
         failed: Callable[[Exception], object],
     ) -> None:
         assert subject.step is not None
-        self._subject, self._step = stand_ins.with_hints(subject), subject.step
+        self._subject, self._step = ideal_parts.with_hints(subject), subject.step
         self._scores, self._seed, self._advance, self._failed = scores, seed, advance, failed
         self._left = self._work = allowed_work(subject)
         self._has_users_head = bool(self._step.prediction or subject.task is None)
@@ -94,11 +94,11 @@ class Trials:
             return
         if not is_mended and subject.task:
             if step.prediction:
-                attempt("loss_alone", partial(stand_ins.ideal_predictions, subject))
+                attempt("loss_alone", partial(ideal_parts.ideal_predictions, subject))
             if self._has_users_head:
-                attempt("usual_loss", partial(stand_ins.usual_loss, subject))
+                attempt("usual_loss", partial(ideal_parts.usual_loss, subject))
             if self._has_users_head and step.layers:
-                attempt("head_alone", partial(stand_ins.ideal_outputs, subject))
+                attempt("head_alone", partial(ideal_parts.ideal_outputs, subject))
             if any(node.is_parameter for node in ancestry(step.layers)):
                 attempt("front_alone", self._front_alone)
         if not subject.circuits:
@@ -165,7 +165,7 @@ class Trials:
     ) -> Variant:
         if self._has_users_head and not own_head:
             return Variant(circuits or {})
-        head, ends = stand_ins.own_head(self._subject), last_layers(self._step.layers)
+        head, ends = ideal_parts.own_head(self._subject), last_layers(self._step.layers)
         return Variant(circuits or {}, own_head=head, features=ends)
 
     def _edited(
@@ -200,7 +200,7 @@ class Trials:
 
     def _front_alone(self) -> Variant:
         inputs = [parent for node in first_layers(self._step.layers) for parent in node.parents]
-        return Variant(own_head=stand_ins.own_head(self._subject, hidden=True), features=inputs)
+        return Variant(own_head=ideal_parts.own_head(self._subject, hidden=True), features=inputs)
 
 
 def first_layers(layers: list[Node]) -> list[Node]:

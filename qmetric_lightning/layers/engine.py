@@ -10,7 +10,7 @@ from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.layers.description import LayerCircuit, Outputs
 from qmetric_lightning.layers.noise.draws import Draws
-from qmetric_lightning.layers.noise.measurement import Measurement, read_qubits
+from qmetric_lightning.layers.noise.measurement import NoisyReadout, read_qubits
 from qmetric_lightning.layers.noise.noisy_outputs import NoisyOutputs
 from qmetric_lightning.layers.noise.own_channels import with_own_channels
 from qmetric_lightning.layers.noise.running_circuit import RunningCircuit
@@ -98,7 +98,7 @@ class Engine:
         options = noise.shares_shots, self.trajectories, self.method, self.memory_budget
         running = running_circuit(circuit, noise)
         self.require_touched(running)
-        measurement = Measurement(running, circuit, *options)
+        measurement = NoisyReadout(running, circuit, *options)
         return NoisyOutputs(measurement, noise, self.draws or Draws(0))
 
 

@@ -12,7 +12,7 @@ from qmetric_lightning.metrics.feature_space import (
     QuantumLayerActivationDiversity,
     QuantumOutputSensitivity,
 )
-from qmetric_lightning.metrics.gradients import BarrenPlateauIndicator, QuantumGradientNorm
+from qmetric_lightning.metrics.gradient_metrics import BarrenPlateauIndicator, QuantumGradientNorm
 from qmetric_lightning.metrics.states import (
     EffectiveEntanglementEntropy,
     QuantumCircuitExpressibility,

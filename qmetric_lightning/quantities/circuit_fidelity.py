@@ -1,7 +1,7 @@
 """QCF: how much of a layer's states survives noise."""
 
 from qmetric_lightning.quantities.estimate import Estimate
-from qmetric_lightning.quantities.noise.fidelity import measure_qcf
+from qmetric_lightning.quantities.noise.noisy_fidelity import measure_qcf
 from qmetric_lightning.quantities.quantity import Measurement, Schedule, quantity
 from qmetric_lightning.quantities.snapshot import Snapshot
 

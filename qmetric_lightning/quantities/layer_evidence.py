@@ -6,7 +6,7 @@ from dataclasses import replace
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.quantities.evidence import collect_evidence
 from qmetric_lightning.quantities.quantity import EVIDENCE, Measurement, Schedule, quantity
-from qmetric_lightning.quantities.sample import Call
+from qmetric_lightning.quantities.sample import LayerCall
 from qmetric_lightning.quantities.snapshot import Snapshot
 from qmetric_lightning.report.record import Evidence
 
@@ -24,14 +24,14 @@ def _rows(snapshot: Snapshot) -> int:
 )
 def layer_evidence(snapshot: Snapshot) -> Measurement:
     order = snapshot.in_order(rows := _rows(snapshot))
-    call = Call(snapshot.inputs[order], snapshot.sample.outputs[order], snapshot.weights)
+    call = LayerCall(snapshot.inputs[order], snapshot.sample.outputs[order], snapshot.weights)
     evidence = _collect(snapshot, call)
     if not snapshot.current:
         # Only the epoch's first call's outputs go with weights that we still have.
         checked = Evidence(epoch=snapshot.epoch)
         if (first := snapshot.first_call) is not None:
             inputs = first.inputs[:rows, : snapshot.inputs.shape[1]]
-            checked = _collect(snapshot, Call(inputs, first.outputs[:rows], first.weights))
+            checked = _collect(snapshot, LayerCall(inputs, first.outputs[:rows], first.weights))
         evidence.output_error = checked.output_error
         evidence.explained_error = checked.explained_error
     layer = snapshot.layer
@@ -42,7 +42,7 @@ def layer_evidence(snapshot: Snapshot) -> Measurement:
     return Measurement(evidence=dict(evidence))
 
 
-def _collect(snapshot: Snapshot, call: Call) -> Evidence:
+def _collect(snapshot: Snapshot, call: LayerCall) -> Evidence:
     circuit = noise = program = angles = None
     with suppress(NotMeasurableError):
         circuit, noise = snapshot.circuit, snapshot.layer.noise()

@@ -28,7 +28,7 @@ class Sample(NamedTuple):
     """How many rows these were chosen from."""
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One forward call's rows, and the weights that it ran with."""
 
     inputs: Tensor

@@ -15,7 +15,7 @@ from qmetric_lightning.layers.declared_layer import DeclaredLayer
 from qmetric_lightning.layers.description import LayerCircuit, Outputs
 from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.memory import BYTES_PER_AMPLITUDE, require_memory
-from qmetric_lightning.quantities.sample import Call, Sample
+from qmetric_lightning.quantities.sample import LayerCall, Sample
 from qmetric_lightning.quantities.settings import Sampling, Settings
 from qmetric_lightning.quantities.shared_work import SharedWork
 from qmetric_lightning.simulator import (
@@ -69,7 +69,7 @@ class Snapshot:
     epoch: int = 0
     current: bool = True
     """Whether all of the sample's outputs came from `weights`, as in validation."""
-    first_call: Call | None = None
+    first_call: LayerCall | None = None
     shared: SharedWork = field(default_factory=SharedWork)
     """What depends on the circuit alone. All snapshots of one circuit have the same."""
     _states: Tensor | None = None

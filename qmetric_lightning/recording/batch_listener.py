@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+from qmetric_lightning.inquiry.operation_trace import Tracer
 from qmetric_lightning.inquiry.rows import LAST_OUTPUT, input_key, output_key
-from qmetric_lightning.inquiry.trace import Tracer
 from qmetric_lightning.layers.layer import QuantumLayer, call_input
 from qmetric_lightning.recording.forward_tap import listen, unlisten
 

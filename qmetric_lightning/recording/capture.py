@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.layer import QuantumLayer
-from qmetric_lightning.quantities.sample import Call, Sample, choose, most_rows
+from qmetric_lightning.quantities.sample import LayerCall, Sample, choose, most_rows
 from qmetric_lightning.recording.batches import batch_targets
 from qmetric_lightning.recording.forward_tap import listen, unlisten
 from qmetric_lightning.recording.ledger import explain
@@ -35,7 +35,7 @@ class Capture:
         self.reset()
 
     def reset(self) -> None:
-        self.first_call: Call | None = None
+        self.first_call: LayerCall | None = None
         """Kept for its weights: training changes them, and averaging swaps them for validation."""
         self._rows_seen = 0
         self._clear()
@@ -95,7 +95,9 @@ class Capture:
             self._outputs.append(outputs.clone())
             self._targets.append(None)
             if self.first_call is None:
-                self.first_call = Call(self._inputs[-1], self._outputs[-1], self._layer.weights())
+                self.first_call = LayerCall(
+                    self._inputs[-1], self._outputs[-1], self._layer.weights()
+                )
             self._waiting_rows += rows
             self._waiting_values += inputs.numel() + outputs.numel()
             self._rows_seen += rows

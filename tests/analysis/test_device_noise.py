@@ -12,7 +12,7 @@ from qiskit_ibm_runtime.fake_provider import FakeCairoV2, FakeGuadalupeV2, FakeM
 from qiskit_machine_learning.circuit.library import raw_feature_vector
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.quantities.noise.fidelity import measure_qcf
+from qmetric_lightning.quantities.noise.noisy_fidelity import measure_qcf
 from tests.analysis.test_noise import aer_fidelity, flip, model_with
 
 pytestmark = pytest.mark.slow

@@ -34,7 +34,7 @@ from qiskit_aer.noise import (
 from qiskit_machine_learning.circuit.library import raw_feature_vector
 
 from qmetric_lightning.errors import MemoryBudgetError, NotMeasurableError
-from qmetric_lightning.quantities.noise.fidelity import measure_qcf
+from qmetric_lightning.quantities.noise.noisy_fidelity import measure_qcf
 
 DEFAULT = {1: depolarizing_error(0.001, 1), 2: depolarizing_error(0.01, 2)}
 

@@ -17,7 +17,7 @@ from qiskit_machine_learning.neural_networks import EstimatorQNN
 from qmetric_lightning import accelerate
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.discovery import find_quantum_layers
-from qmetric_lightning.quantities.noise.fidelity import measure_qcf
+from qmetric_lightning.quantities.noise.noisy_fidelity import measure_qcf
 from tests.analysis.test_noise import flip, model_with
 
 pytestmark = pytest.mark.slow

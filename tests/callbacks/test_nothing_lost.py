@@ -15,7 +15,7 @@ from tensorboard.plugins.hparams import backend_context
 from torch import nn
 
 from qmetric_lightning import GradientMonitor, QMetric, load_report
-from qmetric_lightning.quantities import entanglement
+from qmetric_lightning.quantities import state_entanglement
 from tests.callbacks import runs
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ def classical():
 
 
 def test_ctrl_c_in_the_last_measurement(monkeypatch):
-    on_disk, measure = [], entanglement.pairwise_qmi
+    on_disk, measure = [], state_entanglement.pairwise_qmi
 
     def interrupted_once(snapshot):
         on_disk.append(load_report(".").run.epochs)  # what a kill would leave
@@ -34,7 +34,9 @@ def test_ctrl_c_in_the_last_measurement(monkeypatch):
             raise KeyboardInterrupt
         return measure.compute(snapshot)
 
-    monkeypatch.setattr(entanglement, "pairwise_qmi", replace(measure, compute=interrupted_once))
+    monkeypatch.setattr(
+        state_entanglement, "pairwise_qmi", replace(measure, compute=interrupted_once)
+    )
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(SystemExit):
         runs.trainer(runs.quiet(), max_epochs=4).fit(runs.Classifier(), *runs.loaders())

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from qmetric_lightning.cli.lightning_cli import TrainingCLI
 from qmetric_lightning.cli.main import main
 from qmetric_lightning.cli.train_arguments import expand_arguments
-from qmetric_lightning.cli.training import TrainingCLI
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 

@@ -16,9 +16,9 @@ from qmetric_lightning.models import ClassicalClassifier, HybridClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qmetric_lightning import compare, load_report
+from qmetric_lightning.cli.lightning_cli import TrainingCLI
 from qmetric_lightning.cli.main import main
 from qmetric_lightning.cli.train_arguments import expand_arguments
-from qmetric_lightning.cli.training import TrainingCLI
 from tests.datamodules.idx_files import write_mnist
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train.py"

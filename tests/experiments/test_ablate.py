@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from qmetric_lightning import ablate
 from qmetric_lightning.experiments.ablation import seed_trials
-from qmetric_lightning.experiments.training import Predictions, Workbench
+from qmetric_lightning.experiments.workbench import Predictions, Workbench
 from qmetric_lightning.task import Task
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from qmetric_lightning import ablate, accelerate, troubleshoot
 from qmetric_lightning.experiments.plain_module import as_lightning, in_plain_lines
 from qmetric_lightning.experiments.remedies import Anatomy, propose
 from qmetric_lightning.experiments.remedies.change import source_of
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.layers.isolation import isolated_rng
 from tests.experiments.user_modules import Plain
 

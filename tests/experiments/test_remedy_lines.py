@@ -16,7 +16,7 @@ from qmetric_lightning import accelerate
 from qmetric_lightning.experiments.remedies import Anatomy, propose
 from qmetric_lightning.experiments.remedies.change import IN_INIT
 from qmetric_lightning.experiments.search import SEEDS, Search
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.layers.isolation import isolated_rng
 from tests.experiments.user_modules import Plain, loaders
 

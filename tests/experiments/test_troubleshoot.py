@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from qmetric_lightning import accelerate, troubleshoot
 from qmetric_lightning.cli.main import main
 from qmetric_lightning.experiments.search import Search
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from tests.experiments.user_modules import Manual, Plain, loaders
 
 pytestmark = pytest.mark.slow

@@ -14,7 +14,7 @@ from torch import nn
 
 from qmetric_lightning import accelerate
 from qmetric_lightning.experiments.feed import Feed
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from tests.experiments.user_modules import (
     Annealed,
     Manual,

@@ -20,7 +20,7 @@ from qmetric_lightning.simulator import (
     compile_states,
     openmp,
 )
-from qmetric_lightning.simulator.kernel import kernel_executor, ordering, sweep_steps, tables
+from qmetric_lightning.simulator.kernel import kernel_executor, kernel_tables, ordering, sweep_steps
 from qmetric_lightning.simulator.kernel.machine_code import (
     Processor,
     Target,
@@ -39,8 +39,8 @@ LESSER = {
 
 
 def small_blocks(patch):
-    patch.setattr(tables, "BLOCK_BYTES", 2**10)
-    patch.setattr(tables, "_CACHED_BYTES", 2**12)
+    patch.setattr(kernel_tables, "BLOCK_BYTES", 2**10)
+    patch.setattr(kernel_tables, "_CACHED_BYTES", 2**12)
     patch.setattr(ordering, "_WINDOW", 23)
 
 

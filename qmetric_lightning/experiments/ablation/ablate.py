@@ -15,7 +15,7 @@ from qmetric_lightning.experiments.ablation.seed_trials import (
 )
 from qmetric_lightning.experiments.jobs import finished_jobs
 from qmetric_lightning.experiments.plain_module import Loss, as_lightning
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.comparison.ablation_record import SeedScores
 from qmetric_lightning.report.comparison.ablation_result import (

@@ -19,7 +19,7 @@ from qmetric_lightning.experiments.ablation.variants import (
     trainable_weights,
 )
 from qmetric_lightning.experiments.remedies.change import on_optimizer
-from qmetric_lightning.experiments.training import Predictions, Split, Workbench
+from qmetric_lightning.experiments.workbench import Predictions, Split, Workbench
 from qmetric_lightning.layers.edits import entangling_gates
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 from qmetric_lightning.recording.batches import batch_size

@@ -13,7 +13,7 @@ from qmetric_lightning.experiments.ablation.classical_layers import (
     fourier_surrogate,
     matched_network,
 )
-from qmetric_lightning.experiments.training import Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.description import Outputs
 from qmetric_lightning.layers.edits import entangling_gates, without_entanglement

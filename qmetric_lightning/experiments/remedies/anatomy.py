@@ -13,9 +13,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from qmetric_lightning.experiments.fitting import optimizers_of, overridden, quietly
-from qmetric_lightning.experiments.predictions import Step, outside_a_fit
+from qmetric_lightning.experiments.predictions import ObservedStep, outside_a_fit
 from qmetric_lightning.experiments.remedies.change import Edit, on_optimizer, statement
-from qmetric_lightning.experiments.training import Workbench, evaluating
+from qmetric_lightning.experiments.workbench import Workbench, evaluating
 from qmetric_lightning.layers.discovery import find_nested_layers
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 from qmetric_lightning.recording.batches import batch_size
@@ -25,7 +25,7 @@ _KEPT_VALUES = 2**20
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """A module that takes one tensor and gives one, and what went through it."""
 
     name: str
@@ -104,7 +104,7 @@ class Anatomy:
         """The path of the first batch's tensor with these values."""
         return next((path for path, part in self.fields.items() if same(part, tensor)), None)
 
-    def before(self, call: Call) -> list[Call]:
+    def before(self, call: ModuleCall) -> list[ModuleCall]:
         return self.leaves[: self.leaves.index(call)]
 
     def added(self, name: str, value: str) -> tuple[str, list[Edit]]:
@@ -120,11 +120,11 @@ class Anatomy:
             edits.append(joining(f"self.{name}.parameters()" if is_module else f"[self.{name}]"))
         return f"self.{name}", edits
 
-    def own_name(self, name: str, call: Call) -> str:
+    def own_name(self, name: str, call: ModuleCall) -> str:
         """A name for something that belongs to one of perhaps several quantum layers."""
         return name if len(self.quantum) < 2 else f"{name}_{self.leaves.index(call)}"
 
-    def _reach(self, call: Call) -> int:
+    def _reach(self, call: ModuleCall) -> int:
         return len(list(call.module.modules()))
 
     def _configure(self) -> tuple[list[torch.optim.Optimizer], list[dict[str, Any]], bool]:
@@ -168,9 +168,9 @@ def site_of(model: nn.Module, name: str) -> str:
     return source
 
 
-def _trace(bench: Workbench, model: LightningModule) -> tuple[list[Call], Step]:
-    calls: dict[str, Call] = {}
-    steps: list[Step] = []
+def _trace(bench: Workbench, model: LightningModule) -> tuple[list[ModuleCall], ObservedStep]:
+    calls: dict[str, ModuleCall] = {}
+    steps: list[ObservedStep] = []
     rows = batch_size(bench.batches["train"][0])
 
     def watching(name: str) -> Callable[[nn.Module, Any, Any], None]:
@@ -179,7 +179,9 @@ def _trace(bench: Workbench, model: LightningModule) -> tuple[list[Call], Step]:
             if not (isinstance(given, Tensor) and isinstance(output, Tensor)):
                 return
             if not steps:
-                calls.setdefault(name, Call(name, module, site_of(model, name), given, output))
+                calls.setdefault(
+                    name, ModuleCall(name, module, site_of(model, name), given, output)
+                )
                 calls[name].times += 1
                 calls[name].is_bare = name in bench.bare
             if (call := calls.get(name)) and len(call.seen) * given.numel() < _KEPT_VALUES:

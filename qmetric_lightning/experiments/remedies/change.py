@@ -15,7 +15,7 @@ from qmetric_lightning.experiments.fitting import optimizers_of
 from qmetric_lightning.report.record import Stage
 
 if TYPE_CHECKING:
-    from qmetric_lightning.experiments.remedies.anatomy import Call
+    from qmetric_lightning.experiments.remedies.anatomy import ModuleCall
 
 IN_INIT = "At the end of __init__"
 
@@ -74,7 +74,7 @@ def statement(lines: str) -> Edit:
     return Edit(IN_INIT, lines, lambda model: _function(lines, "self")(model))
 
 
-def around(call: "Call", side: Literal["inputs", "outputs"], expression: str) -> Edit:
+def around(call: "ModuleCall", side: Literal["inputs", "outputs"], expression: str) -> Edit:
     """Replace `x`, the input or the output of the called module, by `expression`.
 
     An expression that gives None only looks at `x`. The model itself stands for its `forward`.

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from qmetric_lightning.experiments.remedies import circuit_lines
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, Call, site_of
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, site_of
 from qmetric_lightning.experiments.remedies.change import IN_INIT, Change, Edit, statement
 from qmetric_lightning.layers import edits
 from qmetric_lightning.layers.circuit_module import CircuitModule
@@ -33,7 +33,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
             yield from _starts(anatomy, call)
 
 
-def input_gradients(call: Call) -> Edit:
+def input_gradients(call: ModuleCall) -> Edit:
     """Only Qiskit's layers can have them off."""
 
     def apply(model: LightningModule) -> None:
@@ -43,18 +43,18 @@ def input_gradients(call: Call) -> Edit:
     return Edit(IN_INIT, f"{call.site}.neural_network.input_gradients = True", apply)
 
 
-def local_readouts(anatomy: Anatomy, call: Call, bases: str) -> tuple[Edit, int]:
+def local_readouts(anatomy: Anatomy, call: ModuleCall, bases: str) -> tuple[Edit, int]:
     """The edit that measures each of `bases` on each qubit, and how many outputs that gives."""
     writer = _writer(anatomy, call)
     variant = partial(edits.with_local_readouts, bases=bases)
     return _edit(call, writer.readouts(bases), variant), len(bases) * len(writer.qubits)
 
 
-def _layer(model: nn.Module, call: Call) -> CircuitModule:
+def _layer(model: nn.Module, call: ModuleCall) -> CircuitModule:
     return model.get_submodule(call.name)  # type: ignore[return-value]
 
 
-def _writer(anatomy: Anatomy, call: Call) -> circuit_lines.Writer:
+def _writer(anatomy: Anatomy, call: ModuleCall) -> circuit_lines.Writer:
     layer = _layer(anatomy.model, call).quantum_circuit()
     wires = anatomy.bench.wires.get(call.name)
     kind = circuit_lines.QiskitWriter if wires is None else circuit_lines.PennyLaneWriter
@@ -62,7 +62,7 @@ def _writer(anatomy: Anatomy, call: Call) -> circuit_lines.Writer:
 
 
 def _edit(
-    call: Call, text: tuple[str, str], variant_of: Callable[[LayerCircuit], LayerCircuit]
+    call: ModuleCall, text: tuple[str, str], variant_of: Callable[[LayerCircuit], LayerCircuit]
 ) -> Edit:
     def apply(model: LightningModule) -> None:
         module = _layer(model, call)
@@ -83,7 +83,7 @@ def _edit(
     return Edit(*text, apply)
 
 
-def _gates(anatomy: Anatomy, call: Call) -> Iterator[Change]:
+def _gates(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     writer, site = _writer(anatomy, call), call.label
     change = partial(Change, layer=call.name)
     if writer.inputs:
@@ -115,7 +115,7 @@ def _with_new_ansatz(layer: LayerCircuit, blocks: int) -> LayerCircuit:
     return edits.with_more_depth(edits.without_ansatz(layer), blocks)
 
 
-def _starts(anatomy: Anatomy, call: Call) -> Iterator[Change]:
+def _starts(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     values = torch.cat([p.detach().flatten() for p in call.module.parameters()])
     is_level = len(values) > 1 and values.std() < 1e-3
     loop, own = "for weight in {}:\n    weight.data.{}", f"{call.site}.parameters()"

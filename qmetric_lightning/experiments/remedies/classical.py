@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, Call, same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, Edit, around, statement
 from qmetric_lightning.report.record import Stage
 
@@ -15,7 +15,7 @@ _FINAL = nn.Softmax, nn.LogSoftmax, nn.Sigmoid
 _WIDER = 16
 
 
-def layer_changes(anatomy: Anatomy, calls: list[Call], stage: Stage) -> Iterator[Change]:
+def layer_changes(anatomy: Anatomy, calls: list[ModuleCall], stage: Stage) -> Iterator[Change]:
     """Usual starting weights, no activation or dropout that loses the signal, no bottleneck."""
     odd = [
         call
@@ -47,13 +47,13 @@ def layer_changes(anatomy: Anatomy, calls: list[Call], stage: Stage) -> Iterator
     yield from _widening([call for call in calls if call.has_weights], stage)
 
 
-def _setting(call: Call, value: str) -> Edit:
+def _setting(call: ModuleCall, value: str) -> Edit:
     if call.site.endswith(")"):
         return statement(f"self.set_submodule({call.name!r}, {value})")
     return statement(f"{call.site} = {value}")
 
 
-def _loss_of_signal(anatomy: Anatomy, call: Call) -> str | None:
+def _loss_of_signal(anatomy: Anatomy, call: ModuleCall) -> str | None:
     module, trained = call.module, anatomy.trained_calls.get(call.name, call)
     if "Dropout" in type(module).__name__:
         share = getattr(module, "p", 0)
@@ -74,7 +74,7 @@ def _loss_of_signal(anatomy: Anatomy, call: Call) -> str | None:
     return None
 
 
-def _widening(calls: list[Call], stage: Stage) -> Iterator[Change]:
+def _widening(calls: list[ModuleCall], stage: Stage) -> Iterator[Change]:
     for narrow, after in pairwise(calls):
         first, second = narrow.module, after.module
         if not (type(first) is type(second) is nn.Linear):
@@ -134,7 +134,7 @@ def bridges(anatomy: Anatomy) -> Iterator[Change]:
                 )
 
 
-def _is_reached(call: Call) -> bool:
+def _is_reached(call: ModuleCall) -> bool:
     return not call.returned.requires_grad or (
         call.gradient is not None and bool(call.gradient.any())
     )

@@ -6,7 +6,7 @@ from functools import partial
 
 from lightning.pytorch import LightningModule
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, Call
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, Edit
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.output_noise import OutputNoise
@@ -49,7 +49,7 @@ def without_noise(anatomy: Anatomy) -> Change | None:
     return Change("device_noise", "device", action, edits, 5, layer=noisy[0][0].name)
 
 
-def _noises(anatomy: Anatomy) -> list[tuple[Call, OutputNoise]]:
+def _noises(anatomy: Anatomy) -> list[tuple[ModuleCall, OutputNoise]]:
     return [
         (call, call.module.engine.simulated(call.module.own_noise))
         for call in anatomy.quantum
@@ -62,7 +62,7 @@ def _shots_of(noise: OutputNoise) -> float:
     return min(*precisions, *filter(None, (noise.shots, noise.gradient_shots)), float("inf"))
 
 
-def _more_shots(anatomy: Anatomy, call: Call, noise: OutputNoise, shots: int) -> Edit:
+def _more_shots(anatomy: Anatomy, call: ModuleCall, noise: OutputNoise, shots: int) -> Edit:
     precision = float(f"{shots**-0.5:.2g}")
     finer = replace(
         noise,
@@ -83,7 +83,7 @@ def _more_shots(anatomy: Anatomy, call: Call, noise: OutputNoise, shots: int) ->
     return Edit(place, lines, partial(_set_noise, call, finer))
 
 
-def _set_noise(call: Call, noise: OutputNoise, model: LightningModule) -> None:
+def _set_noise(call: ModuleCall, noise: OutputNoise, model: LightningModule) -> None:
     module = model.get_submodule(call.name)
     assert isinstance(module, CircuitModule)
     module.own_noise = noise

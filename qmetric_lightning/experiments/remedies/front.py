@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, Call, same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, Edit, affine, around
 from qmetric_lightning.experiments.remedies.circuit import input_gradients
 from qmetric_lightning.experiments.remedies.classical import bridges, layer_changes
@@ -90,7 +90,7 @@ def _model_inputs(anatomy: Anatomy) -> Iterator[Change]:
     )
 
 
-def _fixed_angles(anatomy: Anatomy, call: Call) -> Iterator[Change]:
+def _fixed_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     table = _columns(call.inputs)
     table = table.nan_to_num(float(table.nanmean()))
     spans = 1 / rescaling(table, 0, 1)[0]
@@ -127,7 +127,7 @@ def _fixed_angles(anatomy: Anatomy, call: Call) -> Iterator[Change]:
         yield change(action, edits, 2.6)
 
 
-def _learned_angles(anatomy: Anatomy, call: Call) -> Iterator[Change]:
+def _learned_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     both = call.inputs, anatomy.trained_calls.get(call.name, call).inputs
     first, last = (float(x.reshape(-1, x.shape[-1]).std(0).mean()) for x in both)
     change = partial(
@@ -150,7 +150,7 @@ def _learned_angles(anatomy: Anatomy, call: Call) -> Iterator[Change]:
         yield change(f"normalize the inputs of {call.label} by batch", edits, 3.2)
 
 
-def _new_front(anatomy: Anatomy, call: Call) -> Iterator[Change]:
+def _new_front(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     """Passes by whatever `forward` does before the circuit, also where no module does it."""
     entry = anatomy.entry
     if entry is None or call.times > 1 or not entry.given.is_floating_point():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, Call, same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, Edit, around, number
 from qmetric_lightning.experiments.remedies.circuit import local_readouts
 from qmetric_lightning.experiments.remedies.classical import layer_changes
@@ -26,7 +26,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
     yield from _new_heads(anatomy)
 
 
-def squashing(anatomy: Anatomy, call: Call) -> str:
+def squashing(anatomy: Anatomy, call: ModuleCall) -> str:
     """The method that gives free numbers the form which this module's outputs have."""
     values = torch.cat([call.outputs, anatomy.trained_calls.get(call.name, call).outputs]).float()
     values, comparison = values.reshape(len(values), -1), anatomy.step.comparison
@@ -58,7 +58,7 @@ def _maker(tensor: Tensor) -> str:
     return "" if node is None else node.name().split("Backward")[0]
 
 
-def _to_targets(anatomy: Anatomy, call: Call, source: str) -> str:
+def _to_targets(anatomy: Anatomy, call: ModuleCall, source: str) -> str:
     """Bring numbers near 1 to the size of a regression's targets."""
     targets = anatomy.predictions.targets
     if anatomy.task is None or anatomy.task.kind != "regression" or targets is None:
@@ -75,7 +75,7 @@ def _shaped(source: str, like: Tensor) -> str:
     return source if like.ndim == 2 else f"({source}).reshape({shape})"
 
 
-def _has_rows(call: Call) -> bool:
+def _has_rows(call: ModuleCall) -> bool:
     convention = getattr(call.module, "convention", None)
     return (
         call.given.ndim == 2
@@ -84,7 +84,7 @@ def _has_rows(call: Call) -> bool:
     )
 
 
-def _more_readouts(anatomy: Anatomy, call: Call) -> Iterator[Change]:
+def _more_readouts(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     is_one_row = call.given.ndim == 1
     if not (isinstance(call.module, CircuitModule) and (is_one_row or _has_rows(call))):
         return
@@ -115,7 +115,7 @@ def _more_readouts(anatomy: Anatomy, call: Call) -> Iterator[Change]:
         )
 
 
-def _reads_each_z(call: Call) -> bool:
+def _reads_each_z(call: ModuleCall) -> bool:
     readout = call.module.quantum_circuit().readout  # type: ignore[operator]
     return isinstance(readout, list) and all(
         len(each) == 1 and each.paulis[0].to_label().replace("I", "") == "Z" for each in readout
@@ -151,7 +151,7 @@ def _output_scale(anatomy: Anatomy) -> Iterator[Change]:
     yield Change(code, "head", action, edits, 2.2, ["outputs"], sign)
 
 
-def _is_free(anatomy: Anatomy, call: Call) -> bool:
+def _is_free(anatomy: Anatomy, call: ModuleCall) -> bool:
     is_late = call is anatomy.exit or call in anatomy.head or call is anatomy.quantum[-1]
     if not is_late or call.times > 1:
         return False

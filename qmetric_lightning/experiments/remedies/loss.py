@@ -6,10 +6,10 @@ from contextlib import suppress
 import torch
 
 from qmetric_lightning.experiments.fitting import quietly
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, Call, same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, around, method, number, statement
 from qmetric_lightning.experiments.remedies.head import TAKE_LOGITS, squashing
-from qmetric_lightning.experiments.training import evaluating
+from qmetric_lightning.experiments.workbench import evaluating
 from qmetric_lightning.layers.isolation import isolated_rng
 
 
@@ -93,7 +93,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
             )
 
 
-def _predictor(anatomy: Anatomy, last: Call) -> tuple[str, torch.Tensor | None]:
+def _predictor(anatomy: Anatomy, last: ModuleCall) -> tuple[str, torch.Tensor | None]:
     """What to call for the outputs, and with which tensor. A step may repeat `forward`'s lines."""
     entry, model = anatomy.entry, anatomy.model
     if entry is None or anatomy.field_of(last.given) is not None:

@@ -71,7 +71,7 @@ def read_qubits(layer: LayerCircuit) -> list[int]:
     return sorted(_bases(pauli_terms(layer.readout)))
 
 
-class Measurement:
+class NoisyReadout:
     """A layer's readout of a running circuit. It never changes, so copies share it.
 
     Attributes:
@@ -100,7 +100,7 @@ class Measurement:
             self.trajectories = USUAL_TRAJECTORIES
             self.outputs = self._compile_outputs()
 
-    def __deepcopy__(self, copies: dict[int, Any]) -> "Measurement":
+    def __deepcopy__(self, copies: dict[int, Any]) -> "NoisyReadout":
         return self
 
     @cached_property
@@ -108,13 +108,13 @@ class Measurement:
         return measurement_settings(self._terms, self._shares_shots)
 
     @cached_property
-    def shifted(self) -> tuple["Measurement", dict[Parameter, Any]]:
+    def shifted(self) -> tuple["NoisyReadout", dict[Parameter, Any]]:
         """The same with each gate's angle as a further input, and what those angles are."""
         running, angles = self.running.with_free_angles()
         old, budget = self.layer, self._options["memory_budget"]
         inputs = [*old.input_params, *angles]
         layer = LayerCircuit(old.circuit, inputs, old.weight_params, old.readout)
-        return Measurement(
+        return NoisyReadout(
             running, layer, self._shares_shots, self.trajectories, None, budget
         ), angles
 

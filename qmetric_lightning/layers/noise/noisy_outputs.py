@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.layers.noise.draws import Draws
-from qmetric_lightning.layers.noise.measurement import Distribution, Measurement, Rng
+from qmetric_lightning.layers.noise.measurement import Distribution, NoisyReadout, Rng
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.simulator.circuit.job import RowExpressions
 
 # Entries of a state times gates, over the shifted runs of one step. The fewest are made anyway.
 _SHIFTED_WORK, _FEWEST_SHIFTED = 2**24, 4
-_ANGLES: WeakKeyDictionary[Measurement, tuple[RowExpressions, np.ndarray]] = WeakKeyDictionary()
+_ANGLES: WeakKeyDictionary[NoisyReadout, tuple[RowExpressions, np.ndarray]] = WeakKeyDictionary()
 
 
 class NoisyOutputs:
     """The `Outputs` of a `measurement`, sampled as `noise` says."""
 
-    def __init__(self, measurement: Measurement, noise: OutputNoise, draws: Draws) -> None:
+    def __init__(self, measurement: NoisyReadout, noise: OutputNoise, draws: Draws) -> None:
         self.measurement, self.noise, self.draws = measurement, noise, draws
 
     def __call__(self, inputs: Tensor | None, weights: Tensor | None) -> Tensor:
@@ -103,7 +103,7 @@ def _like(outputs: Tensor, values: np.ndarray) -> Tensor:
     return torch.as_tensor(values, dtype=outputs.dtype).reshape(outputs.shape)
 
 
-def _work(measurement: Measurement) -> int:
+def _work(measurement: NoisyReadout) -> int:
     circuit, base = measurement.running.circuit, 4 if measurement.running.has_noise else 2
     return max(1, len(circuit.data)) * base**circuit.num_qubits
 

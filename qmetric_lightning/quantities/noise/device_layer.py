@@ -10,7 +10,7 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.engine import Engine, running_circuit
-from qmetric_lightning.layers.noise.measurement import Measurement, Rng, read_qubits
+from qmetric_lightning.layers.noise.measurement import NoisyReadout, Rng, read_qubits
 from qmetric_lightning.layers.noise.noisy_outputs import sample
 from qmetric_lightning.layers.noise.placed_gates import assemble, encodes_amplitudes, unroll
 from qmetric_lightning.layers.noise.running_circuit import RunningCircuit
@@ -53,14 +53,14 @@ class DeviceLayer:
     def _unrouted(self) -> RunningCircuit:
         return self._device.unrouted() if self._device and self._device.is_routed else self._running
 
-    def measurement(self, gates: float, readout: float, routed: bool) -> Measurement:
+    def measurement(self, gates: float, readout: float, routed: bool) -> NoisyReadout:
         """With the gates' and the readout's errors so many times as strong."""
         running = RunningCircuit.ideal(self.circuit.circuit)
         if gates or readout:
             running = self._running if routed else self._unrouted
             running = running if gates == readout == 1 else running.scaled(gates, readout)
         options = self.noise.shares_shots, None, None, self._memory_budget
-        return Measurement(running, self.circuit, *options)
+        return NoisyReadout(running, self.circuit, *options)
 
     def cost(self, ideal: "SampledLayer", rows: int) -> LayerCost:
         """`ideal` has seen one pass over `rows` of the model's, with gradients."""
@@ -101,7 +101,7 @@ class SampledLayer:
         differentiated: The parameters by which a gradient has been wanted.
     """
 
-    def __init__(self, measurement: Measurement, rng: Rng) -> None:
+    def __init__(self, measurement: NoisyReadout, rng: Rng) -> None:
         self.measurement, self.shots, self.rows, self._rng = measurement, 0, 0, rng
         self.differentiated: set[Any] = set()
         self._known: dict[Any, Any] = {}

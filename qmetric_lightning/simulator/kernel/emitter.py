@@ -102,7 +102,7 @@ class Array:
         self.address.b.store(item, self.pointer(index), align=1)
 
 
-class Record:
+class IntegerFields:
     """Integers at an address, by name. Each is loaded where it is asked for."""
 
     def __init__(self, address: Value, fields: Sequence[str], index: Any = 0) -> None:

@@ -12,11 +12,11 @@ from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator.buffers import Buffer, plain, zeros
 from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.kernel.columns import Columns
+from qmetric_lightning.simulator.kernel.kernel_tables import Tables
 from qmetric_lightning.simulator.kernel.machine_code import Target, this_processor
-from qmetric_lightning.simulator.kernel.passes import Call, Passes
+from qmetric_lightning.simulator.kernel.passes import Passes, PassSettings
 from qmetric_lightning.simulator.kernel.real_circuit import RealCircuit
 from qmetric_lightning.simulator.kernel.steps import Arguments
-from qmetric_lightning.simulator.kernel.tables import Tables
 from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.openmp import MICROSECONDS_TO_START
 
@@ -104,7 +104,9 @@ class KernelExecutor:
         if (sharing := min(threads, height // thread_bytes)) >= 1.5 * groups / ceil(groups / teams):
             teams, parts = 1, sharing
         keeps_states = bool(wanted) and groups * height <= half
-        call = Call(rows, wanted, dtype == torch.float64, teams, parts, thread_bytes, keeps_states)
+        call = PassSettings(
+            rows, wanted, dtype == torch.float64, teams, parts, thread_bytes, keeps_states
+        )
         if len(self._passes) >= _MOST_PASSES:
             self._passes.clear()
         return Passes(method.circuit, self._columns, tables, target, call)

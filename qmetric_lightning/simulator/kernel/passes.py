@@ -9,6 +9,7 @@ import numpy as np
 
 from qmetric_lightning.simulator.kernel import row_steps, sweep_steps
 from qmetric_lightning.simulator.kernel.columns import Columns
+from qmetric_lightning.simulator.kernel.kernel_tables import Tables
 from qmetric_lightning.simulator.kernel.machine_code import Target
 from qmetric_lightning.simulator.kernel.real_circuit import RealCircuit
 from qmetric_lightning.simulator.kernel.steps import (
@@ -17,18 +18,17 @@ from qmetric_lightning.simulator.kernel.steps import (
     FIRST_PART,
     LAST_GROUP,
     Arguments,
-    Step,
+    KernelStep,
     Writer,
     compile_driver,
     compile_step,
 )
-from qmetric_lightning.simulator.kernel.tables import Tables
 from qmetric_lightning.simulator.openmp import run_on_threads
 
 _ALIGNMENT = 128
 
 
-class Call(NamedTuple):
+class PassSettings(NamedTuple):
     """What the passes of a circuit depend on."""
 
     rows: int
@@ -46,7 +46,7 @@ class Call(NamedTuple):
 class Pass:
     """A list of steps."""
 
-    def __init__(self, steps: list[Step], target: Target, call: Call) -> None:
+    def __init__(self, steps: list[KernelStep], target: Target, call: PassSettings) -> None:
         self._steps, self._driver, self._call = steps, compile_driver(target), call
         self._table = np.array(steps, np.int64)
         self._address = self._table.ctypes.data
@@ -70,7 +70,12 @@ class Passes:
     """Holds on to the tables that its steps and arguments point to."""
 
     def __init__(
-        self, circuit: RealCircuit, columns: Columns, tables: Tables, target: Target, call: Call
+        self,
+        circuit: RealCircuit,
+        columns: Columns,
+        tables: Tables,
+        target: Target,
+        call: PassSettings,
     ) -> None:
         self._circuit, self._columns, self._tables = circuit, columns, tables
         self._target, self.call = target, call
@@ -119,19 +124,19 @@ class Passes:
 
     def _step(
         self, write: Writer, among: range = range(0), tensor: str = "rows", **more: Any
-    ) -> Step:
+    ) -> KernelStep:
         fields = {"first": among.start, "stop": among.stop, "tensor": ARGUMENTS.index(tensor)}
-        return Step(compile_step(write, self._target), **(fields | more))
+        return KernelStep(compile_step(write, self._target), **(fields | more))
 
-    def _sweep(self, write: Writer, sweep: Any, **more: Any) -> Step:
+    def _sweep(self, write: Writer, sweep: Any, **more: Any) -> KernelStep:
         return self._step(write, **(sweep._asdict() | more), when=0)
 
-    def _read_rows(self) -> Iterator[Step]:
+    def _read_rows(self) -> Iterator[KernelStep]:
         own = self._columns.per_row
         yield self._step(row_steps.read_rows, own, "per_row", is_double=self.call.is_double)
         yield self._step(row_steps.find_angles, self._tables.rotations)
 
-    def _simulate(self, is_repeat: bool = False) -> Iterator[Step]:
+    def _simulate(self, is_repeat: bool = False) -> Iterator[KernelStep]:
         columns, tables, bits = self._columns, self._tables, self._circuit.encoded_bits
         if not is_repeat:  # the room keeps the shared values for the backward pass
             once: dict[str, Any] = {
@@ -149,7 +154,7 @@ class Passes:
             yield self._sweep(sweep_steps.rotate, sweep, known=known)
             known = sweep.height
 
-    def _read(self) -> Iterator[Step]:
+    def _read(self) -> Iterator[KernelStep]:
         outputs, kind = self._columns.outputs, self._circuit.measurand.kind
         if kind != "expectations":
             write = row_steps.write_state if kind == "states" else row_steps.write_probabilities
@@ -163,7 +168,7 @@ class Passes:
     def _entries_and_width(self) -> range:
         return range(2**self._circuit.bits, self._circuit.width)
 
-    def _seed(self) -> Iterator[Step]:
+    def _seed(self) -> Iterator[KernelStep]:
         outputs, kind = self._columns.outputs, self._circuit.measurand.kind
         if kind != "expectations":
             yield self._step(row_steps.start_state, height=self._height, on_adjoint=True)
@@ -177,7 +182,7 @@ class Passes:
         for at, sweep in enumerate(self._tables.term_sweeps):
             yield self._sweep(sweep_steps.seed_adjoint, sweep, known=sweep.height if at else 0)
 
-    def _differentiate(self) -> Iterator[Step]:
+    def _differentiate(self) -> Iterator[KernelStep]:
         call, columns, tables = self.call, self._columns, self._tables
         yield from self._read_rows()
         if not call.keeps_states:

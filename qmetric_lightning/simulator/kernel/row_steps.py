@@ -11,7 +11,7 @@ from qmetric_lightning.simulator.kernel.emitter import (
     INT,
     WORD,
     Array,
-    Record,
+    IntegerFields,
     Value,
     Variable,
     size_of,
@@ -81,7 +81,9 @@ def write_shared(w: StepWriter) -> None:
 
 
 def _each_summand(w: StepWriter, axis: Value) -> Iterator[tuple[Value, Value, Value]]:
-    first, stop = (Record(w.args.axes, AxisLine._fields, axis + n).first_summand for n in (0, 1))
+    first, stop = (
+        IntegerFields(w.args.axes, AxisLine._fields, axis + n).first_summand for n in (0, 1)
+    )
     columns, factors = Array(w.args.summands, INT), Array(w.args.factors, DOUBLE)
     with w.loop(first, stop) as at:
         yield columns[at * 2], columns[at * 2 + 1], factors[at].spread(w.wide)

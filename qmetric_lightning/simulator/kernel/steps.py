@@ -13,7 +13,14 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.emitter import DOUBLE, INT, Array, Emitter, Record, Value
+from qmetric_lightning.simulator.kernel.emitter import (
+    DOUBLE,
+    INT,
+    Array,
+    Emitter,
+    IntegerFields,
+    Value,
+)
 from qmetric_lightning.simulator.kernel.machine_code import Target, function_address
 
 FIRST_GROUP, LAST_GROUP, FIRST_PART = 1, 2, 4
@@ -42,7 +49,7 @@ class Arguments(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ARGUMENTS)
 
 
-class Step(NamedTuple):
+class KernelStep(NamedTuple):
     """One line of the list. Each function reads only the fields that it needs."""
 
     function: int
@@ -72,7 +79,10 @@ class StepWriter(Emitter):
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name, 6)
         arguments, step, self.team, self.part, self.group, self.room = self.parameters
-        self.args, self.step = Record(arguments, ARGUMENTS), Record(step, Step._fields)
+        self.args, self.step = (
+            IntegerFields(arguments, ARGUMENTS),
+            IntegerFields(step, KernelStep._fields),
+        )
         self.target, self.lanes = target, target.lanes
         self.vector = ir.VectorType(target.real, target.lanes)
         self.wide = ir.VectorType(DOUBLE, target.lanes)
@@ -116,7 +126,7 @@ def write_driver() -> ir.Module:
     """The function that each thread runs."""
     w = Emitter("driver", 1)
     (address,) = w.parameters
-    args, b = Record(address, ARGUMENTS), w.b
+    args, b = IntegerFields(address, ARGUMENTS), w.b
     counter, tasks = args.items.pointer(ARGUMENTS.index("next_task")), args.teams * args.parts
     kind = ir.FunctionType(ir.VoidType(), [INT] * 6).as_pointer()
 
@@ -132,7 +142,7 @@ def write_driver() -> ir.Module:
             holding |= group.equals(stop - 1).choose(w.constant(LAST_GROUP), 0)
             holding |= part.equals(0).choose(w.constant(FIRST_PART), 0)
             with w.loop(args.first_step, args.stop_step) as index:
-                step = Record(args.steps, Step._fields, index)
+                step = IntegerFields(args.steps, KernelStep._fields, index)
                 with w.when((step.when | holding).equals(holding)):
                     given = address, step.items.address, team, part, group, room
                     b.call(step.function.emit("inttoptr", kind).ir, [value.ir for value in given])

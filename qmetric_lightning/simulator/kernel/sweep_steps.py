@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.emitter import INT, Array, Record, Value, Variable
+from qmetric_lightning.simulator.kernel.emitter import INT, Array, IntegerFields, Value, Variable
 from qmetric_lightning.simulator.kernel.steps import StepWriter
 
 FEWEST_VECTOR_BITS = 4
@@ -115,7 +115,7 @@ class _Sweep:
 
     def each_four(self, axis: Value) -> Iterator[tuple[Value, list[_Pair]]]:
         """Pairs, with their first vectors' signs. The caller's code is emitted twice."""
-        w, line = self._w, Record(self._axes, AxisLine._fields, axis)
+        w, line = self._w, IntegerFields(self._axes, AxisLine._fields, axis)
         x, z, skipped, second, third = line.x, line.z, line.skipped, line.second, line.third
         swap = w.target.processor.lane_swap(line.lane_x * w.target.real_bytes)
         signs = Array(self._signs.address + line.lane_z * (2 * self._size), w.vector)

@@ -16,7 +16,7 @@ import numpy as np
 from qmetric_lightning.simulator.circuit.expressions import ONE
 from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.noisy.factors import Block, Factor
-from qmetric_lightning.simulator.noisy.step_code import DOT, MIX, Step
+from qmetric_lightning.simulator.noisy.step_code import DOT, MIX, DensityStep
 from qmetric_lightning.simulator.noisy.vector_code import LANES
 
 _GROUND = np.array([1.0, 0, 0, 1])  # |0⟩⟨0| = (I + Z) / 2
@@ -27,7 +27,7 @@ Legs = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
-class Array:
+class Operand:
     """Where some numbers lie, and their gradient if one is needed."""
 
     start: int
@@ -39,11 +39,11 @@ class Array:
     legs: Legs = ()
     """The name of each axis, fastest first. Several observables' arrays follow one another."""
 
-    def moved(self, by: int) -> "Array":
+    def moved(self, by: int) -> "Operand":
         gradient = self.gradient + by * (self.gradient != _NO_GRADIENT)
         return replace(self, start=self.start + by, gradient=gradient, is_kept=True)
 
-    def at(self, leg: int, index: int) -> "Array":
+    def at(self, leg: int, index: int) -> "Operand":
         """The entries that have this index on the leg."""
         legs = tuple(None if own == leg else own for own in self.legs)
         return replace(self.moved(index * 4 ** self.legs.index(leg)), legs=legs)
@@ -61,7 +61,7 @@ class Contraction:
     """
 
     def __init__(self, job: SimulationJob, wanted: frozenset[str]) -> None:
-        self.steps: dict[bool, list[Step]] = {False: [], True: []}
+        self.steps: dict[bool, list[DensityStep]] = {False: [], True: []}
         self.constants: list[tuple[int, np.ndarray]] = []
         self.indices: list[np.ndarray] = []
         self.slopes: list[float] = []
@@ -74,12 +74,12 @@ class Contraction:
         self._tables: dict[tuple[int, ...], int] = {}
         self._identity = self.constant(np.eye(LANES))
 
-    def constant(self, values: np.ndarray, legs: Legs = ()) -> Array:
+    def constant(self, values: np.ndarray, legs: Legs = ()) -> Operand:
         self.constants.append((self.size, values.ravel()))
         start, self.size = self.size, self.size + -(-values.size // LANES) * LANES
-        return Array(start, values.size, is_kept=True, legs=legs)
+        return Operand(start, values.size, is_kept=True, legs=legs)
 
-    def block_matrix(self, block: Block, used: Container[int | None]) -> Array:
+    def block_matrix(self, block: Block, used: Container[int | None]) -> Operand:
         """The block's product, as `_apply` reads it. A qubit that is not yet `used` is in |0⟩."""
         first, *others = block
         starts = [np.eye(4) if q in used else _GROUND[:, None] for q in first.qubits]
@@ -87,43 +87,47 @@ class Contraction:
         runs = groupby(map(self._matrix, [first, *others]), lambda matrix: matrix.per_row)
         return reduce(self._then, (reduce(self._then, run) for _, run in runs))
 
-    def evolve(self, state: Array, blocks: Sequence[Block]) -> Array:
+    def evolve(self, state: Operand, blocks: Sequence[Block]) -> Operand:
         """The state, or observables, after the blocks. The legs are named by their qubits."""
         for block in blocks:
             qubits, matrix = block[0].qubits, self.block_matrix(block, state.legs)
             state = self._apply(state, tuple(q for q in qubits if q in state.legs), matrix, qubits)
         return state
 
-    def product(self, first: Array, second: Array) -> Array:
+    def product(self, first: Operand, second: Operand) -> Operand:
         """Summed over the legs that both have. `second` should be the smaller."""
         made = second.other_legs(first.legs)
         summed, made = second.other_legs(made), made + (None,) * (2 - len(made))
         matrix = self.reordered(second, (*made[:2], *summed, *made[2:]))
         return self._apply(first, summed, matrix, made)
 
-    def reordered(self, array: Array, legs: Legs) -> Array:
+    def reordered(self, array: Operand, legs: Legs) -> Operand:
         if legs == array.legs and None not in legs:
             return array
         summed = tuple(leg for leg in legs[:2] if leg is not None)
         return self._apply(array, summed, self._identity, legs[:2], legs[2:])
 
-    def read(self, state: Array, observables: Array) -> None:
+    def read(self, state: Operand, observables: Operand) -> None:
         """Each output is the product of the state with one observable, whose legs are the same."""
         table = self._index(np.arange(0, state.size, LANES))
         for output, at in enumerate(range(0, observables.size, state.size)):
             self._dot(output, state, table, replace(observables.moved(at), size=state.size))
 
-    def read_strings(self, state: Array, output: int, entries: Sequence[tuple[int, float]]) -> None:
+    def read_strings(
+        self, state: Operand, output: int, entries: Sequence[tuple[int, float]]
+    ) -> None:
         """Add to an output some of the state's entries, each given by its place and a factor."""
         strings, by = map(np.array, zip(*entries, strict=True))
         observable = self.constant(by[:, None] * np.eye(LANES)[strings % LANES])
         self._dot(output, state, self._index(strings // LANES * LANES), observable)
 
-    def _dot(self, output: int, state: Array, table: int, observable: Array) -> None:
+    def _dot(self, output: int, state: Operand, table: int, observable: Operand) -> None:
         operands = state.start, state.gradient, observable.start, observable.gradient
-        self.steps[True].append(Step(DOT, observable.size // LANES, table, 0, *operands, output, 0))
+        self.steps[True].append(
+            DensityStep(DOT, observable.size // LANES, table, 0, *operands, output, 0)
+        )
 
-    def _matrix(self, factor: Factor) -> Array:
+    def _matrix(self, factor: Factor) -> Operand:
         count, _, before = factor.parts.shape
         parts = self.constant(factor.parts.reshape(count, -1, LANES, before).swapaxes(2, 3))
         if factor.angle is None:
@@ -133,16 +137,18 @@ class Contraction:
         terms = {term: slope for term, slope in factor.angle.items() if term != ONE}
         columns = self._index([self._columns[factor.per_row][term] for term in terms])
         operands = parts.start, 0, len(self.slopes), len(terms), matrix.start, matrix.gradient
-        self.steps[factor.per_row].append(Step(MIX, matrix.size // LANES, columns, 0, *operands))
+        self.steps[factor.per_row].append(
+            DensityStep(MIX, matrix.size // LANES, columns, 0, *operands)
+        )
         self.slopes += [*terms.values(), factor.angle.get(ONE, 0.0)]
         return matrix
 
-    def _then(self, first: Array, second: Array) -> Array:
+    def _then(self, first: Operand, second: Operand) -> Operand:
         return self._apply(replace(first, legs=(0, 1)), (0, 1), second, (0, 1))
 
     def _apply(
-        self, old: Array, summed: Legs, matrix: Array, made: Legs, rest: Legs | None = None
-    ) -> Array:
+        self, old: Operand, summed: Legs, matrix: Operand, made: Legs, rest: Legs | None = None
+    ) -> Operand:
         """`old` times a matrix, with the legs `made` and then the `rest` of its own.
 
         The matrix's axes are the first two legs that it makes, the `summed` ones, and its others.
@@ -157,7 +163,7 @@ class Contraction:
             tile = matrix.moved(row * depth + column * LANES)
             reads = bases, offsets + column, old.start, old.gradient, tile.start, tile.gradient
             writes = new.start + row, new.gradient + row * has_gradient, width, column
-            self.steps[new.per_row].append(Step(terms, count, *reads, *writes))
+            self.steps[new.per_row].append(DensityStep(terms, count, *reads, *writes))
         for used, other in ((old, matrix), (matrix, old)):
             if used.per_row == new.per_row and not used.is_kept:
                 if other.gradient == _NO_GRADIENT:  # else the backward pass reads it
@@ -180,11 +186,11 @@ class Contraction:
         self._num_indices += len(values)
         return self._num_indices - len(values)
 
-    def _new(self, size: int, per_row: bool, has_gradient: bool) -> Array:
+    def _new(self, size: int, per_row: bool, has_gradient: bool) -> Operand:
         def take(is_gradient: bool) -> int:
             if free := self._free[size, per_row, is_gradient]:
                 return free.pop()
             self.size += size
             return self.size - size
 
-        return Array(take(False), size, take(True) if has_gradient else _NO_GRADIENT, per_row)
+        return Operand(take(False), size, take(True) if has_gradient else _NO_GRADIENT, per_row)

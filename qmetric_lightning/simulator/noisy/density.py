@@ -18,7 +18,7 @@ from qmetric_lightning.errors import MemoryBudgetError
 from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator.circuit.job import PauliTerm, SimulationJob
 from qmetric_lightning.simulator.method import Precision
-from qmetric_lightning.simulator.noisy.contraction import Array, Contraction
+from qmetric_lightning.simulator.noisy.contraction import Contraction, Operand
 from qmetric_lightning.simulator.noisy.density_executor import DensityExecutor
 from qmetric_lightning.simulator.noisy.factors import (
     Block,
@@ -62,7 +62,7 @@ class DensityMethod:
     def executor(self, precision: Precision) -> DensityExecutor:
         return DensityExecutor(self.job, self.plan, precision.real, self.memory_budget)
 
-    def plan(self, rows: int, wanted: frozenset[str], itemsize: int) -> tuple[Contraction, Array]:
+    def plan(self, rows: int, wanted: frozenset[str], itemsize: int) -> tuple[Contraction, Operand]:
         """The steps for so many rows, and the array that they end with."""
         self._factors = factors = self._factors or list(as_factors(self.job))
         plan, n = Contraction(self.job, wanted), self.num_qubits
@@ -84,7 +84,7 @@ class DensityMethod:
         return plan, state
 
     def _read(
-        self, plan: Contraction, state: Array, back: list[Block] | None, itemsize: int
+        self, plan: Contraction, state: Operand, back: list[Block] | None, itemsize: int
     ) -> None:
         """The outputs, from observables that are first carried through the blocks `back`."""
         strings = defaultdict(list)

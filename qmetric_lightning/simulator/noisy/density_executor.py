@@ -12,13 +12,13 @@ from torch import Tensor
 from qmetric_lightning.simulator.buffers import plain
 from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.circuit.parities import signs
-from qmetric_lightning.simulator.noisy.contraction import Array, Contraction
-from qmetric_lightning.simulator.noisy.step_code import Call, compile_pass
+from qmetric_lightning.simulator.noisy.contraction import Contraction, Operand
+from qmetric_lightning.simulator.noisy.step_code import DensityCall, compile_pass
 
 _USUAL_ROWS = 1, 4, 32, 256  # a plan serves all batches of about its size
 _VECTORS_WORTH_THREADS = 2**17
 
-Planner = Callable[[int, frozenset[str], int], tuple[Contraction, Array]]
+Planner = Callable[[int, frozenset[str], int], tuple[Contraction, Operand]]
 
 
 class _Workspace:
@@ -33,7 +33,7 @@ class _Workspace:
         numbers = self.memory.numpy()
         for start, values in machine.constants:
             numbers[start : start + len(values)] = values
-        self.call = Call(*machine.fixed, self.memory.data_ptr())
+        self.call = DensityCall(*machine.fixed, self.memory.data_ptr())
         self.shared: Tensor | None = None
 
 
@@ -41,7 +41,13 @@ class _Machine:
     """A contraction in the form that the compiled passes take."""
 
     def __init__(
-        self, plan: Contraction, state: Array, job: SimulationJob, rows: int, real: Any, budget: int
+        self,
+        plan: Contraction,
+        state: Operand,
+        job: SimulationJob,
+        rows: int,
+        real: Any,
+        budget: int,
     ) -> None:
         shared, own = plan.steps.values()
         steps = np.array(shared + own, np.int64)

@@ -12,7 +12,7 @@ from random import Random
 from typing import NamedTuple
 
 from qmetric_lightning.simulator.circuit.job import PauliTerm
-from qmetric_lightning.simulator.noisy.contraction import Array, Contraction
+from qmetric_lightning.simulator.noisy.contraction import Contraction, Operand
 from qmetric_lightning.simulator.noisy.factors import Block
 
 # Work is counted in products of two vectors.
@@ -104,9 +104,9 @@ class Network:
         self.nodes = nodes
         return spent
 
-    def write(self, plan: Contraction) -> Array:
+    def write(self, plan: Contraction) -> Operand:
         """Add the steps that give the outputs. Returns the last array."""
-        arrays: list[dict[int, Array]] = []
+        arrays: list[dict[int, Operand]] = []
         used: set[int] = set()
         for number, node in enumerate(self.nodes):
             strings = sorted({string & node.ends for string in self._strings})
@@ -127,7 +127,7 @@ class Network:
             plan.read_strings(arrays[-1][string], observable, [(0, coefficient)])
         return found[-1]
 
-    def _ended(self, matrix: Array, string: int) -> Array:
+    def _ended(self, matrix: Operand, string: int) -> Operand:
         for qubit, leg in self._last.items():
             if leg in matrix.legs:
                 matrix = matrix.at(leg, string >> 2 * qubit & 3)

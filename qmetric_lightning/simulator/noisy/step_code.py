@@ -23,7 +23,7 @@ from qmetric_lightning.simulator.noisy.vector_code import (
 MIX, DOT = -1, -2
 
 
-class Step(NamedTuple):
+class DensityStep(NamedTuple):
     """One operation on vectors of sixteen numbers, for each i below `count`.
 
     | `kind` | Does |
@@ -50,7 +50,7 @@ class Step(NamedTuple):
     adds: int = 0
 
 
-class Call(ctypes.Structure):
+class DensityCall(ctypes.Structure):
     """Numbers, then addresses. In a backward pass `outputs` holds the gradient by them.
 
     The terms are doubles. With a `first_turn` of 1, the shared steps' results are in the memory.
@@ -75,9 +75,9 @@ class _StepWriter(VectorWriter):
         self.angle = b.alloca(DOUBLE)
         self.call = call = {
             name: self.load(function.args[0], INT(at), INT)
-            for at, (name, *_) in enumerate(Call._fields_)
+            for at, (name, *_) in enumerate(DensityCall._fields_)
         }
-        for name, *_ in Call._fields_[4:-2]:
+        for name, *_ in DensityCall._fields_[4:-2]:
             call[name] = b.inttoptr(call[name], POINTER)
         # Turn 0 runs the shared steps, then each row has one, and the last goes back through them.
         with self.loop(b.add(call["rows"], INT(1 + is_backward))) as turn:
@@ -99,8 +99,8 @@ class _StepWriter(VectorWriter):
         b.ret_void()
 
     def step(self, number: Any, mix: Callable, dot: Callable, apply: Callable) -> None:
-        start = self.at(self.call["steps"], self.b.mul(number, INT(len(Step._fields))), INT)
-        s = Step(*(self.load(start, INT(at), INT) for at in range(len(Step._fields))))
+        start = self.at(self.call["steps"], self.b.mul(number, INT(len(DensityStep._fields))), INT)
+        s = DensityStep(*(self.load(start, INT(at), INT) for at in range(len(DensityStep._fields))))
         is_backward = mix == self.mix_back
         writers = {MIX: mix, DOT: dot} | {n: partial(apply, terms=n) for n in (1, 4, LANES)}
         if self.b.function.name == "backward" and not is_backward:
@@ -110,13 +110,13 @@ class _StepWriter(VectorWriter):
                 with self.when("==", s.kind, INT(kind)):
                     write(s)
 
-    def mix(self, s: Step) -> None:
+    def mix(self, s: DensityStep) -> None:
         cos, sin = map(self.spread, self.cos_and_sin(s))
         with self.loop(s.count) as i:
             constant, along, across = self.parts(s, i)
             self.put(self.nth(s.c, i), self.fma(sin, across, self.fma(cos, along, constant)))
 
-    def mix_back(self, s: Step) -> None:
+    def mix_back(self, s: DensityStep) -> None:
         b, (cos, sin) = self.b, map(self.spread, self.cos_and_sin(s))
         with self.summing(1) as total, self.loop(s.count) as i:
             _, along, across = self.parts(s, i)
@@ -129,13 +129,13 @@ class _StepWriter(VectorWriter):
             place = self.at(self.call["by_per_row"], self.index(s.bases, term), self.real)
             self.add_at(place, b.fmul(b.fptrunc(slope, self.real), by_angle))
 
-    def dot(self, s: Step) -> None:
+    def dot(self, s: DensityStep) -> None:
         with self.summing(1) as total, self.loop(s.count) as i:
             state = self.get(self.b.add(s.a, self.index(s.bases, i)))
             self.add_product(0, state, self.get(self.nth(s.b, i)))
         self.add_at(self.at(self.outputs, s.c, self.real), self.across(total[0]))
 
-    def dot_back(self, s: Step) -> None:
+    def dot_back(self, s: DensityStep) -> None:
         b, by_output = self.b, self.spread(self.load(self.outputs, s.c, self.real))
         with self.when(">=", s.by_a, INT(0)), self.loop(s.count) as i:
             place = self.place(b.add(s.by_a, self.index(s.bases, i)))
@@ -144,7 +144,7 @@ class _StepWriter(VectorWriter):
             state = self.get(b.add(s.a, self.index(s.bases, i)))
             self.add_at(self.place(self.nth(s.by_b, i)), b.fmul(by_output, state))
 
-    def apply(self, s: Step, terms: int) -> None:
+    def apply(self, s: DensityStep, terms: int) -> None:
         b, matrix = self.b, [self.get(self.nth(s.b, INT(j))) for j in range(terms)]
         with self.each_group(s, s.a, terms) as (places, target):
             total = self.weighted([b.load(place, typ=self.real) for place in places], matrix)
@@ -154,7 +154,7 @@ class _StepWriter(VectorWriter):
                 with is_later:
                     self.add_at(self.place(b.add(s.c, target)), total)
 
-    def apply_back(self, s: Step, terms: int) -> None:
+    def apply_back(self, s: DensityStep, terms: int) -> None:
         b = self.b
         with self.when(">=", s.by_b, INT(0)):
             with self.summing(terms) as totals, self.each_group(s, s.a, terms) as (places, target):
@@ -187,7 +187,7 @@ class _StepWriter(VectorWriter):
             self.put(b.add(s.by_c, b.mul(i, s.stride)), self.vector(None))
 
     @contextmanager
-    def each_group(self, s: Step, start: Any, terms: int) -> Iterator[tuple[list[Any], Any]]:
+    def each_group(self, s: DensityStep, start: Any, terms: int) -> Iterator[tuple[list[Any], Any]]:
         """For each i, the places of the entries that it reads, and the offset of its result."""
         offsets = [self.index(s.offsets, INT(j)) for j in range(terms)]
         starts = [self.place(self.b.add(start, offset)) for offset in offsets]
@@ -195,7 +195,7 @@ class _StepWriter(VectorWriter):
             base = self.index(s.bases, i)
             yield [self.at(each, base, self.real) for each in starts], self.b.mul(i, s.stride)
 
-    def cos_and_sin(self, s: Step) -> list[Any]:
+    def cos_and_sin(self, s: DensityStep) -> list[Any]:
         b, slopes = self.b, self.at(self.call["slopes"], s.b, DOUBLE)
         b.store(self.load(slopes, s.by_b, DOUBLE), self.angle)
         with self.loop(s.by_b) as term:
@@ -204,7 +204,7 @@ class _StepWriter(VectorWriter):
         functions = [b.module.declare_intrinsic(f"llvm.{f}", [DOUBLE]) for f in ("cos", "sin")]
         return [b.call(function, [b.load(self.angle)]) for function in functions]
 
-    def parts(self, s: Step, i: Any) -> list[Any]:
+    def parts(self, s: DensityStep, i: Any) -> list[Any]:
         rows = (self.b.add(i, self.b.mul(s.count, INT(part))) for part in range(3))
         return [self.get(self.nth(s.a, row)) for row in rows]
 
@@ -222,6 +222,6 @@ class _StepWriter(VectorWriter):
 
 
 @cache
-def compile_pass(is_double: bool, is_backward: bool) -> Callable[[Call], None]:
+def compile_pass(is_double: bool, is_backward: bool) -> Callable[[DensityCall], None]:
     """The forward pass, or the backward one, which runs each row forward again as it goes."""
-    return _StepWriter(DOUBLE if is_double else ir.FloatType(), is_backward).compile(Call)
+    return _StepWriter(DOUBLE if is_double else ir.FloatType(), is_backward).compile(DensityCall)

@@ -13,7 +13,7 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.experiments.feed import Feed, fresh, loaders
 from qmetric_lightning.experiments.fitting import fit, quietly
-from qmetric_lightning.experiments.predictions import Step, watch_step
+from qmetric_lightning.experiments.predictions import ObservedStep, watch_step
 from qmetric_lightning.experiments.starts import default_modules, redraw
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 from qmetric_lightning.layers.noise.draws import Draws
@@ -155,7 +155,7 @@ class Workbench:
     def targets_of(self, batch: Any) -> Tensor | None:
         return find_targets(batch, self._pointer)
 
-    def step(self, model: LightningModule, batch: Any) -> Step:
+    def step(self, model: LightningModule, batch: Any) -> ObservedStep:
         """The model's `training_step` on one of `batches`, without the update."""
         batch = fresh(batch)
         return watch_step(model, batch, self.targets_of(batch), self.max_epochs)
