@@ -43,7 +43,7 @@ def test_a_wide_circuit_with_a_narrow_light_cone_gets_its_sensitivity_from_all_r
 @pytest.mark.parametrize(("rows", "has_trials"), [(60, False), (64, True)])
 def test_two_epochs_get_trials_from_32_steps_on(rows, has_trials, monkeypatch):
     asked = []
-    monkeypatch.setattr(Trials, "run", lambda trials, **_: asked.append(trials))
+    monkeypatch.setattr(Trials, "run", lambda trials, *_, **__: asked.append(trials))
     data = runs.loader(rows)
     torch.manual_seed(0)
     report = fit(Frozen(), runs.quiet(trials=True), (data, data), max_epochs=2)

@@ -57,8 +57,10 @@ def own_threads(patch):
 
 def no_room_for_states(patch):
     threads(patch)
-    call = kernel_executor.Call
-    patch.setattr(kernel_executor, "Call", lambda *fields: call(*fields[:-1], keeps_states=False))
+    call = kernel_executor.PassSettings
+    patch.setattr(
+        kernel_executor, "PassSettings", lambda *fields: call(*fields[:-1], keeps_states=False)
+    )
 
 
 def lesser(feature, patch):
