@@ -13,11 +13,17 @@ from qmetric_lightning.report.views.formatting import count_of
 _BEYOND_TRIALS: tuple[Stage, ...] = "data", "loss"
 
 
+def score_words(search: Search, score: float) -> str:
+    """A trial's score. R² is floored, so that one wild trial does not swamp a mean."""
+    return "-1 or less" if search.bench.metric == "R²" and score <= -1 else f"{score:.3g}"
+
+
 def confirmed(search: Search, trials: Sequence[RemedyTrial]) -> str:
     """The scores of these trials and of the unchanged module, in words."""
     control = [search.run((), trial.seed) for trial in trials]
     after, before = (fmean(trial.check for trial in each) for each in (trials, control))
-    return f"the {search.bench.metric} goes from {before:.3g} to {after:.3g}"
+    change = f"from {score_words(search, before)} to {score_words(search, after)}"
+    return f"the {search.bench.metric} goes {change}"
 
 
 def of_remedy(
@@ -35,7 +41,9 @@ def of_remedy(
             others = f"with {count_of(len(changes) - 1, 'other change')}"
             evidence = f"{others}, {confirmed(search, winners)}"
             if not without[change].error:
-                evidence += f", and without this one to {without[change].check:.3g}"
+                evidence += (
+                    f", and without this one to {score_words(search, without[change].check)}"
+                )
         message = " ".join(filter(None, [change.sign, f"{action}: {evidence}."]))
         findings.append(warning(change.code, change.stage, message, change.layer))
     return findings
@@ -85,9 +93,9 @@ def of_failure(search: Search, reference: float | None) -> Finding:
     task = search.bench.task
     if task and reference is not None and reference < task.constant + 3 * search.noise(reference):
         message += (
-            f" A classical model reaches only {reference:.3g} too, where a constant gets "
-            f"{task.constant:.3g}. Check that the targets belong to the inputs, and that the "
-            "validation rows are prepared as the training rows are."
+            f" A classical model reaches only {score_words(search, reference)} too, where a "
+            f"constant gets {task.constant:.3g}. Check that the targets belong to the inputs, and "
+            "that the validation rows are prepared as the training rows are."
         )
         return warning("no_remedy", "data", message)
     return warning("no_remedy", None, message)

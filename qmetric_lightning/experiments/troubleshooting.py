@@ -86,8 +86,9 @@ def _investigate(
 ) -> Troubleshooting:
     own, metric = search.run(), search.bench.metric
     assert own.model is not None
-    scores = f"As it is, your module's {metric} is {own.validation:.3g}"
-    scores += "." if reference is None else f", and a classical model's {reference:.3g}."
+    words = partial(explanation.score_words, search)
+    scores = f"As it is, your module's {metric} is {words(own.validation)}"
+    scores += "." if reference is None else f", and a classical model's {words(reference)}."
     result = partial(Troubleshooting, metric, report.verdict)
     # The verdict also sees what these scores do not, such as outputs that the user misreads.
     outcome, is_near = report.verdict.outcome, _is_level(search, own, reference, 0.25)

@@ -68,6 +68,8 @@ class Troubleshooting(Result):
             trials = list(dict.fromkeys([*kept, *best]))[: max(_SHOWN_TRIALS, len(set(kept)))]
             notes = [f"`.trials` also has {count_of(len(self.trials) - len(trials), 'other')}."]
         notes += [_HALVES] if view != "terminal" else []
+        if self.metric == "R²" and any(-1 in (t.train, t.choice, t.check) for t in trials):
+            notes.append("An R² of -1 stands for -1 or less.")
         digits = 17 if view == "csv" else 3
         rows = [
             [

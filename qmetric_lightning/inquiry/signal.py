@@ -20,7 +20,6 @@ from qmetric_lightning.task.classical_reference import kernel_reference
 
 _MOST_ROWS, _WORK, _MOST_AMPLITUDES = 384, 2**28, 2**22
 _ROUNDING = 1e-9
-_ANGLE_BINS = 48
 
 
 def signal_rows(rows: Rows, circuits: Mapping[str, Circuit]) -> Rows:
@@ -135,9 +134,6 @@ def circuit_clues(task: Task | None, rows: Rows, name: str, circuit: Circuit) ->
     if (found := angles(inputs, circuit.final.nan_to_num())).numel():
         low, high = found.quantile(found.new_tensor([0.05, 0.95]), dim=0)
         clues["angle_spans"] = ((high - low) / math.tau).sort().values[[0, -1]].tolist()
-        ends = float(found.min()), float(found.max())
-        counts = found.histc(_ANGLE_BINS, *ends).tolist()
-        clues["angle_histogram"] = {"range": ends, "counts": counts}
     if task and len(inputs) == len(rows):
         if 0 < len(ignored) < inputs.shape[1]:
             seen = inputs[:, [i for i in range(inputs.shape[1]) if i not in ignored]]

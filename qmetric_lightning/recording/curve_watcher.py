@@ -189,6 +189,10 @@ class CurveWatcher(Watcher):
             "val_loss": ("validation loss", "val_loss=..."),
             "score": ("validation accuracy", "monitor=..., threshold=... and mode=..."),
         }[name]
+        call = self.loop.how_to_log(key.name or ("val_acc" if name == "score" else name))
+        if call and (name == "score" or (name == "val_loss" and key.name)):
+            other = f" To follow another value, also set {argument}" * (key.name is None)
+            return f"No {key.name or what} was given. Pass it with {call}.{other}"
         if key.name is None and name != "train_loss" and not self._validated:
             remedy = f" To follow another value, set {argument}" if name == "score" else ""
             return f"No validation ran.{remedy}"

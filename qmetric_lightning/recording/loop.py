@@ -41,6 +41,10 @@ class Loop:
         """The latest value under each key that the user's code has logged."""
         return {}
 
+    def how_to_log(self, key: str) -> str | None:
+        """The call that gives an epoch's score, if the user has no other way to log one."""
+        return None
+
     def hyperparameters(self) -> tuple[Any, Any]:
         """Those of the model, and those of the data."""
         return getattr(self.model, "hparams", {}), {}

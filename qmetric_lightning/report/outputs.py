@@ -23,6 +23,8 @@ _OPENINGS = {"html": _PAGE + "KIND · QMetric</title>", "latex": _TABLES + "% QM
 # Files that do not name their kind. Any other CSV file is known by its headings.
 _OTHER_OPENINGS = {
     ("Report", "html"): _PAGE + r'[^<]* · QMetric</title>(?=.*<section id="(findings|metrics)")',
+    ("Report", "csv"): r"\ufeffQuantity,Layer,Value\b",
+    ("Report", "json"): r'\{\s*"format_version": \d+,\s*"started": ',
     ("Comparison", "csv"): r"\ufeffQuantity,[^\n]*\nRuns,",
     ("Comparison", "latex"): _TABLES + _CAPTION + r"(Comparison|Circuit metrics)\}",
     ("Ablation", "csv"): r"\ufeffModel,Weights,Rate,[^\n]*\nOriginal,",

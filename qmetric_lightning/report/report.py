@@ -1,16 +1,26 @@
 """A record as users hold it: it prints, and displays in Jupyter."""
 
 import os
+from pathlib import Path
 
 from qmetric_lightning.report.findings import judge
 from qmetric_lightning.report.html import in_frame, render_html
 from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.report_files import ReportFiles
 from qmetric_lightning.report.storage import read_record
 from qmetric_lightning.report.views.terminal import report_text
 
 
 class Report(Record):
     """The result of a monitored run, or of inspecting a circuit. `Record` has its fields."""
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write `.html`, `.csv`, `.tex` or `.json`, by the suffix.
+
+        Raises:
+            FileExistsError: If `path` holds anything but an earlier report in that form.
+        """
+        return ReportFiles(self).save(path)
 
     def __str__(self) -> str:
         """The summary that ends a run."""

@@ -19,7 +19,6 @@ from qmetric_lightning.report.views.circuit_pieces import pieces_of
 from qmetric_lightning.report.views.picture import Picture, data_url
 
 View = Form | Literal["terminal"]
-_FORMS: dict[str, Form] = {".csv": "csv", ".tex": "latex", ".html": "html"}
 _OFFERED: dict[Form, tuple[str, str, str]] = {
     "csv": ("CSV", ".csv", "text/csv"),
     "latex": ("LaTeX", ".tex", "text/x-tex"),
@@ -32,6 +31,7 @@ class Result(ABC):
 
     title: ClassVar[str]
     """The same for all results of the class: it also marks the files that `save` may replace."""
+    suffixes: ClassVar[dict[str, Form]] = {".csv": "csv", ".tex": "latex", ".html": "html"}
 
     @abstractmethod
     def tables(self, view: View) -> Sequence[Table]:
@@ -71,8 +71,11 @@ class Result(ABC):
         Raises:
             FileExistsError: If `path` holds anything but an earlier result like this one.
         """
-        if not (form := form or _FORMS.get(Path(path).suffix.lower())):
-            raise ValueError(f"The name must end in .csv, .tex or .html, not {str(path)!r}.")
+        if not (form := form or self.suffixes.get(Path(path).suffix.lower())):
+            *others, last = self.suffixes
+            raise ValueError(
+                f"The name must end in {', '.join(others)} or {last}, not {str(path)!r}."
+            )
         return write_output(self.title, form, path, self.render(form))
 
     def save_all(self, paths: Mapping[Form, Path]) -> None:

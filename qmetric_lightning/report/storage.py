@@ -56,11 +56,16 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
     return path
 
 
+def record_text(report: Record) -> str:
+    """What `qmetric.json` holds."""
+    return report.model_dump_json(indent=1) + "\n"
+
+
 def save_report(report: Record, path: str | os.PathLike[str]) -> Path:
     """Write `report` to the file `path`, or into the existing folder `path`; return the file."""
     path = Path(path)
     file = path / REPORT_NAME if path.is_dir() else path
-    return write_atomically(file, report.model_dump_json(indent=1) + "\n")
+    return write_atomically(file, record_text(report))
 
 
 def find_report(path: str | os.PathLike[str]) -> Path:

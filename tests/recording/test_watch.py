@@ -264,3 +264,16 @@ def test_a_wrong_argument_fails_before_anything_is_written():
         with pytest.raises((TypeError, ValueError), match=message), watch(*arguments, **options):
             pass
     assert not list(Path().iterdir())
+
+
+def test_a_loop_without_a_score_is_told_how_to_give_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with watch(model, optimizer, verbose=False, html=False) as run:
+        loss = model(torch.ones(4, 1)).square().mean()
+        loss.backward()
+        optimizer.step()
+        run.step(loss)
+        run.epoch(val_loss=0.5)
+    assert "run.epoch(val_acc=...)" in run.report.skipped["tei"]

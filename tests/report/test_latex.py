@@ -15,9 +15,11 @@ from qmetric_lightning.models import HybridClassifier
 
 import qmetric_lightning as qm
 from qmetric_lightning.analysis.rank_circuits import rank_circuits
+from qmetric_lightning.report.report_files import ReportFiles
 from qmetric_lightning.report.result import Result
 from qmetric_lightning.report.tables import Table, write_latex
 from tests.report.comparison_runs import seeds_of
+from tests.report.test_run_page import WRAPPED, scored
 
 AWKWARD = r'[θ] "50%" & $x_1^2$ #{\~} <é>'
 PREAMBLE = r"\documentclass{article}\usepackage{booktabs,graphicx}\usepackage[T1]{fontenc}"
@@ -36,6 +38,7 @@ def results():
         seeds_of("Classical", tei=[1, 2, 3]),
         labels=(AWKWARD, "MLP"),
     )
+    yield ReportFiles(scored(0.48, 2, **WRAPPED))
     yield rank_circuits(circuits, pairs=100, bins=10, seed=0, memory_budget=2**28)
     yield qm.fourier_spectrum(layer)
     yield qm.lie_dimension(real_amplitudes(2))

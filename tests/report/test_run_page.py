@@ -1,5 +1,6 @@
 """What a reader is told: marks, ranges, explanations, axes and folded circuits."""
 
+import csv
 import io
 import math
 import re
@@ -9,7 +10,7 @@ import pytest
 from qiskit.circuit.random import random_circuit
 from rich.console import Console
 
-from qmetric_lightning import Report, functional
+from qmetric_lightning import Report, functional, load_report
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.figures import draw_figures
 from qmetric_lightning.report.findings import diagnose, judge
@@ -142,12 +143,50 @@ def test_one_feature_fixes_three_metrics_and_both_views_say_so():
 
 def test_the_cause_has_its_remedy_and_trial_once(wrapped):
     cause, second = explain(wrapped)
-    assert (cause.role, second.role) == ("Likeliest cause", "Warning")
+    assert (cause.role, second.role) == ("Likeliest cause", "Symptom")
+    assert (second.remedy, second.trial) == ("", "")
     assert "21.0 times" in cause.evidence
     assert cause.remedy.startswith("Scale each input")
     assert flat(f"{cause.evidence} {cause.trial} {cause.remedy}") == wrapped.findings[0].message
     for view in (str(wrapped), render_html(wrapped, {})):
         assert flat(view).count(cause.trial) == 1
+
+
+@pytest.mark.parametrize(("rate", "cause"), [(0.05, "gradient_blocked"), (1e-6, None)])
+def test_the_optimizer_is_a_symptom_unless_it_has_a_flaw_of_its_own(rate, cause):
+    report = scored(0.48)
+    report.layers["quantum"].blocked_parameters = ["front.weight"]
+    report.run.trials = {"usual_optimizer": Trial(score=0.99, steps=200)}
+    steps = {"optimizer": "Adam", "rates": (rate, rate), "rate_sum": 200 * rate}
+    used = {"gradient": "some", "gradient_used": True, "backward_passes": 200}
+    report.run.updates = {"circuit": Updates(names=["w"], **steps, **used)}
+    first, second = diagnose(report)
+    assert (second.code, second.cause) == ("optimizer_falls_short", cause)
+    assert "In a trial" in first.message
+    assert ("rate" in second.message) == (cause is None)
+
+
+def test_a_score_below_chance_is_quoted_as_a_constants(wrapped):
+    wrapped.run.signal["states"] = 0.09
+    assert diagnose(wrapped)[1].message.endswith("only a constant's 50%.")
+
+
+@pytest.mark.slow
+def test_a_report_saves_in_each_form_and_replaces_only_its_like(wrapped, tmp_path):
+    wrapped.intervals["qce"] = (0.8, 1.0)
+    for suffix in ("html", "csv", "tex", "json"):
+        file = tmp_path / f"run.{suffix}"
+        assert Report().save(file) == wrapped.save(file) == wrapped.save(file)
+        (mine := tmp_path / f"mine.{suffix}").write_text("my notes")
+        with pytest.raises(FileExistsError):
+            wrapped.save(mine)
+    assert load_report(tmp_path / "run.json").findings == wrapped.findings
+    rows = csv.DictReader((tmp_path / "run.csv").read_text("utf-8-sig").splitlines())
+    assert {row["Quantity"]: row["Value"] for row in rows}["EEE"] == "0.9"
+    for suffix in ("html", "tex"):
+        assert "MinMaxScaler" in (tmp_path / f"run.{suffix}").read_text("utf-8")
+    with pytest.raises(ValueError, match=r"\.html or \.json"):
+        wrapped.save(tmp_path / "run.pdf")
 
 
 def test_a_message_is_split_at_each_kind_of_sentence_end():

@@ -27,6 +27,9 @@ class PlainLoop(Loop):
     def optimizers(self) -> Sequence[Optimizer]:
         return self._optimizers
 
+    def how_to_log(self, key: str) -> str:
+        return f"run.epoch({key}=...)" if key.isidentifier() else f"run.epoch(**{{{key!r}: ...}})"
+
     def logged(self) -> Mapping[str, Any]:
         return self._scores
 

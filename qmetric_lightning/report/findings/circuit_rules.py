@@ -66,7 +66,7 @@ def weights_reset(failure: Failure) -> str | None:
         return None
     return (
         f"The circuit's weights changed {count_of(jumps, 'time')} outside the optimizer's steps, "
-        "which undoes the training. Initialise them once, in __init__."
+        f"which undoes the training.{failure.proof_of_training} Initialise them once, in __init__."
     )
 
 

@@ -6,7 +6,7 @@ from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Record
-from qmetric_lightning.report.views.formatting import count_of, list_names
+from qmetric_lightning.report.views.formatting import name_classes
 
 # Medians of three epochs ignore a single bad one, and two such stretches must fit into the run.
 SMOOTHING_EPOCHS = 3
@@ -70,8 +70,8 @@ def class_not_trained(failure: Failure) -> str | None:
     if not (classes := failure.run.get("untrained_classes")):
         return None
     return (
-        f"Class {list_names(classes)} occurs in validation and in no sampled training row. Shuffle "
-        "the rows before splitting them, or stratify, and number both sets' classes alike."
+        f"The validation rows have {name_classes(classes)}, and no sampled training row does. "
+        "Shuffle the rows before splitting them, or stratify, and number both sets' classes alike."
     )
 
 
@@ -90,10 +90,11 @@ def sets_differ(failure: Failure) -> str | None:
     seen = (
         f"A classical model trained on the training rows reaches {failure.text(scores.reference)} "
         f"in validation. Cross-validated, it reaches {failure.text(scores.within_training)} within "
-        f"the training rows and {failure.text(scores.within_validation)} within the others."
+        f"the training rows and {failure.text(scores.within_validation)} within the "
+        "validation rows."
     )
     if rows < FEW_ROWS:
-        return f"{seen} {count_of(rows, 'training row')} are too few: use more."
+        return f"{seen} Use more training rows than {rows}."
     if shift:
         ours, theirs = (
             "[{:.3g}, {:.3g}]".format(*shift[key]) for key in ("training", "validation")

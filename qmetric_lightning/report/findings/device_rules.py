@@ -24,22 +24,28 @@ def shot_noise(report: Record, name: str) -> Found | str | None:
     evidence = evidence.model_copy(update=evidence.get("shots_left_out"))
     signal, noise = evidence.derivative, evidence.derivative_noise
     spread, scatter = evidence.output_spread or 0.0, evidence.output_noise or 0.0
+    # Only Qiskit's estimators have a precision. A record does not name a layer's library.
+    has_precision = not evidence.probabilities and "pennylane" not in report.versions
     if signal and noise and evidence.shots and signal < noise:
         shots = evidence.shots * (WANTED_SIGNAL_TO_NOISE * noise / signal) ** 2
         message = (
             f"An output's derivative by a weight is about {signal:.2g}, and sampling with "
             f"{count_of(evidence.shots, 'shot')} adds noise of {noise:.2g} to it. Use about "
             f"{float(f'{shots:.2g}'):,.0f} shots to make it {WANTED_SIGNAL_TO_NOISE:g} times the "
-            f"noise, or train on an exact simulation. With an estimator, set its own "
-            f"default_precision to {shots**-0.5:.2g}: the network's does not reach the gradients."
+            f"noise, or train on an exact simulation."
         )
+        if has_precision:
+            message += (
+                f" With an estimator, set its own default_precision to {shots**-0.5:.2g}: the "
+                "network's does not reach the gradients."
+            )
     elif evidence.rows >= SPREAD_ROWS and COLLAPSED_SPREAD <= spread < scatter:
+        factor = WANTED_SIGNAL_TO_NOISE * scatter / spread
+        finer = f" divide the network's default_precision by {factor:.2g}," * has_precision
         message = (
             f"Across {evidence.rows} inputs the layer's exact output varies by {spread:.2g} of its "
             f"size, and sampling adds noise of {scatter:.2g}. Use about "
-            f"{(WANTED_SIGNAL_TO_NOISE * scatter / spread) ** 2:,.0f} times the shots, divide the "
-            f"network's default_precision by {WANTED_SIGNAL_TO_NOISE * scatter / spread:.2g}, or "
-            "train on an exact simulation."
+            f"{factor**2:,.0f} times the shots,{finer} or train on an exact simulation."
         )
     else:
         return None
@@ -97,8 +103,8 @@ def noise_hides_signal(failure: Failure) -> str | None:
         exact = failure.run.trials.get("usual_optimizer")
         score = failure.text(exact.score if exact else signal.get("exact_outputs"))
         return (
-            f"Noise ({cause}) moves the outputs of {name} by {error:.2g}. Simulated exactly, the "
-            f"model reaches {score}, where yours reached {failure.text(failure.scores.model)}. "
-            f"{remedy}"
+            f"Noise ({cause}) moves the outputs of layer {name!r} by {error:.2g}. Simulated "
+            f"exactly, the model reaches {score}, where yours reached "
+            f"{failure.text(failure.scores.model)}. {remedy}"
         )
     return None

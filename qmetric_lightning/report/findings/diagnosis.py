@@ -25,6 +25,7 @@ def likeliest_cause(report: Record) -> Finding | None:
 
 def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]:
     learned, ranked = has_learned(report), []
+    follows: dict[tuple[str, str | None], tuple[str, ...]] = {}
     for rule in all_rules():
         for found, layer in rule.apply(report) if rule.early or not is_running(report) else ():
             warn = found.warn and (rule.despite_learning or not learned)
@@ -35,12 +36,18 @@ def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]
                 layer=layer,
                 stage=found.stage or rule.stage,
             )
+            follows[rule.code, layer] = () if found.stands_alone else rule.follows
             certainty = found.certainty or rule.certainty
             ranked.append(((not warn, certainty, STAGES.index(found.stage or rule.stage)), finding))
     ranked.sort(key=lambda pair: pair[0])
     ranked[1:] = [pair for pair in ranked[1:] if pair[0][1] is not Certainty.UNEXPLAINED]
     for (is_note, certainty, _), finding in ranked[1:]:
         (_, surest, _), cause = ranked[0]
-        if not is_note and certainty >= Certainty.POSSIBLE and surest <= Certainty.LIKELY:
+        if is_note or surest > Certainty.LIKELY:
+            continue
+        if repeats := cause.code in follows[finding.code, finding.layer]:
+            # Its remedy would mislead, and its trial proves the cause, which cites it.
+            finding.message = finding.message.partition(". ")[0].removesuffix(".") + "."
+        if repeats or certainty >= Certainty.POSSIBLE:
             finding.cause = cause.code
     return ranked

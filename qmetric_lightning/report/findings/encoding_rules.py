@@ -89,32 +89,40 @@ def model_is_even(failure: Failure) -> str | None:
         if failure.loses("circuit_inputs", score := layer.get("score_if_even")):
             return (
                 "At any weights the circuit gives x and −x the same outputs, and a classical model "
-                f"with that symmetry reaches only {failure.text(score)}. {_remedy(failure)}"
+                f"with that symmetry reaches only {failure.signal_text(score)}. {_remedy(failure)}"
             )
     return None
 
 
-@rule("encoding", Certainty.SHOWN, "The encoding in the message, which a trial has confirmed")
+@rule(
+    "encoding",
+    Certainty.SHOWN,
+    "The encoding in the message, which a trial has confirmed",
+    follows=("encoding_wraps", "encoding_too_narrow"),
+)
 @after_failure
-def encoding_loses_signal(failure: Failure) -> Found | str | None:
+def encoding_loses_signal(failure: Failure) -> Found | None:
     """The circuit's inputs predict the targets and no measurement of the states does, or only a
     change of the encoding mends the model.
     """
     signal = failure.run.signal
     if failure.mends(*_KEEPS_ENCODING, "more_readouts", "own_head"):
         return None
+    needs_other_gates = failure.mends(*_REMEDIES) not in (None, "input_range")
     if failure.loses("circuit_inputs", signal.get("states")):
-        return (
+        message = (
             f"A classical model reaches {failure.text(signal['circuit_inputs'])} on the circuit's "
             "inputs, and the best measurement of the encoded states only "
-            f"{failure.text(signal['states'])}. The encoding merges inputs that the targets tell "
-            f"apart, or lacks the frequencies that they need. {_remedy(failure)}"
+            f"{failure.signal_text(signal['states'])}. The encoding merges inputs that the targets "
+            f"tell apart, or lacks the frequencies that they need. {_remedy(failure)}"
         )
+        return Found(message, stands_alone=needs_other_gates)
     if smallest_change(failure) in _REMEDIES:
         message = f"Of the changes tried, only one to the encoding helps. {_remedy(failure)}"
         # States that are more alike make up for a plateau, too.
         is_sure = failure.fails("more_depth") and not any(map(wide_flatness, failure.layers))
-        return Found(message, certainty=Certainty.LIKELY if is_sure else Certainty.UNEXPLAINED)
+        certainty = Certainty.LIKELY if is_sure else Certainty.UNEXPLAINED
+        return Found(message, certainty=certainty, stands_alone=needs_other_gates)
     return None
 
 
@@ -135,7 +143,8 @@ def _scaling(ends: tuple[float, float] | None) -> str:
     if ends is None:
         return "Scale the inputs down until each angle stays within one turn."
     low, high = ends
+    factor = "" if high == 1 else f"{high:g} * "
     return (
         f"Scale each input of the circuit to [{low:g}, {high:g}]: use MinMaxScaler(({low:g}, "
-        f"{high:g})) on the data, or {high:g} * torch.sigmoid(x) after a classical layer."
+        f"{high:g})) on the data, or {factor}torch.sigmoid(x) after a classical layer."
     )

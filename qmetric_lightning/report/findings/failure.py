@@ -75,6 +75,12 @@ class Failure:
     def text(self, score: float | None) -> str:
         return score_text(self.scores, score)
 
+    def signal_text(self, score: float | None) -> str:
+        """A stage's score. One below a constant's is an artefact of cross-validation."""
+        if score is not None and score <= self.scores.constant:
+            return f"a constant's {self.text(self.scores.constant)}"
+        return self.text(score)
+
     def traced(self, name: str, default: Any = None) -> Any:
         """A fact about the traced training step."""
         return self.run.get("traced", {}).get(name, default)
@@ -165,16 +171,21 @@ class Failure:
             return False
         return scores.share(after + scores.error / 2, signal) < KEPT_SHARE
 
-    def proof(self, trial: str | None) -> str:
+    def proof(self, trial: str | None, words: str = "") -> str:
         """A trial's result as a sentence with a space before it; nothing if it did not mend."""
         if trial is None or not self.mends(trial):
             return ""
         result = self.run.trials[trial]
-        words = _TRIAL_WORDS[trial].format(*result.input_range or ())
+        words = words or _TRIAL_WORDS[trial].format(*result.input_range or ())
         return (
             f" In a trial, this {'circuit' if self.layers else 'model'} {words} reaches "
             f"{self.text(result.score)}, where yours reached {self.text(self.scores.model)}."
         )
+
+    @property
+    def proof_of_training(self) -> str:
+        """The proof of a fault that keeps weights from training, which no trial shares."""
+        return self.proof("usual_optimizer", "with all its weights trained by Adam")
 
     def ruled_out(self) -> list[str]:
         """The variants that were tried in vain."""

@@ -22,14 +22,14 @@ def gradient_blocked(report: Record, name: str) -> Found | None:
     blocked = report.layers[name].blocked_parameters
     if not blocked:
         return None
+    failure = Failure.of(report)
+    proof = failure.proof_of_training if failure else ""
     message = (
         f"The circuit passes no gradient to its input, which leaves "
-        f"{count_of(len(blocked), 'trainable tensor')} before it untrained: {list_names(blocked)}. "
-        "Build the QNN with input_gradients=True, or freeze them if that is meant."
+        f"{count_of(len(blocked), 'trainable tensor')} before it untrained: {list_names(blocked)}."
+        f"{proof} Build the QNN with input_gradients=True, or freeze them if that is meant."
     )
-    failure = Failure.of(report)
-    is_shown = failure and failure.mends("usual_optimizer")
-    return Found(message, certainty=Certainty.SHOWN if is_shown else None)
+    return Found(message, certainty=Certainty.SHOWN if proof else None)
 
 
 @rule("front", Certainty.SHOWN, "Keep the tensor in torch all the way to the circuit")
@@ -99,7 +99,7 @@ def front_loses_signal(failure: Failure) -> Found | str | None:
         )
     message = (
         f"A classical model reaches {failure.text(signal['inputs'])} on the model's inputs, and "
-        f"only {failure.text(signal['circuit_inputs'])} on what reaches the circuit. {cause}"
+        f"only {failure.signal_text(signal['circuit_inputs'])} on what reaches the circuit. {cause}"
     )
     lesser = Certainty.POSSIBLE if failure.has_usual_optimizer else Certainty.SYMPTOM
     return Found(message, stage=stage, certainty=lesser if is_able else None)

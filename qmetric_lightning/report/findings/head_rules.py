@@ -9,7 +9,7 @@ from qmetric_lightning.report.findings.smallest_change import (
     smallest_change,
     starves_head,
 )
-from qmetric_lightning.report.views.formatting import list_names
+from qmetric_lightning.report.views.formatting import list_names, name_classes
 
 _SQUASHING = ("sigmoid", "softmax", "tanh", "relu", "clamp", "abs")
 # Predictions that miss this share of the targets' range cannot fit them.
@@ -45,7 +45,12 @@ def graph_cut(failure: Failure) -> Found | None:
     return Found(message, stage="head" if is_head else "loss")
 
 
-@rule("head", Certainty.SHOWN, "End the model in a linear layer, and standardise the targets")
+@rule(
+    "head",
+    Certainty.SHOWN,
+    "End the model in a linear layer, and standardise the targets",
+    follows=("graph_cut", "optimizer_falls_short"),
+)
 @after_failure
 def head_cannot_fit(failure: Failure) -> Found | str | None:
     """The head fails even on ideal circuit outputs, or the circuit learns under a linear one."""
@@ -90,7 +95,7 @@ def class_never_predicted(failure: Failure) -> str | None:
     """A class of the targets is predicted for no row."""
     if not (classes := failure.run.get("unpredicted_classes")):
         return None
-    return f"Class {list_names(classes)} is predicted for none of {failure.scores.rows:,} rows."
+    return f"In {failure.scores.rows:,} rows, the model never predicts {name_classes(classes)}."
 
 
 def _flaw(failure: Failure) -> str:
@@ -100,6 +105,7 @@ def _flaw(failure: Failure) -> str:
     last = f" after {squashing[-1]}()" if squashing else ""
     seen = f"Its predictions lie in [{low:.3g}, {high:.3g}]{last}"
     if low == high:
+        seen = f"Its predictions are all {low:.3g}{last}"
         return f"{seen}. Look for a softmax over one value, or a dead or saturated activation."
     if failure.scores.metric == "R²":
         if min(high, most) - max(low, least) < (1 - _MISSED_RANGE) * (most - least):

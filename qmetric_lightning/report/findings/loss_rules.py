@@ -53,7 +53,10 @@ def not_finite(report: Record) -> Found | str | None:
 def _origin(report: Record, run: Run) -> Found | None:
     """Where the values that are not finite begin, if that is not in the loss."""
     if (stage := run.get("non_finite")) == "data":
-        return Found("The inputs or targets hold some: drop or impute those rows.", stage="data")
+        return Found(
+            "The inputs or targets already have such values: drop or impute those rows.",
+            stage="data",
+        )
     failure = Failure.of(report)
     if failure and failure.mends("usual_optimizer"):
         return Found(

@@ -31,15 +31,19 @@ def steps_do_nothing(failure: Failure) -> str | None:
     """No step uses the gradient, or the steps go up the loss."""
     every = [each for each in failure.run.updates.values() if each.optimizer]
     order = "Call zero_grad(), backward() and step(), in this order, in every training step."
+    order = f"{failure.proof_of_training} {order}"
     if not every or not failure.run.epochs:
         return None
     if not any(each.backward_passes or each.moved for each in every):
-        return f"No backward pass ran, and no weight changed. {order}"
+        return f"No backward pass ran, and no weight changed.{order}"
     if any(e.gradient == "some" for e in every) and not any(e.gradient_used for e in every):
-        return f"The weights got gradients, but no optimizer stepped while they had them. {order}"
+        return f"The weights got gradients, but no optimizer stepped while they had them.{order}"
     cosines = [each.uphill for each in every if each.uphill is not None]
     if cosines and min(cosines) > _UPHILL:
-        return "The steps go up the gradient. Remove maximize=True, or a negative learning rate."
+        return (
+            f"The steps go up the gradient.{failure.proof_of_training} Remove maximize=True, or "
+            "make the learning rate positive."
+        )
     return None
 
 
@@ -48,16 +52,28 @@ def not_trained(report: Record, name: str) -> Found | None:
     """Trainable quantum weights are in no optimizer."""
     if not (missing := report.layers[name].unoptimized_parameters):
         return None
+    failure = Failure.of(report)
+    proof = failure.proof_of_training if failure else ""
     message = (
         f"No optimizer holds {count_of(len(missing), 'trainable quantum tensor')}: "
-        f"{list_names(missing)}. Give the optimizer self.parameters() in configure_optimizers, or "
+        f"{list_names(missing)}.{proof} Give the optimizer all of the model's parameters(), or "
         "call requires_grad_(False) on weights that are meant to stay fixed."
     )
-    is_shown = (failure := Failure.of(report)) and failure.mends("usual_optimizer")
-    return Found(message, certainty=Certainty.SHOWN if is_shown else None)
+    return Found(message, certainty=Certainty.SHOWN if proof else None)
 
 
-@rule("optimizer", Certainty.SHOWN, "Adam with a rate near 0.05, and enough steps")
+@rule(
+    "optimizer",
+    Certainty.SHOWN,
+    "Adam with a rate near 0.05, and enough steps",
+    follows=(
+        "gradient_blocked",
+        "not_trained",
+        "steps_do_nothing",
+        "weights_reset",
+        "noise_hides_signal",
+    ),
+)
 @after_failure
 def optimizer_falls_short(failure: Failure) -> Found | None:
     """The same model learns under a usual optimizer; or its steps are radians long, add up to
@@ -68,7 +84,8 @@ def optimizer_falls_short(failure: Failure) -> Found | None:
     if flaw := _flaw(failure):
         # Poor settings do not explain a model that fails under good ones as well.
         is_cleared = failure.fails("usual_optimizer")
-        return Found(flaw + proof, certainty=Certainty.LIKELY if is_cleared else None)
+        certainty = Certainty.LIKELY if is_cleared else None
+        return Found(flaw + proof, certainty=certainty, stands_alone=True)
     if not is_mended or failure.fits_training or failure.has_good_weights:
         return None
     losses = list(finite_curve(failure.report, "train_loss").values())

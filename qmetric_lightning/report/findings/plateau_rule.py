@@ -56,8 +56,9 @@ def barren_plateau(report: Record, name: str) -> Found | None:
     layer = report.layers[name]
     if (typical := wide_flatness(layer)) and (failure := Failure.of(report)):
         message = (
-            f"At random weights, a radian of one moves the outputs of these {layer.qubits} qubits "
-            f"by only {typical:.2g} of their size, where a trainable circuit has 0.1 to 1."
+            f"At random weights, turning a weight by one radian moves the outputs of these "
+            f"{layer.qubits} qubits by only {typical:.2g} of their size, where a trainable circuit "
+            "has 0.1 to 1."
         )
         is_symptom = smallest_change(failure) == "more_readouts"
         return Found(
@@ -91,8 +92,8 @@ def barren_plateau(report: Record, name: str) -> Found | None:
     )
     if sensitivity is not None and flat:
         cause = (
-            f"A radian of a weight moves the circuit's outputs by only {sensitivity:.2g} of their "
-            "size, where a trainable circuit has 0.1 to 1."
+            f"Turning a weight by one radian moves the circuit's outputs by only {sensitivity:.2g} "
+            "of their size, where a trainable circuit has 0.1 to 1."
         )
         if stuck or vanished or sensitivity < HOPELESS_SENSITIVITY:
             hidden = "" if stuck else " The circuit has little part in any progress."

@@ -12,6 +12,7 @@ COLLAPSED_SPREAD = 0.01
 # Fewer rows may all be alike by chance.
 SPREAD_ROWS = 4
 _UNUSED_SHARE = 0.95
+_ROUNDING = 1e-12
 
 
 @rule(
@@ -68,10 +69,11 @@ def collapsed_features(report: Record, name: str) -> Found | str | None:
         return None
     if not spread < COLLAPSED_SPREAD:
         return None
-    message = (
-        f"Across {evidence.rows} inputs the layer's output varies by {spread:.2g} of its size, so "
-        "the layers after it see almost a constant. "
-    )
+    varies = f"varies by only {spread:.2g} of its size" if spread > _ROUNDING else "does not vary"
+    message = f"Across {evidence.rows} inputs the layer's output {varies}. "
+    scores = report.run.scores if report.run else None
+    if evidence.input_spread == 0 and scores and scores.metric == "loss":
+        return f"{message}The inputs are all the same, as is usual when an energy is minimised."
     # An angle that covers a twentieth of a turn would move a responsive output well enough.
     if evidence.input_spread == 0 or (evidence.angle_span or 1.0) < 0.05:
         message += (
@@ -95,7 +97,7 @@ def outputs_ignore_inputs(failure: Failure) -> Found | None:
     for name, layer in failure.report.layers.items():
         if layer.get("constant_outputs", 0) < layer.get("output_count", 1):
             continue
-        seen = f"At any weights, the outputs of {name} are the same for all inputs."
+        seen = f"At any weights, the outputs of layer {name!r} are the same for all inputs."
         if failure.scores.metric == "loss":
             continue
         if not layer.get("states_vary", True):

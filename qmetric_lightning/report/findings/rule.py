@@ -40,6 +40,8 @@ class Found:
     warn: bool = True
     stage: Stage | None = None
     certainty: Certainty | None = None
+    stands_alone: bool = False
+    """Whether it has evidence that none of the rule's `follows` would explain."""
 
 
 Check = Callable[..., Found | str | None]
@@ -59,6 +61,8 @@ class Rule:
     """Whether it is checked while the run goes on."""
     despite_learning: bool = False
     """Whether it stays a warning for a model that has learned."""
+    follows: tuple[str, ...] = ()
+    """The codes of causes that it only repeats. Under one, it keeps just its first sentence."""
 
     @property
     def code(self) -> str:

@@ -61,9 +61,9 @@ def readout_flaw(failure: Failure) -> str | None:
     for layer in failure.layers:
         count, constant = layer.get("output_count", 0), layer.get("constant_outputs", 0)
         if 0 < constant < count:
-            return f"{constant} of the circuit's {count} outputs never depend on its inputs."
+            return f"The circuit's inputs have no effect on {constant} of its {count} outputs."
         if layer.get("distinct_outputs", count) < count:
-            return f"Of the circuit's {count} outputs only {layer.get('distinct_outputs')} differ."
+            return f"Some of the circuit's {count} outputs are always equal to each other."
         if layer.get("lopsided"):
             return "One output collects few of the outcomes, so its probability stays small."
         if (qubits := layer.get("readout_qubits", 0)) >= _GLOBAL_QUBITS:
@@ -89,5 +89,6 @@ def ansatz_flaw(failure: Failure) -> str | None:
         if total and (live := total - len(layer.evidence[-1].dead_weights)) < max(
             layer.qubits or 0, total / 2
         ):
-            return f"Only {count_of(live, 'weight')} can change the outputs."
+            few = f"Only {live} of {count_of(total, 'weight')}" if live else "No weight"
+            return f"{few} can change the outputs."
     return None

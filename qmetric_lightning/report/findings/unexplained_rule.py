@@ -27,7 +27,7 @@ def unexplained(failure: Failure) -> Found | None:
     steps = [(signal[key], words, stage) for key, words, stage in _STEPS if key in signal]
     stage = None
     if len(steps) > 1:
-        scores = ", ".join(f"{failure.text(score)} on {words}" for score, words, _ in steps)
+        scores = ", ".join(f"{failure.signal_text(score)} on {words}" for score, words, _ in steps)
         message += f" A classical model reaches {scores}."
         steps.append((failure.scores.model, "", "head"))
         stage = max(pairwise(steps), key=lambda pair: pair[0][0] - pair[1][0])[1][2]
@@ -37,5 +37,5 @@ def unexplained(failure: Failure) -> Found | None:
         stage = "optimizer"
         message += f" It had only {count_of(failure.run.steps, 'step')}: train for longer first."
     if tried := failure.ruled_out():
-        message += f" It does not learn {'; nor '.join(tried)}."
+        message += f" It did not learn in these trials: {'; '.join(tried)}."
     return Found(f"{message} troubleshoot() tries changes to your whole module.", stage=stage)

@@ -50,8 +50,12 @@ def _comparison(scores: Scores) -> str:
     if scores.outcome == "unknown":
         return f"{message} So few rows cannot tell."
     if scores.outcome != "learned" and scores.ceiling > (scores.reference or 0) + scores.error:
-        where = "in a trial" if scores.ceiling == scores.best_trial else "within one set of rows"
-        message += f" {score_text(scores, scores.ceiling)} is reached {where}."
+        rows = "training" if scores.ceiling == scores.within_training else "validation"
+        best = f"Cross-validated on the {rows} rows alone, a classical model"
+        score = scores.ceiling if rows == "training" else scores.within_validation
+        if scores.ceiling == scores.best_trial:
+            best, score = "The best trial", scores.best_trial
+        message += f" {best} reaches {score_text(scores, score)}."
     return message
 
 

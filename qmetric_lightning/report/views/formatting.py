@@ -78,6 +78,11 @@ def list_names(names: Sequence[str], most: int = 8) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+def name_classes(classes: Sequence[str]) -> str:
+    """Such as "class 3" or "classes 0, 2, 3"."""
+    return f"class{'es' * (len(classes) > 1)} {list_names(classes)}"
+
+
 def target_of(run: Run) -> str:
     """What the run had to reach for TEI, such as "val_acc ≥ 0.9"."""
     return f"{run.score_key} {'≥' if run.score_mode == 'max' else '≤'} {run.score_threshold}"
