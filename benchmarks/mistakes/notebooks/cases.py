@@ -18,12 +18,13 @@ from qiskit.circuit.library import n_local
 from qiskit.quantum_info import SparsePauliOp
 from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN, SamplerQNN
-from qmetric_lightning import accelerate
 from sklearn.datasets import load_breast_cancer, load_digits, make_circles, make_friedman1
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, r2_score
 from torch import nn
 from torch.optim import LBFGS, SGD, Adam, AdamW, RMSprop, lr_scheduler
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
+
+from qmetric_lightning import accelerate
 
 N, TRAIN, PI = 520, 360, math.pi
 

@@ -22,7 +22,6 @@ from qiskit.primitives import StatevectorEstimator, StatevectorSampler
 from qiskit.quantum_info import SparsePauliOp
 from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN, SamplerQNN
-from qmetric_lightning import accelerate
 from sklearn import datasets
 from sklearn.decomposition import PCA
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, r2_score
@@ -30,6 +29,8 @@ from sklearn.preprocessing import minmax_scale, scale
 from torch import nn, optim
 from torch.nn import Linear
 from torch.utils.data import DataLoader
+
+from qmetric_lightning import accelerate
 
 # ---- Data sets, drawn from torch's generator, which the case seeds.
 
@@ -266,7 +267,7 @@ class Model(LightningModule):
         return self.net(x)
 
     def collate(self, rows):
-        return tuple(map(torch.stack, zip(*rows)))
+        return tuple(map(torch.stack, zip(*rows, strict=False)))
 
     def training_step(self, batch, _):
         x, y = batch
@@ -302,7 +303,7 @@ class DictModel(Model):
     """Takes and returns dictionaries."""
 
     def collate(self, rows):
-        return dict(zip(("inputs", "labels"), super().collate(rows)))
+        return dict(zip(("inputs", "labels"), super().collate(rows), strict=False))
 
     def training_step(self, batch, _):
         return {"loss": self.task.loss(self.net(batch["inputs"]), batch["labels"])}
@@ -367,8 +368,12 @@ class Case:
         x, y, x_val, y_val = run.data
         torch.manual_seed(seed)
         order = torch.Generator().manual_seed(seed)
-        train = loader(list(zip(x, y)), run.batch, shuffle=True, generator=order)
-        return module, train, loader(list(zip(x_val, y_val)), 150) if run.validate else None
+        train = loader(list(zip(x, y, strict=False)), run.batch, shuffle=True, generator=order)
+        return (
+            module,
+            train,
+            loader(list(zip(x_val, y_val, strict=False)), 150) if run.validate else None,
+        )
 
     def score(self, module, fixed=False, seed=0):
         run, mode = self.experiment(fixed, seed), module.training
@@ -429,7 +434,7 @@ def pca_fitted_twice(ok):
     """Fitted a second PCA on the validation set, which picked other axes."""
     data = halves()
     fits = [PCA(3).fit(part) for part in (data.x, data.x if ok else data.x_val)]
-    x, x_val = (torch.tensor(f.transform(p)).float() for f, p in zip(fits, data[::2]))
+    x, x_val = (torch.tensor(f.transform(p)).float() for f, p in zip(fits, data[::2], strict=False))
     return Run(data._replace(x=x, x_val=x_val), LOGIT, qnn(), Linear(3, 1))
 
 
