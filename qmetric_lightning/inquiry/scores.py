@@ -34,7 +34,7 @@ def score_run(
         raise NotMeasurableError("No module was seen to return a prediction for each row.")
     if len(rows) < FEWEST_ROWS or len(rows.targets.unique(dim=0)) < 2:
         if is_validated and recent:
-            return score_run(task, training, None, None)
+            return _heed_lone_class(score_run(task, training, None, None), task, rows)
         raise NotMeasurableError("There are too few rows, or too few different targets, to score.")
     constant, reading = task.constant_on(rows.targets), reading_of(task, rows)
     model = task.score_reading(reading, rows.targets)
@@ -100,6 +100,17 @@ def _recent(rows: Rows) -> Rows:
     return rows[steps >= min(0.8 * steps.max(), steps.sort().values[-64:][0])]
 
 
+def _heed_lone_class(scores: Scores, task: Task, validation: Rows) -> Scores:
+    """Validation rows of one class cannot show a success, but they can show a failure."""
+    if task.kind != "classes" or len(validation) < TELLING_ROWS:
+        return scores
+    hits = float((task.encode(validation.targets) * reading_of(task, validation)).sum(1).mean())
+    if scores.outcome != "learned" or scores.reaches(hits):
+        return scores
+    found = {"source": "validation", "rows": len(validation), "model": hits}
+    return scores.model_copy(update=found | {"training": scores.model})
+
+
 def _heed_logged(scores: Scores, truth: Tensor, reading: Tensor, logged: float) -> None:
     """The user's own accuracy shows how the outputs are read, which the loss may not."""
     plain, majority = float((truth * reading).sum(1).mean()), float(truth.mean(0).max())
@@ -123,6 +134,8 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
         predicted = reading_of(task, rows).sum(0)
         for key, seen in (("untrained_classes", trained), ("unpredicted_classes", predicted)):
             clues[key] = [f"{names[i]:g}" for i in range(task.width) if counts[i] and not seen[i]]
+        if counts.count_nonzero() == 1:
+            clues["lone_class_share"] = float(trained[counts.argmax()] / trained.sum())
         clues["rarest_share"] = float(trained[trained > 0].min() / trained.sum())
         clues["balance"] = clues["rarest_share"] * task.width
     clues["batch_bias"] = _batch_bias(task, training or rows)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks import diagnosis
 from qmetric_lightning import QMetric, accelerate
 
 pytestmark = pytest.mark.slow
@@ -304,3 +306,9 @@ def test_a_compiled_model_is_judged_by_its_outputs():
     recipe = Recipe(lambda: [torch.compile(nn.Sequential(*parts()), backend="eager")], epochs=2)
     report = recipe.fit()
     assert (report.verdict.outcome, report.findings[0].stage) == ("not_learned", "encoding")
+
+
+def test_validation_rows_of_one_class_that_the_model_misses_are_no_success():
+    case = diagnosis.load_cases(Path(diagnosis.__file__).parent / "mistakes/tutorials/cases.py")
+    report, warnings, _ = diagnosis.run(case["class_absent_from_training"], fixed=False, seed=0)
+    assert (report.verdict.outcome, warnings[0].code) == ("not_learned", "class_not_trained")

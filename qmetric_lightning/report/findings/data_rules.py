@@ -66,7 +66,12 @@ def overfitting(report: Record) -> Found | str | None:
 @rule("data", Certainty.BROKEN, "Shuffle before splitting, or stratify")
 @after_failure
 def class_not_trained(failure: Failure) -> str | None:
-    """A class of the validation set has no training row."""
+    """A class of the validation set has no training row, or the set has only one class."""
+    if (share := failure.run.get("lone_class_share")) and failure.scores.source == "validation":
+        return (
+            f"All validation rows are of one class, which has {share:.0%} of the training rows. "
+            "Shuffle the rows before splitting them, or stratify."
+        )
     if not (classes := failure.run.get("untrained_classes")):
         return None
     return (
