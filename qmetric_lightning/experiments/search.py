@@ -41,6 +41,10 @@ class RemedyTrial:
         return (self.choice + self.check) / 2
 
     @property
+    def kinds(self) -> list[tuple[str, str | None]]:
+        return [(change.code, change.layer) for change in self.changes]
+
+    @property
     def description(self) -> str:
         return "; ".join(change.action for change in self.changes) or "unchanged"
 
@@ -209,6 +213,9 @@ class Search:
         enough = min(best - slack, goal)
         good = [trial for trial in rivals if self._attains(trial, enough)]
         winner = min(good, key=lambda t: (len(t.changes), sum(map(ranked.index, t.changes))))
+        # The same remedy at another setting is no larger a change.
+        alike = max((t for t in good if t.kinds == winner.kinds), key=lambda t: t.merit)
+        winner = alike if alike.merit > winner.merit + self.noise(alike.merit) else winner
         for change in sorted(winner.changes, key=ranked.index, reverse=True) if prune else ():
             if len(winner.changes) > 1:
                 fewer = self.run(other for other in winner.changes if other is not change)

@@ -285,3 +285,9 @@ def test_only_the_classical_model_takes_a_gpu_unasked(arguments, accelerator, mo
     monkeypatch.setattr(Trainer, "__init__", on_the_cpu)
     built(*SMALL, *arguments)
     assert asked == [accelerator]
+
+
+@pytest.mark.slow
+def test_troubleshooting_the_papers_run_gives_the_best_range_that_it_tried(capsys):
+    main(["train", "--paper", "--troubleshoot", "--qmetric.html", "false"])
+    assert "--data.input_range=[0,1]" in capsys.readouterr().out
