@@ -1,6 +1,6 @@
 """How often `troubleshoot` mends a mistake, names its stage, and leaves a healthy run alone.
 
-    python benchmarks/troubleshooting.py --cases PATH/cases.py [--only NAME ...]
+    python -m benchmarks.troubleshooting --cases PATH/cases.py [--only NAME ...]
 
 The file holds `CASES`. Each has a `name`, the `stages` that count as right (none if it is healthy),
 `mendable`, `epochs`, `build()` for an untrained module and two loaders, and `score(module)`.
@@ -8,27 +8,16 @@ The file holds `CASES`. Each has a `name`, the `stages` that count as right (non
 """
 
 import argparse
-import importlib.util
-import json
-import sys
 import time
 from pathlib import Path
 from statistics import fmean, median
 
 import torch
 
+from benchmarks.diagnosis import load_cases
 from qmetric_lightning import troubleshoot
 
 RECOVERY, SHARE = 0.7, 0.9
-
-
-def load_cases(path):
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    cases = module.CASES.values() if isinstance(module.CASES, dict) else module.CASES
-    return list(cases), json.loads(path.with_name("scores.json").read_text())
 
 
 def measure(case, scores, verbose):

@@ -65,6 +65,7 @@ def test_a_classical_spectrum_follows_the_definition(hidden, classes, rows):
     torch.testing.assert_close(local_spectrum(model, inputs), spectrum_by_definition(model, inputs))
 
 
+@pytest.mark.slow
 def test_layers_before_a_connector_count_and_its_primitive_is_never_called():
     class Unused(StatevectorEstimator):
         def run(self, *args, **kwargs):

@@ -122,6 +122,7 @@ def test_a_reset_in_mid_circuit_leaves_the_structural_metrics():
     assert "resets" in report.skipped["qcf"]
 
 
+@pytest.mark.slow
 def test_amplitude_encoding_gets_the_state_metrics():
     report = inspect_circuit(raw_feature_vector(4).compose(real_amplitudes(2)), **QUICK)
     assert set(report.metrics) >= CIRCUIT_KEYS - {"qlr", "qvc"}

@@ -156,6 +156,7 @@ def unusual_circuits():
     return [*circuits, raw_feature_vector(8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("circuit", unusual_circuits())
 def test_aer_runs_the_same_circuit_as_the_ideal_state_comes_from(circuit):
     rows = torch.arange(1.0, circuit.num_parameters + 1)[None]
@@ -248,6 +249,7 @@ def test_noise_that_touches_no_gate_is_not_a_perfect_score(bound, noise, idle):
         measure_qcf(bound, noise=noise)
 
 
+@pytest.mark.slow
 def test_a_backend_gives_what_aer_gives_after_routing(bound, line):
     bound.cx(0, 2)
     routed = transpile(bound, line, seed_transpiler=0)
@@ -271,6 +273,7 @@ def test_a_backends_qubits_relax_during_delays(line):
         assert measure_qcf(circuit, noise=noise).value == pytest.approx(1 / np.e, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_ancillas_on_the_route_are_traced_out(bound, line):
     routed = transpile(
         bound, line, initial_layout=[4, 0, 2], optimization_level=0, seed_transpiler=0
@@ -281,6 +284,7 @@ def test_ancillas_on_the_route_are_traced_out(bound, line):
     assert sampled.value == pytest.approx(expected, abs=4 * sampled.standard_error)
 
 
+@pytest.mark.slow
 def test_a_small_circuit_on_a_127_qubit_device_is_exact(bound):
     device = GenericBackendV2(127, coupling_map=CouplingMap.from_line(127), seed=1)
     routed = transpile(bound, device, initial_layout=[101, 99, 100], seed_transpiler=0)

@@ -56,6 +56,7 @@ def test_the_closed_forms(observable, variance, verdict, decay):
         assert scan.decay_interval[0] < decay < scan.decay_interval[1]
 
 
+@pytest.mark.slow
 def test_a_deep_circuit_has_a_plateau_under_a_local_cost_and_a_shallow_one_has_none():
     def verdict(reps):
         def build(n):

@@ -105,6 +105,7 @@ def test_resuming(saving, options, step):
     assert_same_history(fit(f"step={step}.ckpt"), unbroken)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_what_the_module_logs_at_the_very_end_of_the_epoch():
     def fit(epochs, ckpt_path=None):
         monitor = TrainingDynamicsMonitor(monitor="late", threshold=1)
@@ -120,6 +121,7 @@ def test_a_checkpoint_holds_what_the_module_logs_at_the_very_end_of_the_epoch():
     assert (longer.history["late"], longer.epochs["tsi"]) == ([0, 1, 2, 3], [4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [None, {"version": 99}, {"version": 1, "report": "{"}])
 def test_without_a_usable_state_tei_is_not_guessed(state, caplog):
     trainer = runs.trainer()
@@ -137,6 +139,7 @@ def test_without_a_usable_state_tei_is_not_guessed(state, caplog):
     assert ("starts anew" in caplog.text) == bool(state)
 
 
+@pytest.mark.slow
 def test_the_stored_state_of_version_1_still_resumes():
     """The file was written in the middle of the second epoch. It must never be regenerated."""
     trainer = runs.trainer(max_steps=6)

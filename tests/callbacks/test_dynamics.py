@@ -59,6 +59,7 @@ def assert_curves(report, epochs=range(6), trained=6):
     assert report.metrics == pytest.approx({"tsi": tsi, "tei": first / 5}, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "epochs"),
     [
@@ -138,6 +139,7 @@ def test_a_torchmetrics_score():
     assert report.metrics == {"tei": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [(True, False), (False, True), (True, True)], ids=str)
 @pytest.mark.parametrize("key", ["train_loss", "mine"])
 def test_a_logged_training_loss_is_the_epochs_mean_not_the_last_batchs(key, levels):

@@ -61,6 +61,7 @@ def scaler(**options):
     return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", **options))]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -128,6 +129,7 @@ def test_a_nan_gradient_is_counted_and_left_out():
     assert [finding.code for finding in report.findings] == ["not_finite"]
 
 
+@pytest.mark.slow
 def test_lbfgs_gives_the_gradient_at_the_start_of_each_step():
     expected = []
 
@@ -256,11 +258,13 @@ def test_weights_in_no_optimizer_are_named():
     assert [finding.code for finding in report.findings] == ["not_trained"]
 
 
+@pytest.mark.slow
 def test_an_epoch_of_several_blocks():
     report = fit(Model(), rows=1200, max_epochs=1)
     assert_steps(report, batch_means(runs.data(1200, 3)[0].double()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options", "steps"),
     [(Model, {}, 12), (Manual, {}, 12), (Model, {"accumulate_grad_batches": 3}, 4)],

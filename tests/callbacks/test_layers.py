@@ -30,6 +30,7 @@ from tests.callbacks.layer_checks import (
 )
 
 
+@pytest.mark.slow
 def test_every_metric_of_a_plain_model(device):
     model = runs.Classifier()
     report = fit(model, accelerator=device, devices=1)
@@ -82,6 +83,7 @@ def test_inputs_are_those_that_leave_the_classical_layers(precision):
     assert "output_mismatch" not in codes(report)
 
 
+@pytest.mark.slow
 def test_direct_forward_calls_dict_batches_and_later_changes_in_place():
     class Unusual(runs.Classifier):
         def training_step(self, batch, batch_idx):
@@ -100,6 +102,7 @@ def test_direct_forward_calls_dict_batches_and_later_changes_in_place():
     assert "output_mismatch" not in codes(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validates", [False, True])
 def test_calls_between_batches_stay_out_of_the_sample(validates):
     class Plotting(Callback):
@@ -114,6 +117,7 @@ def test_calls_between_batches_stay_out_of_the_sample(validates):
     assert_matches(monitor.report, model.quantum, VAL_INPUTS if validates else runs.data()[0])
 
 
+@pytest.mark.slow
 def test_one_layer_called_on_many_patches():
     class Convolution(runs.Classifier):
         def forward(self, inputs):
@@ -159,6 +163,7 @@ def test_metrics_wait_for_validation_and_early_evidence_does_not():
     assert [evidence.epoch for evidence in report.layers["quantum"].evidence] == [1, 4]
 
 
+@pytest.mark.slow
 def test_averaged_weights_are_measured_as_validation_used_them():
     model, monitor = runs.Classifier(), runs.quiet()
     # It swaps the averages in for validation, and leaves them in the model at the end.
@@ -212,6 +217,7 @@ def test_a_sampling_primitives_noise_stays_out_of_the_metrics(kind):
         assert report.metrics["qos"] == pytest.approx(qos, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_noisy_primitives_model_is_the_noise_of_qcf():
     noise = NoiseModel()
     noise.add_all_qubit_quantum_error(depolarizing_error(0.3, 2), "cx")
@@ -227,6 +233,7 @@ def test_a_noisy_primitives_model_is_the_noise_of_qcf():
     assert {"output_mismatch", "noise_sensitive"} <= set(codes(report))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validates", [False, True])
 def test_a_layer_that_does_not_compute_its_circuit_is_found_out(validates):
     # With a classical register of its own, a SamplerQNN gives the batch's average in every row.
@@ -241,6 +248,7 @@ def test_a_layer_that_does_not_compute_its_circuit_is_found_out(validates):
     assert "output_mismatch" in codes(fit(model, FeatureSpaceMonitor(), **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1, 3])
 def test_a_subclass_is_not_measured_on_inputs_that_its_circuit_never_gets(factor):
     class Scaling(TorchConnector):
@@ -256,6 +264,7 @@ def test_a_subclass_is_not_measured_on_inputs_that_its_circuit_never_gets(factor
         assert "Scaling.forward" in report.skipped["edqfs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [EstimatorQNN, SamplerQNN])
 def test_a_layer_with_no_inputs(kind):
     class Generative(runs.Classifier):
@@ -271,6 +280,7 @@ def test_a_layer_with_no_inputs(kind):
     assert {report.skipped[key] for key in ("fmcr", "edqfs", "qos")} == {"The layer has no inputs."}
 
 
+@pytest.mark.slow
 def test_forty_qubits_train_and_get_one_message(caplog):
     circuit, inputs, weights = QuantumCircuit(40), ParameterVector("x", 2), ParameterVector("w", 1)
     for qubit in range(40):
@@ -294,6 +304,7 @@ def test_the_memory_budget_can_be_set():
     assert "memory_budget" in report.skipped["edqfs"]
 
 
+@pytest.mark.slow
 def test_a_small_circuit_on_a_127_qubit_device_is_measured_in_full():
     logical = runs.connector()
     qnn = logical.neural_network
@@ -330,6 +341,7 @@ def test_qvc_follows_weights_that_thaw():
     assert fit(Thawing(), CircuitMonitor()).history["qvc"] == [0, 4 / (2 * depth)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("value", "reason"), [(0.5, "same for every input"), (math.nan, "finite")])
 def test_undefined_values_are_skipped_and_never_zero(value, reason):
     validation = DataLoader(TensorDataset(torch.full((8, 2), value), torch.ones(8)), 4)

@@ -99,6 +99,7 @@ def test_a_second_fit_goes_on_with_the_same_trainer_and_starts_anew_with_another
     assert (monitor.report.epochs["qgn"], monitor.report.run.steps) == ([1], 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["validate", "test"])
 def test_evaluation_alone(stage):
     monitor, model = runs.quiet(), runs.Classifier()
@@ -111,6 +112,7 @@ def test_evaluation_alone(stage):
     assert load_report(".") == monitor.report
 
 
+@pytest.mark.slow
 def test_evaluation_never_replaces_the_report_of_a_fit():
     monitor, model = runs.quiet(), runs.Classifier()
     trainer = runs.trainer(monitor)
@@ -166,6 +168,7 @@ def test_two_monitors_of_a_kind_keep_their_own_state_and_tags():
     assert QMetric().state_key == QMetric(verbose=False, memory_budget=1).state_key == "QMetric"
 
 
+@pytest.mark.slow
 def test_the_pytorch_lightning_namespace():
     class Old(pytorch_lightning.LightningModule):
         def __init__(self):

@@ -117,6 +117,7 @@ def test_a_declared_module_is_never_run_as_far_as_its_primitive():
     assert report.metrics["edqfs"] == 1
 
 
+@pytest.mark.slow
 def test_pennylane_gives_the_same_values_as_qiskit():
     qml = pytest.importorskip("pennylane")
 

@@ -63,6 +63,7 @@ def test_weights_are_bit_identical_and_the_sampler_gets_no_extra_job(options):
     assert {"qos", "qcf", "qgn"} < set(monitor.report.metrics)
 
 
+@pytest.mark.slow
 def test_an_accelerated_run_is_bit_identical():
     def layer():
         return runs.connector(input_gradients=True)
@@ -128,6 +129,7 @@ def test_a_forward_that_the_user_replaced_is_kept():
     assert "edqfs" in monitor.report.metrics
 
 
+@pytest.mark.slow
 def test_a_measurement_that_fails_is_skipped_and_said_once(failing, caplog):
     class Broken(nn.Linear):
         def quantum_circuit(self):
@@ -163,6 +165,7 @@ def test_a_folder_that_cannot_be_written(failing, tmp_path, caplog):
     assert caplog.text.count("could not save the report") == 1
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_leaves_the_earlier_report_whole(failing, tmp_path, monkeypatch):
     def no_space(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

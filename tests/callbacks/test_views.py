@@ -72,12 +72,14 @@ def test_a_default_run_fills_tensorboard_the_terminal_and_the_folder(capsys):
     assert start.hparams["Model"].string_value == "Tuned"
 
 
+@pytest.mark.slow
 def test_quiet_and_without_a_logger(capsys, tmp_path):
     runs.trainer(runs.quiet()).fit(Tuned(), *runs.loaders())
     assert capsys.readouterr().out == ""
     assert [file.name for file in tmp_path.iterdir()] == ["qmetric.json"]
 
 
+@pytest.mark.slow
 def test_several_loggers_all_get_the_values_and_one_the_report(tmp_path):
     monitor, loggers = runs.quiet(), [CSVLogger("table"), TensorBoardLogger("board")]
     runs.trainer(monitor, logger=loggers).fit(runs.Classifier(), *runs.loaders())
@@ -106,6 +108,7 @@ def test_mlflow_gets_the_values_and_each_run_its_own_folder(tmp_path, monkeypatc
     assert load_report(tmp_path / "store" / logger.experiment_id / logger.run_id) == monitor.report
 
 
+@pytest.mark.slow
 def test_a_log_folder_on_a_remote_store(tmp_path):
     root = f"memory://{tmp_path.name}"
     runs.trainer(runs.quiet(), default_root_dir=root).fit(runs.Classifier(), *runs.loaders())
@@ -114,6 +117,7 @@ def test_a_log_folder_on_a_remote_store(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_run_that_goes_by_steps_has_a_point_for_each_validation():
     options = {"max_steps": 12, "val_check_interval": 3, "check_val_every_n_epoch": None}
     trainer = runs.trainer(runs.quiet(), logger=True, **options)

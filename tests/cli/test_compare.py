@@ -88,6 +88,7 @@ def test_each_hybrid_is_rated_against_the_classical_model_on_its_own_data():
     assert [ratios[f"Hybrid (data.batch_size={size})"] for size in (8, 32)] == ["0.5", "0.25"]
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_every_form(capsys):
     name = "=<script>[/b]\\x_1"
     save("logs", [*seeds_of(name, tei=[1, float("inf")]), report_of("Classical")])

@@ -193,6 +193,7 @@ def test_a_wrong_argument_costs_nothing(arguments, message, tmp_path, capsys):
     assert (tmp_path / "a.qasm").read_text() == CLEAN[2]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_ranked_comes_last_with_the_reason(tmp_path, capsys):
     (tmp_path / "bound").write_text(CLEAN[2])
     (tmp_path / "dynamic").write_text(CLEAN[3] + "bit c;\nc = measure q[0];\nif (c) x q[1];")

@@ -6,6 +6,7 @@ import pytest
 from qmetric_lightning.cli.main import COMMANDS, main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [[], ["--help"], ["study", "--help"], ["compare", "--help"]])
 def test_help_loads_no_heavy_library(arguments):
     program = f"from qmetric_lightning.cli.main import main; main({arguments})"

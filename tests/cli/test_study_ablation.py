@@ -10,6 +10,7 @@ ABLATE = ["study", "--ablate", "--out=study", "--jobs=1", "--trainer.max_epochs=
 ABLATE += ["--data.counts=30"]
 
 
+@pytest.mark.slow
 def test_an_ablation_is_saved_and_continues(capsys):
     main([*ABLATE, "--seeds=2"])
     assert "each with its own split" in " ".join(capsys.readouterr().out.split())

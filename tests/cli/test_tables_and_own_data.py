@@ -47,6 +47,7 @@ def iris(scratch_folder):
     return frame
 
 
+@pytest.mark.slow
 def test_a_checkpoint_alone_predicts_raw_rows(iris, capsys):
     with open("ansatz.qpy", "wb") as file:
         qpy.dump(n_local(3, "ry", "cz", reps=1, parameter_prefix="x"), file)
@@ -67,6 +68,7 @@ def test_a_checkpoint_alone_predicts_raw_rows(iris, capsys):
     assert data.predict(model, "new.csv") == data.predict(model, features.to_numpy()) == predicted
 
 
+@pytest.mark.slow
 def test_a_regression_reports_r2_and_predicts_in_the_targets_units(capsys):
     frame = load_diabetes(as_frame=True).frame[["bmi", "s5", "bp", "target"]]
     frame[:300].to_csv("train.csv", index=False)
@@ -80,6 +82,7 @@ def test_a_regression_reports_r2_and_predicts_in_the_targets_units(capsys):
     assert len(load_report(cli.trainer.log_dir).history["val_r2"]) == 8
 
 
+@pytest.mark.slow
 def test_a_run_is_resumed_and_rebuilt_from_any_folder(iris, monkeypatch, capsys):
     unbroken, _ = train(*IRIS, "--model.encoding=reuploading", "--trainer.max_epochs=3")
     _, folder = train(*IRIS, "--model.encoding=reuploading", "--trainer.max_epochs=2")
@@ -100,6 +103,7 @@ def test_a_run_is_resumed_and_rebuilt_from_any_folder(iris, monkeypatch, capsys)
     assert "not the table that the checkpoint was trained on" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_study_gives_both_models_the_same_inputs(iris):
     options = ["--hybrid.encoding=zz", "--trainer.max_epochs=2", "--seeds=1", "--jobs=1"]
     main(["study", "--out=study", *IRIS, *options])
@@ -110,6 +114,7 @@ def test_a_study_gives_both_models_the_same_inputs(iris):
     assert hybrid.data_hyperparameters["input_range"] == [0, 0.5]
 
 
+@pytest.mark.slow
 def test_a_datamodule_is_named_by_its_class_path(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("own_blobs.py").write_text(OWN_DATA)
@@ -118,6 +123,7 @@ def test_a_datamodule_is_named_by_its_class_path(monkeypatch):
     assert load_run(folder).model(torch.zeros(5, 3)).shape == (5, 3)
 
 
+@pytest.mark.slow
 def test_data_still_takes_a_file_of_options_and_a_config_a_table(iris):
     Path("digits.yaml").write_text("digits: [3, 8]\ncounts: 10")
     assert built("--data=digits.yaml").datamodule.digits == [3, 8]
@@ -127,6 +133,7 @@ def test_data_still_takes_a_file_of_options_and_a_config_a_table(iris):
     assert (hparams.encoding, hparams.readout, hparams.n_features) == ("angle", "z", 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -149,6 +156,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_run(arguments, message, iris, cap
     assert not Path("lightning_logs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published data sets")
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_defaults_come_near_the_published_scores(name):

@@ -31,6 +31,7 @@ def test_sample_is_the_start_of_the_real_training_set():
         assert np.array_equal(sample.images[sample.labels == digit][: len(expected)], expected)
 
 
+@pytest.mark.slow
 @needs_real_files
 def test_real_test_set_has_the_listed_checksums_and_2115_zeros_and_ones():
     for name in ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"):

@@ -47,6 +47,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_as_people_save_it_gives_the_clean_values(form):
     clean = tensors(table(CLEAN))

@@ -120,6 +120,7 @@ def test_the_state_stops_growing(case, method):
         assert entries() <= (2 * columns + 2) * columns
 
 
+@pytest.mark.slow
 def test_plot_draws_the_value_under_the_metrics_name(case):
     metric = case.build()
     case.feed(metric.update, case.data)

@@ -177,6 +177,7 @@ def test_blind_bins_get_a_note():
     assert "Hybrid is too wide for KL" in notes(hybrid, report_of("Classical"))
 
 
+@pytest.mark.slow
 def test_a_comparison_prints_displays_and_saves_itself(tmp_path):
     comparison = compare(report_of(tsi=0.625), report_of("Classical"))
     assert ["RQLSI", "0.625", "—"] in map(str.split, str(comparison).splitlines())

@@ -32,6 +32,7 @@ FAULTS = {
 scales = st.integers(-12, 12).map(lambda power: 10.0**power)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", FAULTS)
 @given(scale=scales)
 def test_each_fault_is_named_alone_at_any_loss_scale(code, scale):

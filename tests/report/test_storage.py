@@ -16,6 +16,7 @@ def saved(tmp_path):
     return save_report(record(name="θ 量子"), tmp_path)
 
 
+@pytest.mark.slow
 @given(value=st.floats(), name=st.text())
 def test_any_number_and_name_survive_as_strict_json(tmp_path_factory, value, name):
     report = Report(metrics={name: value}, intervals={name: (value, math.inf)})

@@ -143,6 +143,7 @@ def test_figures_neither_follow_nor_change_the_users_settings():
         assert matplotlib.rcParams["figure.facecolor"] == "black"
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_page(report, figures):
     page = render_html(report, figures)
     assert "<b id=user>" not in page
@@ -155,6 +156,7 @@ def test_jupyter_gets_the_page_in_a_frame():
     assert html.unescape(framed) == render_html(report)
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser_wide_and_narrow(report, figures, tmp_path):
     webdriver = pytest.importorskip("selenium.webdriver")
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")

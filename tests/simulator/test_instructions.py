@@ -52,6 +52,7 @@ def assert_acts_as_in_qiskit(operation):
     assert_states_match(circuit, [], list(circuit.parameters), rows=1, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_block_is_run_whatever_its_name(name):
     # Qiskit's own results go by some of these names, so the reference has a harmless one.
@@ -110,6 +111,7 @@ def nested(gate):
     return circuit.to_gate()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::scipy.sparse.SparseWarning")
 @pytest.mark.parametrize(
     "base",
