@@ -48,9 +48,8 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print each case's result")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    cases, scores = load_cases(
-        options.cases / "cases.py" if options.cases.is_dir() else options.cases
-    )
+    cases = load_cases(options.cases).values()
+    scores = json.loads(options.cases.with_name("scores.json").read_text())
     if unknown := set(options.only or ()) - {case.name for case in cases}:
         parser.error(f"there is no case named {', '.join(sorted(unknown))}")
 
