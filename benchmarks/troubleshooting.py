@@ -8,6 +8,7 @@ The file holds `CASES`. Each has a `name`, the `stages` that count as right (non
 """
 
 import argparse
+import json
 import time
 from pathlib import Path
 from statistics import fmean, median
