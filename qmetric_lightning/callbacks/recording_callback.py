@@ -86,6 +86,7 @@ class RecordingCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._recorder:
+            self._recorder.announce_batch(batch)
             self._recorder.start_batch(trainer.current_epoch + 1, self._next_step(trainer))
 
     def on_before_backward(
@@ -131,9 +132,10 @@ class RecordingCallback(Callback):
             self._recorder.start_validation()
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, *batch: Any, **loader: int
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *place: int, **loader: int
     ) -> None:
         if self._recorder:
+            self._recorder.announce_batch(batch)
             self._recorder.start_validation_batch()
 
     def on_validation_batch_end(

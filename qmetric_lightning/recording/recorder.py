@@ -111,6 +111,10 @@ class Recorder:
 
     # Training
 
+    def announce_batch(self, batch: Any) -> None:
+        """Show a batch before its start, since the user's code may change it in place."""
+        self._tell(Watcher.announce_batch, batch)
+
     def start_batch(self, epoch: int, step: int) -> None:
         """A batch of `epoch`, counted from 1, is about to run at `step` of the loggers' x-axis."""
         # A resumed run can begin an epoch with neither its start nor the last one's end.

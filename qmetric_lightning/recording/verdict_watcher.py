@@ -25,6 +25,7 @@ from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep, read_step
 from qmetric_lightning.inquiry.trials import own_generator
 from qmetric_lightning.quantities.shared_work import KnownCircuits
+from qmetric_lightning.recording.announced_batch import AnnouncedBatch
 from qmetric_lightning.recording.batch_listener import BatchListener
 from qmetric_lightning.recording.layer_watcher import on_the_side
 from qmetric_lightning.recording.ledger import explain
@@ -58,6 +59,7 @@ class VerdictWatcher(Watcher):
         self._stages: dict[int, str] = {}
         self._start: dict[str, Tensor] = {}
         self._quantum: set[int] = set()
+        self._announced = AnnouncedBatch()
         self._batches = self._optimizer_steps = self._validated_after = 0
         self._is_kept, self._is_resumed = False, self.ledger.run.steps > 0
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
@@ -68,6 +70,9 @@ class VerdictWatcher(Watcher):
     def start_epoch(self) -> None:
         self._earlier, self._training = self._training, self._training.successor()
 
+    def announce_batch(self, batch: Any) -> None:
+        self._announced = AnnouncedBatch(batch)
+
     def start_batch(self) -> None:
         if listener := self._listener:
             self._updates.start_batch()
@@ -76,6 +81,7 @@ class VerdictWatcher(Watcher):
             trace = trace and self.loop.is_traceable
             self._is_kept = self._training.wants_next() or trace
             if self._is_kept:
+                self._announced.copy()
                 listener.start(trace=trace)
 
     def before_backward(self, loss: Tensor | None) -> None:
@@ -99,6 +105,7 @@ class VerdictWatcher(Watcher):
     def start_validation_batch(self) -> None:
         self._is_kept = bool(self._listener) and self._validating.wants_next()
         if self._listener and self._is_kept:
+            self._announced.copy()
             self._listener.start()
 
     def end_validation_batch(self, batch: Any, loader: int) -> None:
@@ -144,7 +151,7 @@ class VerdictWatcher(Watcher):
             self._read_roles(listener, fields, rows)
         if _POINTED_TO in fields:  # a plain loop may give them in some steps only
             self._target = _POINTED_TO
-        columns = {field_key(path): field.detach().clone() for path, field in fields.items()}
+        columns = {field_key(path): self._announced.take(field) for path, field in fields.items()}
         if rows:
             store.add(columns | listener.columns(rows, self._wanted), rows, self._batches)
         listener.calls = []

@@ -66,6 +66,9 @@ class Watcher:
     def start_epoch(self) -> None:
         """A new epoch's first batch is about to run. Not called for a resumed epoch."""
 
+    def announce_batch(self, batch: Any) -> None:
+        """The next training or validation batch, if the loop shows it before it runs."""
+
     def start_batch(self) -> None: ...
 
     def before_backward(self, loss: Tensor | None) -> None: ...
