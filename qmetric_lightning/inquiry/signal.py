@@ -163,7 +163,12 @@ def _structure(circuit: Circuit) -> dict[str, Any]:
         clues["weights_after_encoding"] = len(set(described.weight_params) - set(early))
     readout = described.readout
     if isinstance(readout, Outcomes):
-        shares = torch.tensor(list(readout.columns or range(2 ** len(readout.qubits)))).bincount()
+        columns = torch.tensor(list(readout.columns or range(2 ** len(readout.qubits))))
+        shares = columns.bincount()
+        if shares.count_nonzero() == 2:  # a parity is a product of Z on the qubits that flip it
+            outcomes = torch.arange(len(columns))
+            flipped = (columns[outcomes ^ (1 << bit)] for bit in range(len(readout.qubits)))
+            clues["readout_qubits"] = sum(bool((each != columns).all()) for each in flipped)
         is_lopsided = shares.max() >= 7 * shares[shares > 0].min()
         return clues | {"reads_only_z": True, "lopsided": bool(is_lopsided)}
     widths = [(each.paulis.x | each.paulis.z).sum(axis=1) for each in readout]

@@ -17,6 +17,7 @@ OVERFIT_RISE_OF_FIRST = 0.1
 # With a level training loss, a rise is instability, not memorising.
 OVERFIT_TRAINING_FALL = 0.1
 FEW_ROWS = 50
+_TINY_TARGETS = 0.01
 _SORTED = 0.7
 
 
@@ -153,14 +154,39 @@ def validation_differs(failure: Failure) -> Found | None:
 
 @rule("data", Certainty.SHOWN, "Check that rows and targets match, and the choice of columns")
 @after_failure
-def no_signal(failure: Failure) -> str | None:
+def no_signal(failure: Failure) -> Found | str | None:
     """No classical model and no trial predicts the targets from the inputs."""
     scores = failure.scores
-    if scores.metric == "loss" or scores.is_signal(scores.ceiling):
+    if scores.metric == "loss":
+        return None
+    best, certainty = scores.ceiling, None
+    if scores.is_signal(best):
+        # The best of several models on one split can be luck, if nothing else repeats it.
+        if scores.within_training is None or scores.within_validation is None:
+            return None
+        best, certainty = max(scores.within_training, scores.within_validation), Certainty.LIKELY
+        trials = (trial.score for trial in failure.run.trials.values())
+        if any(map(scores.is_signal, (best, scores.model, *trials))):
+            return None
+    message = (
+        "No classical model predicts the targets from these inputs either: the best reaches "
+        f"{failure.text(best)}{' in cross-validation' if certainty else ''}, and a constant "
+        f"{failure.text(scores.constant)}. Check that inputs and targets were shuffled and "
+        "reshaped together, and that the columns which you kept say something about the target."
+    )
+    return Found(message, certainty=certainty)
+
+
+@rule("data", Certainty.SHOWN, "Standardise the targets")
+@after_failure
+def targets_too_small(failure: Failure) -> str | None:
+    """The targets span under 0.01, and the model's head misses them even on ideal outputs."""
+    least, most = failure.run.get("target_range", (0, 0))
+    if failure.scores.metric != "R²" or not 0 < most - least < _TINY_TARGETS:
+        return None
+    if not failure.fails("head_alone") or failure.blames_loss or failure.mends("usual_optimizer"):
         return None
     return (
-        f"No classical model predicts the targets from these inputs either: the best reaches "
-        f"{failure.text(scores.ceiling)}, and a constant {failure.text(scores.constant)}. Check "
-        "that inputs and targets were shuffled and reshaped together, and that the columns which "
-        "you kept say something about the target."
+        f"The targets lie in [{least:.3g}, {most:.3g}], which is finer than the steps of a usual "
+        "optimizer. Standardise them, and scale the predictions back afterwards."
     )

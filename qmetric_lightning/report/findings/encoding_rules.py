@@ -3,6 +3,7 @@
 from qmetric_lightning.report.curves import is_running
 from qmetric_lightning.report.findings.failure import Failure, after_failure
 from qmetric_lightning.report.findings.plateau_rule import wide_flatness
+from qmetric_lightning.report.findings.readout_rules import COLLAPSED_SPREAD
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
 from qmetric_lightning.report.findings.smallest_change import (
     ansatz_flaw,
@@ -20,6 +21,8 @@ _REMEDIES = {
     "reuploading": "Repeat the encoding between trainable layers: each time adds a frequency.",
 }
 _KEEPS_ENCODING = ("usual_optimizer", "thawed", "no_penalty", "new_weights", "more_depth")
+# Of a turn, or of the largest input.
+_FAINT = 0.002
 
 
 def advised_range(report: Record, name: str) -> tuple[float, float] | None:
@@ -64,10 +67,12 @@ def encoding_wraps(report: Record, name: str) -> Found | None:
 @rule("encoding", Certainty.SHOWN, "Scale the inputs up, after removing outliers")
 @after_failure
 def encoding_too_narrow(failure: Failure) -> Found | None:
-    """The angles cover under 8% of a turn, and the circuit learns on wider ones."""
+    """The angles cover under 8% of a turn, and the circuit learns on wider ones; or the signal
+    passes, but in inputs that differ too little to move the outputs.
+    """
     spans = [layer.get("angle_spans", [1])[-1] for layer in failure.layers]
     if not (spans and min(spans) < NARROW_ANGLES and failure.mends("input_range")):
-        return None
+        return _faint_inputs(failure)
     message = (
         f"On the central 90% of the inputs no encoding angle covers more than {min(spans):.2g} of "
         f"a turn, so all states are nearly alike.{failure.proof('input_range')} Remove any "
@@ -83,7 +88,10 @@ def encoding_too_narrow(failure: Failure) -> Found | None:
 @after_failure
 def model_is_even(failure: Failure) -> str | None:
     """The circuit gives x and −x the same outputs at any weights, and the targets differ."""
-    if ansatz_flaw(failure) and smallest_change(failure) == "more_depth":
+    needs_depth = ansatz_flaw(failure) and smallest_change(failure) == "more_depth"
+    # Gates that all work, and that learn on shifted inputs, are not too weak.
+    has_dead = any(e.dead_weights for layer in failure.layers for e in layer.evidence)
+    if needs_depth and (has_dead or not failure.mends("input_range")):
         return None
     for layer in failure.layers if "front" not in failure.run.updates else ():
         if failure.loses("circuit_inputs", score := layer.get("score_if_even")):
@@ -123,6 +131,30 @@ def encoding_loses_signal(failure: Failure) -> Found | None:
         is_sure = failure.fails("more_depth") and not any(map(wide_flatness, failure.layers))
         certainty = Certainty.LIKELY if is_sure else Certainty.UNEXPLAINED
         return Found(message, certainty=certainty, stands_alone=needs_other_gates)
+    return None
+
+
+def _faint_inputs(failure: Failure) -> Found | None:
+    """Classical models and the trials' linear head standardise, so they miss a tiny scale."""
+    if "front" in failure.run.updates or failure.mends(*_KEEPS_ENCODING):
+        return None
+    for name, layer in failure.report.layers.items() if failure.mends("own_head") else ():
+        evidence = latest_evidence(failure.report, name)
+        spans, spread = layer.get("angle_spans"), evidence.input_spread
+        is_collapsed = 0 < (evidence.output_spread or 0) < COLLAPSED_SPREAD
+        size = max(map(abs, evidence.input_range or (0,)))
+        if spans and spans[0] < _FAINT and failure.mends("input_range"):
+            seen = f"one angle covers only {spans[0]:.2g} of a turn.{failure.proof('input_range')}"
+        elif is_collapsed and spans and spans[-1] < _FAINT:
+            seen = f"no angle covers more than {spans[-1]:.2g} of a turn."
+        elif is_collapsed and not spans and spread and spread < _FAINT * size:
+            seen = f"they reach {size:.3g}, and no column varies by more than {spread:.2g}."
+        else:
+            continue
+        return Found(
+            f"The signal in the inputs of layer {name!r} is too faint: {seen} Scale each column "
+            "on its own, just before that layer."
+        )
     return None
 
 

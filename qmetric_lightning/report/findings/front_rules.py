@@ -6,6 +6,7 @@ from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
 _STILL_INPUTS = 1e-3
+_SATURATING = {"sigmoid", "tanh"}
 # In turns. Layers at their usual starting weights spread the angles further.
 _FADED_ANGLES = 0.015
 
@@ -68,15 +69,19 @@ def unregistered_weights(failure: Failure) -> Found | None:
 @rule("front", Certainty.SHOWN, "Standardise the inputs; widen or simplify the layers")
 @after_failure
 def front_loses_signal(failure: Failure) -> Found | str | None:
-    """The model's inputs predict the targets, and the circuit's inputs do not."""
+    """The model's inputs predict the targets, and the circuit's inputs do not, or do so less
+    after a saturated sigmoid or tanh.
+    """
     signal = failure.run.signal
     drop = signal.get("inputs", 0) - signal.get("circuit_inputs", 1)
     is_weak = drop > 2 * failure.scores.error and failure.fails("front_alone")
-    if not (is_weak or failure.loses("inputs", signal.get("circuit_inputs"))):
+    is_saturated = drop > failure.scores.error and _is_saturated(failure)
+    if not (is_weak or is_saturated or failure.loses("inputs", signal.get("circuit_inputs"))):
         return None
     front = failure.updates("front")
     # A front that got no useful gradient has had no chance.
     is_able = "front_alone" in failure.run.trials and not failure.fails("front_alone")
+    is_able = is_able and not is_saturated
     if failure.mends("usual_optimizer", "thawed", "no_dropout", "no_penalty"):
         is_able = True
     spread = min((e.input_spread or 0 for each in failure.layers for e in each.evidence), default=1)
@@ -145,3 +150,9 @@ def stale_statistics(failure: Failure) -> Found | None:
         "Raise its momentum, train for more steps, or standardise the data instead."
     )
     return Found(message, stage=stage)
+
+
+def _is_saturated(failure: Failure) -> bool:
+    """Whether an activation saturates, unless a faulty loss may have driven it there."""
+    is_squashed = not _SATURATING.isdisjoint(failure.traced("front_operations", []))
+    return is_squashed and bool(failure.run.get("saturated")) and not failure.blames_loss
