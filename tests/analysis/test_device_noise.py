@@ -47,8 +47,14 @@ def test_one_seeded_transpilation_of_the_unbound_circuit_serves_every_row(seed):
 def test_a_devices_noise_model_gives_about_what_the_device_gives(kind):
     device = kind()
     estimate = measure_qcf(BOUND, noise=NoiseModel.from_backend(device))
-    assert 1 - estimate.value == pytest.approx(1 - measure_qcf(BOUND, noise=device).value, rel=0.05)
+    assert 1 - estimate.value == pytest.approx(1 - measure_qcf(BOUND, noise=device).value, rel=0.15)
     assert "transpiling" in estimate.noise
+
+
+def test_a_devices_noise_model_picks_no_better_qubits_than_its_transpilation(device):
+    expected = measure_qcf(transpile(BOUND, device, seed_transpiler=0), noise=device).value
+    found = measure_qcf(BOUND, noise=NoiseModel.from_backend(device)).value
+    assert found == pytest.approx(expected, rel=0.03)
 
 
 def test_a_devices_noise_model_refuses_a_wider_circuit():

@@ -12,7 +12,6 @@ from qiskit_aer import AerSimulator
 from qiskit_aer.noise import NoiseModel, depolarizing_error
 from qiskit_aer.noise.device import basic_device_readout_errors
 
-from qmetric_lightning.layers.noise.model_channels import ModelChannels
 from qmetric_lightning.layers.noise.placed_gates import PlacedGate
 
 DEFAULT_DEPOLARIZING = {1: 0.001, 2: 0.01}
@@ -65,11 +64,6 @@ class GateNoise:
         if self.backend is not None:
             return list(self.backend.target.operation_names)
         return [] if self.given_model is None else self.given_model.basis_gates
-
-    def misread(self, qubit: int) -> float:
-        """How often the given model flips the qubit's measured bit."""
-        error = ModelChannels(self.model([])).misreading(qubit)
-        return 0.0 if error is None else (1 - error.transfer[3, 3]) / 2
 
     def model(self, gates: Sequence[PlacedGate]) -> NoiseModel:
         """One that has the errors of these gates and measurements."""

@@ -21,6 +21,9 @@ from qmetric_lightning.simulator import logical_qubits
 
 STANDARD_GATES = get_standard_gate_name_mapping()
 _ON_ANY_DEVICE = ("delay", "measure", "reset")
+# Routing avoids gates that fail more often than this. It does not rank the others: a model's errors
+# include relaxation, so that would pick better qubits than transpiling for the device does.
+_BROKEN = 0.1
 
 
 def fits(circuit: QuantumCircuit, device: Target) -> bool:
@@ -100,8 +103,7 @@ def implied_device(noise: GateNoise, gates: Sequence[PlacedGate]) -> Target | No
         if STANDARD_GATES[name].num_qubits == 1:
             places = [(qubit,) for qubit in range(device.num_qubits)]
         if places:
-            rates = {at: InstructionProperties(error=errors.get((name, at), 0.0)) for at in places}
-            if name == "measure":
-                rates = {at: InstructionProperties(error=noise.misread(*at)) for at in places}
-            device.add_instruction(STANDARD_GATES[name], rates)
+            rates = {at: errors.get((name, at), 0.0) for at in places}
+            broken = {at: InstructionProperties(error=r * (r > _BROKEN)) for at, r in rates.items()}
+            device.add_instruction(STANDARD_GATES[name], broken)
     return device
