@@ -255,11 +255,7 @@ class Recorder:
         self._listening = {}
         with suppress(Exception):
             watcher.close()
-        self._ledger.skip(watcher.keys, reason, say=True)
-        if isinstance(watcher, VerdictWatcher):
-            self._ledger.note_run(unscored=reason)
-        for layer in self.report.layers if watcher.by_layer else ():
-            self._ledger.skip(watcher.keys, reason, layer)
+        watcher.give_up(reason)
 
     def _publish(self, *, log: bool, alone: bool) -> None:
         values = self._ledger.take_changes()

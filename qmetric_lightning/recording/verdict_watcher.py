@@ -122,6 +122,10 @@ class VerdictWatcher(Watcher):
         if self._listener:
             self._listener.close()
 
+    def give_up(self, reason: str) -> None:
+        super().give_up(reason)
+        self.ledger.note_run(unscored=reason)
+
     def finish(self, hurried: bool) -> None:
         with on_the_side(), own_generator(self.settings.seed):
             try:

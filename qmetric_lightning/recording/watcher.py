@@ -96,6 +96,12 @@ class Watcher:
     def close(self) -> None:
         """Let go of the model."""
 
+    def give_up(self, reason: str) -> None:
+        """Enter `reason` in the place of all that this watcher would have found."""
+        self.ledger.skip(self.keys, reason, say=True)
+        for layer in self.ledger.report.layers if self.by_layer else ():
+            self.ledger.skip(self.keys, reason, layer)
+
     # In the first process
 
     def record(self, shares: Sequence[Any], moment: Moment) -> None:
