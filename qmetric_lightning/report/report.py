@@ -8,7 +8,8 @@ from qmetric_lightning.report.html import in_frame, render_html
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.report_files import ReportFiles
 from qmetric_lightning.report.storage import read_record
-from qmetric_lightning.report.views.terminal import report_text
+from qmetric_lightning.report.views.plain_text import as_text
+from qmetric_lightning.report.views.terminal import print_report
 
 
 class Report(Record):
@@ -24,7 +25,7 @@ class Report(Record):
 
     def __str__(self) -> str:
         """The summary that ends a run."""
-        return report_text(self)
+        return as_text(lambda console: print_report(self, console))
 
     def _repr_html_(self) -> str:
         """The HTML page, for Jupyter."""

@@ -9,14 +9,14 @@ from typing import ClassVar, Literal
 from urllib.parse import quote
 
 from rich.console import Console
-from rich.text import Text
 
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.html import in_frame, render_page
 from qmetric_lightning.report.outputs import Form, write_output
-from qmetric_lightning.report.tables import Table, as_text, csv_text, latex_text, print_table
+from qmetric_lightning.report.tables import Table, csv_text, latex_text, print_table
 from qmetric_lightning.report.views.circuit_pieces import pieces_of
 from qmetric_lightning.report.views.picture import Picture, data_url
+from qmetric_lightning.report.views.plain_text import as_text, console_text
 
 View = Form | Literal["terminal"]
 _OFFERED: dict[Form, tuple[str, str, str]] = {
@@ -59,9 +59,11 @@ class Result(ABC):
 
     def show(self, console: Console | None = None) -> None:
         """Print the lead and the tables."""
+        console = console or Console()
         print_table(Table("", [], [], self.lead()), console)
         if listing := self.listing():  # unwrapped, so that it can be pasted
-            (console or Console()).print(Text(f"\n{listing}"), soft_wrap=True)
+            for line in ["", *listing.split("\n")]:
+                console.print(console_text(line, "", console), soft_wrap=True)
         for table in self.tables("terminal"):
             print_table(table, console)
 
@@ -126,7 +128,7 @@ class Result(ABC):
         )
 
     def __str__(self) -> str:
-        return as_text(self.show)
+        return as_text(self.show).rstrip()
 
     def _repr_html_(self) -> str:
         """The HTML page, for Jupyter."""

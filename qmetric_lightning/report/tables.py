@@ -9,7 +9,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Literal, cast
 
@@ -17,10 +17,10 @@ import rich.box
 import rich.table
 from pylatexenc.latexencode import unicode_to_latex
 from rich.console import Console
-from rich.text import Text
 
 from qmetric_lightning.report.outputs import write_output
-from qmetric_lightning.report.views.formatting import format_bound, round_to_error
+from qmetric_lightning.report.views.formatting import format_bound, format_number, round_to_error
+from qmetric_lightning.report.views.plain_text import as_text, console_text, printable
 
 # LaTeX does not break a table: rows past the page's foot would be lost.
 _MOST_LATEX_LINES = 40
@@ -94,14 +94,7 @@ class Table:
         return [[format_cell(cell) for cell in row] for row in self.rows]
 
     def __str__(self) -> str:
-        return as_text(lambda console: print_table(self, console))
-
-
-def as_text(show: Callable[[Console], None]) -> str:
-    """What `show` prints, as plain text."""
-    text = io.StringIO()
-    show(Console(file=text, color_system=None, force_jupyter=False))
-    return text.getvalue().strip("\n").rstrip()
+        return as_text(lambda console: print_table(self, console)).rstrip()
 
 
 def with_error(
@@ -123,21 +116,21 @@ def format_cell(cell: Cell) -> str:
     ['0.1905', '2.0 [0.50, ∞]', '—']
     """
     if isinstance(cell, str):
-        return _printable(cell)
+        return printable(cell)
     if isinstance(cell, IntervalCell):
         return str(cell)
     if cell is None or math.isnan(cell):
         return "—"
     if isinstance(cell, int):
         return f"{cell:,}" if abs(cell) >= 10_000 else str(cell)
-    return f"{cell:.4g}".replace("inf", "∞")
+    return format_number(cell)
 
 
 def print_table(table: Table, console: Console | None = None) -> None:
     """Print the table and its notes."""
     console = console or Console()
     drawn = rich.table.Table(
-        title=Text(_printable(table.title), style="bold"),
+        title=console_text(table.title, "bold", console),
         title_justify="left",
         box=rich.box.SIMPLE_HEAD,
         padding=(0, 0, 0, 1),
@@ -147,17 +140,17 @@ def print_table(table: Table, console: Console | None = None) -> None:
     for index, heading in enumerate(table.columns):
         # Folded, because an ellipsis would cut digits off in a narrow terminal.
         drawn.add_column(
-            Text(_printable(heading)),
+            console_text(heading, "", console),
             justify="right" if index in numeric else "left",
             overflow="fold",
         )
     for row in table.text_rows():
-        drawn.add_row(*map(Text, row))
+        drawn.add_row(*(console_text(cell, "", console) for cell in row))
     if table.columns:
         console.line()
         console.print(drawn)
     for note in table.notes:
-        console.print(Text(f"• {_printable(note)}"))
+        console.print(console_text(f"• {note}", "", console))
 
 
 def csv_text(table: Table) -> str:
@@ -201,13 +194,9 @@ def write_latex(tables: Table | Sequence[Table], path: str | os.PathLike[str]) -
     write_output("Comparison", "latex", path, text)
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _csv_field(cell: Cell) -> Cell:
     if isinstance(cell, str):
-        text = _printable(cell)
+        text = printable(cell)
         # A spreadsheet runs text that starts like a formula.
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
     return None if isinstance(cell, float) and math.isnan(cell) else cell
@@ -261,5 +250,5 @@ def _latex_row(cells: Sequence[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    quoted = re.sub(r'(?<![^ (])"(?=\S)', "“", _printable(text))
+    quoted = re.sub(r'(?<![^ (])"(?=\S)', "“", printable(text))
     return unicode_to_latex(quoted, unknown_char_warning=False)

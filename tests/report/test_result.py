@@ -1,10 +1,13 @@
 import base64
 import html
+import io
+import math
 import re
 from dataclasses import dataclass
 
 import pytest
 from qiskit.circuit.library import efficient_su2, zz_feature_map
+from rich.console import Console
 
 from qmetric_lightning.report.result import Result
 from qmetric_lightning.report.tables import IntervalCell, Table
@@ -32,6 +35,17 @@ def test_it_prints_its_lead_and_then_its_tables():
     words = " ".join(str(Trials(0.123456)).split())
     assert words.startswith("• <b>Scaling</b> mends it. Scores")
     assert "scaled 0.12 [0.00, 1.00] Cost" in words
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_a_stream_that_lacks_a_character_gets_the_whole_result(encoding):
+    result, stream = Trials(math.inf), io.TextIOWrapper(io.BytesIO(), encoding)
+    result.listing = lambda: "if x:\n    θ = 1"
+    result.show(Console(file=stream, width=80))
+    stream.seek(0)
+    text = stream.read()
+    assert "\n\nif x:\n    \\u03b8 = 1\n" in text
+    assert re.search(r"scaled\W+u221e \[0.00, 1.00\].*Seconds", text, re.DOTALL)
 
 
 @pytest.mark.slow

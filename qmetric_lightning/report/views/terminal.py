@@ -1,6 +1,5 @@
 """A report in the terminal."""
 
-import io
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -24,6 +23,7 @@ from qmetric_lightning.report.views.formatting import (
 )
 from qmetric_lightning.report.views.marks import tone_of
 from qmetric_lightning.report.views.metric_table import MetricRow, metric_columns, metric_rows
+from qmetric_lightning.report.views.plain_text import console_text
 from qmetric_lightning.report.views.scales import TERMS
 
 _SEVERITY_STYLES = {"warning": "bold yellow", "info": "bold cyan"}
@@ -33,7 +33,6 @@ _MARKS: dict[str, tuple[str, str] | str] = {
     "worth a look": ("look", "yellow"),
     "descriptive": "    ",
 }
-_CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], " ")
 
 
 def print_report(
@@ -44,22 +43,25 @@ def print_report(
     Of the findings that were `shown` while the run went on, only what is new is printed.
     """
     console = console or Console()
-    parts: list[RenderableType] = ["", _text(f"QMetric: {title_of(report)}", "bold", console)]
+    parts: list[RenderableType] = [
+        "",
+        console_text(f"QMetric: {title_of(report)}", "bold", console),
+    ]
     if report.run:
-        parts.append(_text(verdict_line(report), _TONE_STYLES[tone_of(report)], console))
+        parts.append(console_text(verdict_line(report), _TONE_STYLES[tone_of(report)], console))
         scores = ", ".join(f"{key} {value}" for key, value in final_scores(report).items())
         lines = (describe_run(report), scores, score_caveat(report))
-        parts += [_text(line, "", console) for line in lines if line]
+        parts += [console_text(line, "", console) for line in lines if line]
     if rows := metric_rows(report):
         columns = metric_columns(report)
         parts.append(_metric_table(rows, columns, console))
-        parts.append(_text(" ".join(_legend(rows, len(columns) == 1)), "dim", console))
+        parts.append(console_text(" ".join(_legend(rows, len(columns) == 1)), "dim", console))
     for reason, names in skipped_by_reason(report).items():
-        parts.append(_text(f"Skipped {', '.join(names)}: {reason}", "dim", console))
+        parts.append(console_text(f"Skipped {', '.join(names)}: {reason}", "dim", console))
     if report.run and (forecast := report.run.get("forecast")):
-        parts.append(_text(forecast["summary"], "", console))
+        parts.append(console_text(forecast["summary"], "", console))
     elif report.run and (reason := report.run.get("no_forecast")):
-        parts.append(_text(f"Skipped the forecast for the device: {reason}", "dim", console))
+        parts.append(console_text(f"Skipped the forecast for the device: {reason}", "dim", console))
     early = list(shown)
     for each in explain(report, early):
         is_old = any(each.finding.code == finding.code for finding in early)
@@ -69,13 +71,6 @@ def print_report(
         parts.append(Text("No findings.") if learned else Text(NO_CAUSE, "yellow"))
     # At once, because Jupyter gives each print a block of its own.
     console.print(Group(*parts))
-
-
-def report_text(report: Record) -> str:
-    """What `print_report` shows, as plain text."""
-    text = io.StringIO()
-    print_report(report, Console(file=text, color_system=None, force_jupyter=False))
-    return text.getvalue().strip("\n")
 
 
 def print_findings(findings: list[Finding], console: Console) -> None:
@@ -93,8 +88,8 @@ def _explanation(each: Explanation, console: Console, is_old: bool = False) -> R
     remedy = each.remedy and f"{each.remedy_label}: {each.remedy}"
     lines = [f"{title} {each.evidence}", remedy, each.trial]
     lines += [f"In {layer}: {words}" for layer, words in each.elsewhere.items()]
-    body = Group(*(_text(line.strip(), "", console) for line in lines if line))
-    whole = Group(_text(finding_heading(finding), style, console), _indented(body))
+    body = Group(*(console_text(line.strip(), "", console) for line in lines if line))
+    whole = Group(console_text(finding_heading(finding), style, console), _indented(body))
     return _indented(whole) if finding.cause else whole
 
 
@@ -109,15 +104,15 @@ def _metric_table(rows: list[MetricRow], columns: list[str], console: Console) -
     table.padding = (0, int(is_one), 0, 0)
     table.add_column(no_wrap=True)
     for column in columns:
-        table.add_column(_text(column, "", console), justify="right", overflow="fold")
+        table.add_column(console_text(column, "", console), justify="right", overflow="fold")
     for _, group in groupby(rows, lambda row: row.info.group):
         for row in group:
             cells = [row.cells.get(column) for column in columns]
-            texts = [_text(cell.value if cell else "", "bold", console) for cell in cells]
+            texts = [console_text(cell.value if cell else "", "bold", console) for cell in cells]
             if is_one and cells[0]:
-                texts.append(_text(row.info.name, "", console))
+                texts.append(console_text(row.info.name, "", console))
                 if notes := "; ".join(filter(None, [cells[0].note, row.reference])):
-                    texts[-1].append(_text(f" ({notes})", "dim", console))
+                    texts[-1].append(console_text(f" ({notes})", "dim", console))
             table.add_row(Text.assemble(_MARKS[row.mark], " ", row.info.acronym), *texts)
         table.add_section()
     table.columns[-1].overflow = "fold"
@@ -137,9 +132,3 @@ def _legend(rows: list[MetricRow], has_notes: bool) -> Iterator[str]:
     for row in rows:
         if row.reference and not (has_notes or row.term):
             yield f"{row.info.acronym}: {row.reference}."
-
-
-def _text(words: str, style: str, console: Console) -> Text:
-    """Users' words as text: no markup, no escape codes, nothing that the stream cannot encode."""
-    printable = words.translate(_CONTROL_CHARACTERS).encode(console.encoding, "backslashreplace")
-    return Text(printable.decode(console.encoding), style)
