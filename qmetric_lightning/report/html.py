@@ -17,8 +17,8 @@ from qmetric_lightning.report.proof_charts import proof_name
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.storage import write_atomically
 from qmetric_lightning.report.views import formatting
+from qmetric_lightning.report.views.circuit_pieces import pieces_of
 from qmetric_lightning.report.views.explanations import Explanation, explain
-from qmetric_lightning.report.views.folding import fold_drawing
 from qmetric_lightning.report.views.marks import tone_of
 from qmetric_lightning.report.views.metric_table import metric_columns, metric_rows
 from qmetric_lightning.report.views.picture import Picture
@@ -53,7 +53,6 @@ def render_html(report: Record, figures: Mapping[str, Picture] | None = None) ->
         outlook=outlook_of(report),
         pictures=_by_layer(report, left),
         drawings=_drawings(report),
-        fold=fold_drawing,
         split_intervals=re.compile(r"([\[(][-\d.e]+, [-\d.e]+[\])])").split,
     )
 
@@ -107,10 +106,12 @@ def in_frame(page: str) -> str:
 
 @cache
 def _environment() -> Environment:
-    return Environment(
+    environment = Environment(
         loader=PackageLoader("qmetric_lightning.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["pieces"] = pieces_of
+    return environment

@@ -14,7 +14,6 @@ from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.html import in_frame, render_page
 from qmetric_lightning.report.outputs import Form, write_output
 from qmetric_lightning.report.tables import Table, csv_text, latex_text, print_table
-from qmetric_lightning.report.views.circuit_pieces import pieces_of
 from qmetric_lightning.report.views.picture import Picture, data_url
 from qmetric_lightning.report.views.plain_text import as_text, console_text
 
@@ -123,7 +122,7 @@ class Result(ABC):
             result=self,
             files=files,
             tables=tables,
-            drawings={heading: pieces_of(text) for heading, text in self.drawings().items()},
+            drawings=self.drawings(),
             glossary={info.acronym: info for info in CATALOG.values() if info.acronym in named},
         )
 

@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pytest
+from qiskit.circuit import Parameter, QuantumCircuit
 from qiskit.circuit.random import random_circuit
 from rich.console import Console
 
@@ -18,9 +19,9 @@ from qmetric_lightning.report.html import render_html
 from qmetric_lightning.report.outcome import Scores, Trial, Updates
 from qmetric_lightning.report.proof_charts import PROOFS, proof_name
 from qmetric_lightning.report.record import Finding
+from qmetric_lightning.report.views.circuit_pieces import pieces_of
 from qmetric_lightning.report.views.explanations import explain
 from qmetric_lightning.report.views.finding_guide import GUIDES
-from qmetric_lightning.report.views.folding import fold_drawing
 from qmetric_lightning.report.views.metric_table import metric_columns, metric_rows
 from qmetric_lightning.report.views.scales import range_of
 from qmetric_lightning.report.views.terminal import print_findings, print_report
@@ -263,14 +264,28 @@ def test_each_kind_of_finding_gets_its_figure(wrapped):
 def test_folding_loses_nothing_and_cuts_no_gate(seed):
     circuit = random_circuit(4, 12, max_operands=3, measure=True, seed=seed)
     drawing = circuit.draw("text", fold=-1).single_string()
-    lines, margin = drawing.splitlines(), len("q_0: ")
-    parts = [part.split("\n") for part in fold_drawing(drawing, 70).split("\n\n")]
-    assert max(len(row) for part in parts for row in part) <= 70 < len(lines[0])
+    names, *parts = (piece.split("\n") for piece in pieces_of(drawing))
+    lines = drawing.splitlines()
+    assert [name.strip() for name in names if name.strip()] == ["q_0:", "q_1:", "q_2:", "q_3:"] + [
+        "c: 4/"
+    ]
+    assert max(len(names[0] + part[0]) for part in parts) <= 70 < len(lines[0])
     for part in parts:
         text = "".join(part)
         assert text.count("┌") == text.count("┐")
         assert text.count("└") == text.count("┘")
-    for label in (line[:margin] for line in lines if line.startswith("q_")):
-        rows = [row for part in parts for row in part if row.startswith(label)]
-        whole = label + "".join(row[margin:].strip("«»") for row in rows)
-        assert whole in lines
+    joined = ["".join(row).rstrip() for row in zip(names, *parts, strict=True)]
+    assert joined == [line.rstrip() for line in lines]
+
+
+def test_folding_keeps_a_phase_and_a_label_between_wires_whole():
+    circuit = QuantumCircuit(2, global_phase=1.5)
+    for _ in range(6):
+        circuit.cp(2 * (1 - Parameter(f"x{len(circuit)}")) + 1, 0, 1)
+    drawing = circuit.draw("text", fold=-1).single_string()
+    names, *parts = pieces_of(drawing)
+    assert names.split() == ["q_0:", "q_1:"]
+    assert "global phase: 1.5" in parts[0]
+    labels = re.findall(r"P\([^│]*\)", drawing)
+    assert len(labels) == 6 and len(parts) > 3
+    assert all(any(label in part for part in parts) for label in labels)
