@@ -178,10 +178,7 @@ class Outlook(BaseModel):
     def _picture(self, title: str, across: str, curves: dict[str, Any]) -> Picture:
         def draw(axes: Any) -> None:
             for name, points in curves.items():
-                places, (values, lows, highs) = (
-                    [x for x, _ in points],
-                    zip(*dict(points).values(), strict=True),
-                )
+                places, values, lows, highs = zip(*((x, *s) for x, s in points), strict=True)
                 axes.plot(places, values, marker="o", markersize=3, label=name)
                 axes.fill_between(places, lows, highs, alpha=0.15)
             axes.axhline(self.ideal[0].value, color="#888888", linestyle="--", label="exact, ideal")
@@ -189,8 +186,7 @@ class Outlook(BaseModel):
             axes.set(xscale="log", xlabel=across, ylabel=self.metric)
             draw_legend(axes)
 
-        caption = "Bands are 95% intervals."
-        return draw_picture(title, caption, draw)
+        return draw_picture(title, "Bands are 95% intervals.", draw)
 
 
 def outlook_of(report: Record) -> Outlook | None:

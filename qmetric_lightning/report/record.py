@@ -26,6 +26,10 @@ class Verdict(Part):
     outcome: Outcome = "unknown"
     message: str = "The run has not been judged."
 
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome in ("partly", "not_learned")
+
 
 class Finding(Part):
     """One diagnosis, as `qmetric_lightning.report.findings.diagnose` makes it."""
@@ -247,3 +251,7 @@ class Record(Part):
     def layer_key(self, key: str, layer: str) -> str:
         """The key under which one layer's metric is kept."""
         return f"{key}/{layer}" if len(self.layers) > 1 else key
+
+    def layers_of(self, key: str) -> list[LayerRecord]:
+        """The layers that a metric's key is about: the one that it names, or else all."""
+        return [each for name, each in self.layers.items() if key.partition("/")[2] in ("", name)]

@@ -7,7 +7,7 @@ from qmetric_lightning.report.findings import judge
 from qmetric_lightning.report.html import in_frame, render_html
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.report_files import ReportFiles
-from qmetric_lightning.report.storage import read_record
+from qmetric_lightning.report.storage import find_report, parse_record
 from qmetric_lightning.report.views.plain_text import as_text
 from qmetric_lightning.report.views.terminal import print_report
 
@@ -39,7 +39,8 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         FileNotFoundError: If there is no report there.
         ValueError: If the file is damaged, is no report, or has a newer format.
     """
-    report = read_record(path, Report)
+    file = find_report(path)
+    report = parse_record(file.read_bytes(), Report, str(file))
     if "verdict" not in report.model_fields_set:  # as in version 1
         report.verdict = judge(report)
     return report

@@ -87,12 +87,6 @@ def find_report(path: str | os.PathLike[str]) -> Path:
     )
 
 
-def read_record(path: str | os.PathLike[str], kind: type[RecordT]) -> RecordT:
-    """Read a `qmetric.json`, or the one in a run's folder."""
-    file = find_report(path)
-    return parse_record(file.read_bytes(), kind, str(file))
-
-
 def parse_record(text: str | bytes, kind: type[RecordT], file: str) -> RecordT:
     """The record in `text`, of any release up to this one. `file` names it in an error."""
     try:

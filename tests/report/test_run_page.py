@@ -266,9 +266,7 @@ def test_folding_loses_nothing_and_cuts_no_gate(seed):
     drawing = circuit.draw("text", fold=-1).single_string()
     names, *parts = (piece.split("\n") for piece in pieces_of(drawing))
     lines = drawing.splitlines()
-    assert [name.strip() for name in names if name.strip()] == ["q_0:", "q_1:", "q_2:", "q_3:"] + [
-        "c: 4/"
-    ]
+    assert " ".join(names).split() == ["q_0:", "q_1:", "q_2:", "q_3:", "c:", "4/"]
     assert max(len(names[0] + part[0]) for part in parts) <= 70 < len(lines[0])
     for part in parts:
         text = "".join(part)
@@ -287,5 +285,6 @@ def test_folding_keeps_a_phase_and_a_label_between_wires_whole():
     assert names.split() == ["q_0:", "q_1:"]
     assert "global phase: 1.5" in parts[0]
     labels = re.findall(r"P\([^│]*\)", drawing)
-    assert len(labels) == 6 and len(parts) > 3
+    assert len(labels) == 6
+    assert len(parts) > 3
     assert all(any(label in part for part in parts) for label in labels)

@@ -4,6 +4,7 @@ import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from statistics import median_low
 from typing import cast
 
@@ -108,37 +109,28 @@ class Comparison(Result):
         self._unfair = list(fairness_notes(groups))
         self.notes = self._unfair + self._notes()
 
-    def table(self, with_notes: bool = True) -> Table:
+    def table(self) -> Table:
         """Every quantity in one table."""
-        everyone = range(len(self.groups))
-        rows = self._outcome_rows() + self._metric_rows(everyone)
-        return self._table(self.title, everyone, rows, self.notes if with_notes else [])
+        return self._table(self.title, self._outcome_rows() + self._metric_rows(), self.notes)
 
-    def paper_tables(self, with_notes: bool = True) -> list[Table]:
+    def paper_tables(self) -> list[Table]:
         """The same in the layout of the paper's Tables 3 to 5; the last carries the notes."""
-        everyone = range(len(self.groups))
-        hybrids = [index for index in everyone if self.groups[index].is_hybrid]
-        training = self._outcome_rows() + self._metric_rows(everyone, "Training", "Comparison")
-        return [
-            self._table(f"{section} metrics", hybrids, self._metric_rows(hybrids, section), [])
-            for section in ("Circuit", "Feature space")
-        ] + [self._table("Training dynamics", everyone, training, self.notes if with_notes else [])]
+        training = self._outcome_rows() + self._metric_rows("Training", "Comparison")
+        return [*self._quantum_tables(), self._table("Training dynamics", training, self.notes)]
 
     def lead(self) -> list[str]:
         return self.standing + self._unfair
 
     def tables(self, view: View) -> list[Table]:
-        everyone, notes = range(len(self.groups)), self.notes[len(self._unfair) :]
-        outcome = self._outcome_rows()
+        notes = self.notes[len(self._unfair) :]  # the others are in the lead
         if view != "html":
-            return [self._table(self.title, everyone, outcome + self._metric_rows(everyone), notes)]
-        training = self._metric_rows(everyone, "Training", "Comparison")
+            return [self._table(self.title, self._outcome_rows() + self._metric_rows(), notes)]
         targets = dict.fromkeys(target_of(r) for g in self.groups for r in g.runs if r.score_key)
         threshold = [f"The threshold is {' or '.join(targets)}."] if targets else []
         return [
-            self._table("Scores", everyone, outcome, notes + threshold),
-            self._table("Training dynamics", everyone, training, []),
-            *self.paper_tables()[:-1],
+            self._table("Scores", self._outcome_rows(), notes + threshold),
+            self._table("Training dynamics", self._metric_rows("Training", "Comparison")),
+            *self._quantum_tables(),
             setup_table(self.groups),
         ]
 
@@ -184,11 +176,20 @@ class Comparison(Result):
         return notes
 
     def _table(
-        self, title: str, columns: Sequence[int], rows: list[list[Cell]], notes: Sequence[str]
+        self, title: str, rows: list[list[Cell]], notes: Sequence[str] = (), quantum: bool = False
     ) -> Table:
-        groups = [self.groups[index] for index in columns]
+        """`rows` has a cell for every column, of which a `quantum` table keeps the hybrid ones."""
+        kept = [group.is_hybrid or not quantum for group in self.groups]
+        groups = list(compress(self.groups, kept))
+        rows = [[name, *compress(cells, kept)] for name, *cells in rows]
         headings = ["Quantity", *(group.label for group in groups)]
         return Table(title, headings, rows, [*notes, *interval_notes(groups, rows)])
+
+    def _quantum_tables(self) -> list[Table]:
+        return [
+            self._table(f"{section} metrics", self._metric_rows(section), quantum=True)
+            for section in ("Circuit", "Feature space")
+        ]
 
     def _cell(self, index: int, key: str) -> Cell:
         if key in _RATIOS:
@@ -203,17 +204,18 @@ class Comparison(Result):
             return sample.summary()
         return with_error(sample.median, report.intervals.get(key), report.standard_errors.get(key))
 
-    def _rows(self, columns: Sequence[int], names: dict[str, str]) -> list[list[Cell]]:
+    def _rows(self, names: dict[str, str]) -> list[list[Cell]]:
+        columns = range(len(self.groups))
         cells = {key: [self._cell(index, key) for index in columns] for key in names}
         return [[names[key], *row] for key, row in cells.items() if row != [None] * len(row)]
 
-    def _metric_rows(self, columns: Sequence[int], *sections: str) -> list[list[Cell]]:
+    def _metric_rows(self, *sections: str) -> list[list[Cell]]:
         names = {
             key: name
             for key, name in _metric_names(self.groups).items()
             if not sections or CATALOG[key.partition("/")[0]].group in sections
         }
-        return self._rows(columns, names)
+        return self._rows(names)
 
     def _outcome_rows(self) -> list[list[Cell]]:
         finals = {key: f"Final {name}" for key, name in (self._scores | _LOSSES).items()}
@@ -222,7 +224,7 @@ class Comparison(Result):
         sizes = [median_low(run.trainable_parameters for run in g.runs) for g in self.groups]
         return [
             ["Runs", *(len(group.reports) for group in self.groups)],
-            *self._rows(range(len(self.groups)), finals),
+            *self._rows(finals),
             ["Epochs to the threshold", *map(_epochs_to_threshold, self.groups)],
             ["Missed the threshold", *misses],
             ["Trainable parameters", *sizes],

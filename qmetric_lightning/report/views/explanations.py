@@ -90,6 +90,5 @@ def _role(report: Record, finding: Finding) -> str:
         return "Symptom"
     if finding.severity == "info":
         return "Note"
-    has_failed = report.verdict.outcome in ("partly", "not_learned")
-    is_cause = has_failed and finding is report.findings[0] and finding.code != "unexplained"
-    return "Likeliest cause" if is_cause else "Warning"
+    is_cause = finding is report.findings[0] and finding.code != "unexplained"
+    return "Likeliest cause" if is_cause and report.verdict.has_failed else "Warning"

@@ -100,9 +100,8 @@ def bins_are_blind(qubits: int, bins: int = 75) -> bool:
 
 def is_blind(report: Record, key: str) -> bool:
     """Whether `key` is an equal-width expressibility that rests on a circuit too wide for it."""
-    base, _, layer = key.partition("/")
-    widths = (each.qubits for name, each in report.layers.items() if layer in ("", name))
-    return base == "expressibility_kl" and any(bins_are_blind(width or 0) for width in widths)
+    widths = (layer.qubits or 0 for layer in report.layers_of(key))
+    return key.partition("/")[0] == "expressibility_kl" and any(map(bins_are_blind, widths))
 
 
 def skipped_by_reason(report: Record) -> dict[str, list[str]]:
@@ -187,7 +186,7 @@ def final_scores(report: Record) -> dict[str, str]:
 def score_caveat(report: Record) -> str:
     """A warning where the logged score meets its target, in a model that has not learned."""
     run = report.run
-    if not (run and run.scores and report.verdict.outcome in ("partly", "not_learned")):
+    if not (run and run.scores and report.verdict.has_failed):
         return ""
     if not (values := report.history.get(run.score_key or "")) or run.score_threshold is None:
         return ""

@@ -39,8 +39,8 @@ def findings_about(report: Record, key: str) -> list[Finding]:
 
 def mark_of(report: Record, key: str) -> Mark:
     base, value = key.partition("/")[0], report.metrics[key]
-    has_failed = report.verdict.outcome in ("partly", "not_learned")
-    if findings_about(report, key) or math.isnan(value) or (value == math.inf and has_failed):
+    is_missed = value == math.inf and report.verdict.has_failed
+    if findings_about(report, key) or math.isnan(value) or is_missed:
         return "worth a look"
     # The forecast, where there is one, says what the noise costs.
     is_forecast = base == "qcf" and report.run is not None and report.run.get("forecast")

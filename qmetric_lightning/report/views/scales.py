@@ -40,7 +40,7 @@ def range_of(report: Record, key: str) -> str:
     base = key.partition("/")[0]
     if base not in _OPEN_RANGES:
         return CATALOG[base].range
-    tops = [_top(report, base, layer) for layer in _layers_of(report, key)]
+    tops = [_top(report, base, layer) for layer in report.layers_of(key)]
     if not tops or not all(tops):
         return _OPEN_RANGES[base]
     if base == "edqfs" and max(tops) == 1:
@@ -53,7 +53,7 @@ def range_of(report: Record, key: str) -> str:
 
 def reference_of(report: Record, key: str) -> str:
     """What to compare the value with, or why it says less than it seems to."""
-    base, layers = key.partition("/")[0], _layers_of(report, key)
+    base, layers = key.partition("/")[0], report.layers_of(key)
     if key == "tei":
         return _arrival(report)
     if is_blind(report, key):
@@ -67,10 +67,6 @@ def reference_of(report: Record, key: str) -> str:
     if key not in report.references:
         return ""
     return f"{_REFERENCE_NAMES.get(base, 'reference')} {format_number(report.references[key])}"
-
-
-def _layers_of(report: Record, key: str) -> list[LayerRecord]:
-    return [each for name, each in report.layers.items() if key.partition("/")[2] in ("", name)]
 
 
 def _spread(report: Record) -> str:

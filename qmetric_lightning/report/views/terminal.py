@@ -43,10 +43,8 @@ def print_report(
     Of the findings that were `shown` while the run went on, only what is new is printed.
     """
     console = console or Console()
-    parts: list[RenderableType] = [
-        "",
-        console_text(f"QMetric: {title_of(report)}", "bold", console),
-    ]
+    title = console_text(f"QMetric: {title_of(report)}", "bold", console)
+    parts: list[RenderableType] = ["", title]
     if report.run:
         parts.append(console_text(verdict_line(report), _TONE_STYLES[tone_of(report)], console))
         scores = ", ".join(f"{key} {value}" for key, value in final_scores(report).items())
