@@ -84,15 +84,8 @@ class MNISTDataModule(SplitDataModule):
             sources.download_missing(self.data_dir, self.mirror)
 
     def setup(self, stage: str | None = None) -> None:
-        from sklearn.model_selection import train_test_split
-
         images, classes = self._chosen_images()
-        train, val = train_test_split(
-            np.arange(len(classes)),
-            test_size=self._validation_size(),
-            stratify=classes,
-            random_state=self.seed,
-        )
+        train, val = self._split(classes, self._validation_size(), stratify=True)
         self.train_images = Digits(images[train], classes[train])
         self.val_images = Digits(images[val], classes[val])
         if self.projection is None:

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from qmetric_lightning.functional.arguments import require_count
 
 _EVALUATION_BATCH_SIZE = 512
 _STATE_FORMAT = 1
@@ -40,8 +43,14 @@ class SplitDataModule(LightningDataModule):
             raise ValueError(f"val_fraction must lie between 0 and 1, not {val_fraction}.")
         if not 0 <= self.seed < 2**32:
             raise ValueError(f"seed must be from 0 to 2**32 - 1, not {self.seed}.")
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+        require_count(batch_size, "batch_size", 1)
+
+    def _split(self, targets: np.ndarray, held: int, stratify: bool) -> list[np.ndarray]:
+        """The indices of the training rows, and of `held` validation rows."""
+        from sklearn.model_selection import train_test_split
+
+        rows, classes = np.arange(len(targets)), targets if stratify else None
+        return train_test_split(rows, test_size=held, stratify=classes, random_state=self.seed)
 
     def _split_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.split_options}

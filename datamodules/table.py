@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+
+from qmetric_lightning.functional.arguments import require_choice
 
 from .cells import read_cells
 from .numerals import decimal_mark
@@ -85,10 +87,8 @@ class TableDataModule(SplitDataModule):
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.separator = "\t" if separator == r"\t" else separator
         self.decimal, self.header = decimal, header
-        if task not in ("auto", "classification", "regression"):
-            raise ValueError(f"task must be auto, classification or regression, not {task!r}.")
-        if decimal not in (None, ".", ","):
-            raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
+        require_choice(task, "task", get_args(Task))
+        require_choice(decimal, "decimal", (None, ".", ","))
         if self.separator is not None and len(self.separator) != 1:
             raise ValueError(f"separator must be one character, not {separator!r}.")
         files = {"path": without_home(self.path), "test_path": without_home(self.test_path)}
@@ -219,8 +219,6 @@ class TableDataModule(SplitDataModule):
 
     @cached_property
     def _splits(self) -> tuple[_Rows, _Rows]:
-        from sklearn.model_selection import train_test_split
-
         layout, (features, targets) = self._table
         held = math.ceil(self.val_fraction * len(targets))
         if min(held, len(targets) - held) < (least := len(layout.labels or "..")):
@@ -228,12 +226,7 @@ class TableDataModule(SplitDataModule):
                 f"{self.path}: {len(targets) - held} training and {held} validation rows are too "
                 f"few, since each part needs {least}. Add rows, or change val_fraction."
             )
-        train, val = train_test_split(
-            np.arange(len(targets)),
-            test_size=held,
-            stratify=targets if layout.labels else None,
-            random_state=self.seed,
-        )
+        train, val = self._split(targets, held, stratify=bool(layout.labels))
         return _Rows(features[train], targets[train]), _Rows(features[val], targets[val])
 
     def _tensors(self, rows: _Rows) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from qmetric_lightning.functional.arguments import require_count
+
 from .classifier import Classifier
 
 
@@ -27,8 +29,8 @@ class ClassicalClassifier(Classifier):
         learning_rate: float = 0.01,
     ) -> None:
         super().__init__(n_features, n_classes, learning_rate)
-        self.require_at_least(1, hidden_width=hidden_width)
-        self.require_at_least(0, hidden_layers=hidden_layers)
+        require_count(hidden_width, "hidden_width", 1)
+        require_count(hidden_layers, "hidden_layers", 0)
         self.save_hyperparameters()
         widths = [n_features] + [hidden_width] * hidden_layers
         self.hidden = nn.Sequential()

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from torchmetrics import R2Score
 
+from qmetric_lightning.functional.arguments import require_count
+
 Batch = tuple[Tensor, Tensor]
 
 
@@ -29,9 +31,9 @@ class Classifier(LightningModule, ABC):
 
     def __init__(self, n_features: int, n_classes: int | None, learning_rate: float) -> None:
         super().__init__()
-        self.require_at_least(1, n_features=n_features)
+        require_count(n_features, "n_features", 1)
         if n_classes is not None:
-            self.require_at_least(2, n_classes=n_classes)
+            require_count(n_classes, "n_classes", 2)
         if not 0 < learning_rate < math.inf:
             raise ValueError(f"learning_rate must be a positive number, not {learning_rate}.")
         self.learning_rate = learning_rate
@@ -69,13 +71,6 @@ class Classifier(LightningModule, ABC):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=self.learning_rate)
-
-    @staticmethod
-    def require_at_least(least: int, **options: int) -> None:
-        """Refuse any of the named options that is below `least`."""
-        for name, value in options.items():
-            if value < least:
-                raise ValueError(f"{name} must be at least {least}, not {value}.")
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.n_logits > 1:

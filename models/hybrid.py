@@ -8,6 +8,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 from torch import Tensor, nn
 
 from qmetric_lightning.analysis.circuit_files import parse_circuits, read_limited
+from qmetric_lightning.functional.arguments import require_choice, require_count
 from qmetric_lightning.layers.acceleration import accelerate
 
 from .circuits import ANSATZES, Encoding, Readout, build_network, count_qubits
@@ -51,11 +52,11 @@ class HybridClassifier(Classifier):
         _ansatz_file: str | None = None,  # its content in hex, from a checkpoint
     ) -> None:
         super().__init__(n_features, n_classes, learning_rate)
-        self.require_at_least(1, feature_map_reps=feature_map_reps)
-        self.require_at_least(int(encoding == "reuploading"), ansatz_reps=ansatz_reps)
-        _require_choice("engine", engine, ("accelerated", "qiskit"))
-        _require_choice("encoding", encoding, get_args(Encoding))
-        _require_choice("readout", readout, get_args(Readout))
+        require_count(feature_map_reps, "feature_map_reps", 1)
+        require_count(ansatz_reps, "ansatz_reps", int(encoding == "reuploading"))
+        require_choice(engine, "engine", ("accelerated", "qiskit"))
+        require_choice(encoding, "encoding", get_args(Encoding))
+        require_choice(readout, "readout", get_args(Readout))
         if encoding == "amplitude" and feature_map_reps > 1:
             raise ValueError("Amplitude encoding cannot be repeated. Leave feature_map_reps at 1.")
         # Runs are grouped by these, so a default run has the same ones in every release.
@@ -109,8 +110,3 @@ class HybridClassifier(Classifier):
         if circuit.num_clbits:
             raise ValueError(f"The ansatz {name} has classical bits. Leave its measurements out.")
         return circuit
-
-
-def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

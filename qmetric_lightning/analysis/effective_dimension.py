@@ -13,7 +13,7 @@ from qmetric_lightning.analysis.classifier import Classifier, Outputs, tell_outp
 from qmetric_lightning.analysis.linearized import linearized_copy
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional import fisher
-from qmetric_lightning.functional.arguments import Values, as_real, require_count
+from qmetric_lightning.functional.arguments import Values, as_real, require_choice, require_count
 from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
 from qmetric_lightning.progress_bar import progress_bar
@@ -108,8 +108,7 @@ def effective_dimension(
     """
     require_count(dataset_size, "dataset_size", fisher.SMALLEST_DATASET)
     require_count(draws, "draws", 1)
-    if outputs not in (None, *get_args(Outputs)):
-        raise ValueError(f"outputs must be one of {get_args(Outputs)}; got {outputs!r}.")
+    require_choice(outputs, "outputs", (None, *get_args(Outputs)))
     replica = linearized_copy(model, memory_budget)
     classifier = Classifier(replica.model, inputs)
     size = classifier.size

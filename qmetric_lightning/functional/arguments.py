@@ -87,6 +87,12 @@ def require_count(value: int, name: str, minimum: int = 0) -> None:
         raise ValueError(f"{name} must be a whole number of at least {minimum}; got {value!r}")
 
 
+def require_choice(value: Any, name: str, choices: Sequence[Any]) -> None:
+    """Refuse anything but one of `choices`."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
 def require_share(value: float, name: str) -> None:
     """Refuse a value outside (0, 1]."""
     if not 0 < value <= 1:

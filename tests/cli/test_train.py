@@ -216,7 +216,10 @@ def test_a_data_folder_adds_the_test_set(capsys):
         (["--model.engine", "aer"], "aer"),
         (["--trainer.max_epochs=x"], "error: trainer.max_epochs: Expected a <class 'int'>. Got"),
         (["--model", "classical", "--model.engine", "qiskit"], "engine"),
-        (["--model.ansatz_reps", "-1"], "error: ansatz_reps must be at least 0, not -1."),
+        (
+            ["--model.ansatz_reps", "-1"],
+            "error: ansatz_reps must be a whole number of at least 0; got -1",
+        ),
         (["--model.n_features", "4"], "--data.n_components"),
         (["--data.input_range", "0,1"], "Write a list as [1,2]"),
         (["--epochs", "3"], "--epochs 3. Did you mean --trainer.max_epochs?"),

@@ -130,6 +130,7 @@ def test_a_resumed_run_continues_the_unbroken_ones_curve(model_class, tmp_path):
         (HybridClassifier, {"feature_map_reps": 0}),
         (ClassicalClassifier, {"n_classes": 1}),
         (ClassicalClassifier, {"hidden_width": 0}),
+        (ClassicalClassifier, {"hidden_width": 2.5}),
         (ClassicalClassifier, {"learning_rate": float("nan")}),
     ],
 )
