@@ -21,11 +21,13 @@ _LEAST_RELATIVE_ERROR = 1e-3
 
 @dataclass(frozen=True)
 class Decay:
-    """A fit of variance = scale · per_qubit^n, and the verdict."""
+    """A fit of variance = scale · decay_per_qubit^n, and the verdict."""
 
     scale: float
-    per_qubit: float
-    interval: tuple[float, float]
+    decay_per_qubit: float
+    """The factor by which each added qubit multiplies the variance: 0.5 halves it."""
+    decay_interval: tuple[float, float]
+    """The 95% interval of `decay_per_qubit`."""
     verdict: Verdict
     reason: str
 

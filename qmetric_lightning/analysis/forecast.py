@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.functional.arguments import require_count
+from qmetric_lightning.functional.arguments import as_tensor, require_count
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.description import Outputs
 from qmetric_lightning.layers.isolation import isolated_rng
@@ -84,9 +84,8 @@ def forecast(
     with isolated_rng(seed), torch.inference_mode(False):
         data = _as_data(model, inputs, targets, "inputs and targets")
         training = data if train is None else _as_data(model, *train, "train")
-        x, y = (
-            part[torch.randperm(len(part), generator=_seeded(seed))[:max_rows]] for part in data
-        )
+        rows = torch.randperm(len(data[0]), generator=torch.Generator().manual_seed(seed))
+        x, y = (part[rows[:max_rows]] for part in data)
         copy = _Copy(model, x, memory_budget)
         with torch.no_grad():
             task = _read_task(copy.predict(x, {}), y, threshold)
@@ -191,23 +190,12 @@ def _read_task(outputs: Tensor, targets: Tensor, threshold: float | None) -> Tas
 
 
 def _as_data(model: nn.Module, inputs: Any, targets: Any, name: str) -> tuple[Tensor, Tensor]:
-    x = _as_tensor(inputs)
-    y = model.encode(targets) if isinstance(model, FittedEstimator) else _as_tensor(targets)
+    x = as_tensor(inputs, "inputs").to("cpu", copy=True)  # the model may change it in place
+    targets = model.encode(targets) if isinstance(model, FittedEstimator) else targets
+    y = as_tensor(targets, "targets").cpu()
     if not x.ndim or x.shape[:1] != y.shape[:1] or len(x) < 2:
         raise ValueError(
             f"{name} must have the same number of rows, and at least 2; got shapes "
             f"{tuple(x.shape)} and {tuple(y.shape)}."
         )
     return (x.to(next(model.parameters(), x).dtype) if x.is_floating_point() else x), y
-
-
-def _as_tensor(values: Any) -> Tensor:
-    return (
-        values.detach().cpu().clone()
-        if isinstance(values, Tensor)
-        else torch.tensor(np.asarray(values))
-    )
-
-
-def _seeded(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(seed)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_real
-from qmetric_lightning.layers.any_circuit import circuit_and_weights
+from qmetric_lightning.layers.any_circuit import circuit_and_weights, example_arguments
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.pennylane.torch_layer import is_torch_layer
 
@@ -17,7 +17,7 @@ _USUAL_WIRES = 16
 
 def read_circuit(source: Any, example: Any) -> tuple[LayerCircuit, Tensor | None, list[str]]:
     """The circuit, its present weights, and a sentence for what had to be guessed."""
-    arguments = example if isinstance(example, tuple) else (example,)
+    arguments = example_arguments(example)
     layers = [*filter(is_torch_layer, source.modules())] if isinstance(source, nn.Module) else []
     if len(layers) == 1 and not arguments:
         # A TorchLayer does not say how many inputs it takes. Most take one for each wire.

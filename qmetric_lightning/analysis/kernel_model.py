@@ -1,5 +1,6 @@
 """A fitted support vector machine on a quantum kernel, as a module that `examine` can run."""
 
+import sys
 from copy import copy
 from functools import partial
 from typing import Any
@@ -16,7 +17,8 @@ _SAME_STATE = 1 - 1e-9
 
 def is_kernel_model(value: object) -> bool:
     """Whether it is scikit-learn's `SVC` or `SVR`, or a subclass such as Qiskit's `QSVC`."""
-    return any(kind.__name__ == "BaseLibSVM" for kind in type(value).__mro__)
+    svm = sys.modules.get("sklearn.svm")  # slow to load, and loaded if the user has a machine
+    return svm is not None and isinstance(value, svm.SVC | svm.SVR | svm.NuSVC | svm.NuSVR)
 
 
 class KernelModel(FittedEstimator):

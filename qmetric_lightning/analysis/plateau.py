@@ -12,7 +12,7 @@ from qiskit.quantum_info import Pauli, SparsePauliOp
 from qiskit_machine_learning.neural_networks import NeuralNetwork
 from torch import Tensor
 
-from qmetric_lightning.analysis.decay import Decay, Verdict, fit_decay
+from qmetric_lightning.analysis.decay import Decay, fit_decay
 from qmetric_lightning.functional.arguments import Values, as_real, require_count
 from qmetric_lightning.layers.any_circuit import example_arguments, layer_circuit
 from qmetric_lightning.layers.description import Outcomes
@@ -38,7 +38,7 @@ _RESOLVED = {torch.float32: 1e-10, torch.float64: 1e-27}
 
 
 @dataclass(frozen=True)
-class PlateauScan:
+class PlateauScan(Decay):
     """The result of `plateau_scan`. Each list has one entry for each width."""
 
     qubits: list[int]
@@ -46,30 +46,14 @@ class PlateauScan:
     """The mean over the parameters of each one's gradient variance."""
     standard_errors: list[float]
     draws: list[int]
-    fit: Decay
-
-    @property
-    def decay_per_qubit(self) -> float:
-        """The factor by which each added qubit multiplies the variance: 0.5 halves it."""
-        return self.fit.per_qubit
-
-    @property
-    def decay_interval(self) -> tuple[float, float]:
-        """The 95% interval of `decay_per_qubit`."""
-        return self.fit.interval
-
-    @property
-    def verdict(self) -> Verdict:
-        """Whether the decay is "exponential" or "not_exponential", or else "inconclusive"."""
-        return self.fit.verdict
 
     def __str__(self) -> str:
         if math.isnan(self.decay_per_qubit):
-            return f"{self.verdict}. {self.fit.reason}"
+            return f"{self.verdict}. {self.reason}"
         low, high = self.decay_interval
         return (
             f"{self.verdict}: the variance changes by a factor of {self.decay_per_qubit:.3f} "
-            f"[{low:.3f}, {high:.3f}] per qubit. {self.fit.reason}"
+            f"[{low:.3f}, {high:.3f}] per qubit. {self.reason}"
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
@@ -81,7 +65,7 @@ class PlateauScan:
         bars = 1.96 * np.array(self.standard_errors)
         ax.errorbar(self.qubits, self.variances, bars, fmt="o", color=COLORS[0], label="measured")
         if not math.isnan(self.decay_per_qubit):
-            line = self.fit.scale * self.decay_per_qubit ** np.array(self.qubits)
+            line = self.scale * self.decay_per_qubit ** np.array(self.qubits)
             label = f"× {self.decay_per_qubit:.3f} per qubit"
             ax.plot(self.qubits, line, "--", color=COLORS[1], label=label)
             ax.set_yscale("log")
@@ -142,7 +126,10 @@ def plateau_scan(
         for cost in costs:
             results.append(cost.gradient_variance(draws, initial or _uniform, seed, advance))
     variances, errors, counts = map(list, zip(*results, strict=True))
-    return PlateauScan(widths, variances, errors, counts, fit_decay(widths, variances, errors))
+    fit = vars(fit_decay(widths, variances, errors))
+    return PlateauScan(
+        **fit, qubits=widths, variances=variances, standard_errors=errors, draws=counts
+    )
 
 
 def _uniform(generator: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:

@@ -4,6 +4,8 @@ import json
 import re
 
 import pytest
+from antlr4 import CommonTokenStream, InputStream
+from openqasm3.parser import qasm3Lexer, qasm3Parser
 from qiskit import QuantumCircuit, qasm2, qasm3, qpy
 from qiskit.circuit.library import efficient_su2, real_amplitudes
 
@@ -234,3 +236,10 @@ def test_a_run_is_sent_to_the_report_command(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         inspect("qmetric.json")
     assert "`qmetric report`" in capsys.readouterr().err
+
+
+def test_the_private_names_of_antlr_that_we_rely_on():
+    # We only set them, so without this test a new name would go unnoticed.
+    parser = qasm3Parser(CommonTokenStream(qasm3Lexer(InputStream(""))))
+    assert hasattr(parser, "_errHandler")
+    assert hasattr(parser._interp, "predictionMode")
