@@ -21,7 +21,7 @@ from .cells import read_cells
 from .numerals import decimal_mark
 from .projection import AffineMap
 from .splits import SplitDataModule, without_home
-from .table_layout import Column, TableLayout, Task
+from .table_layout import Column, TableLayout, TaskChoice
 
 MOST_FEATURES_KEPT = 10
 """By default a wider table is reduced to this many components: each takes a qubit."""
@@ -29,7 +29,7 @@ MOST_FEATURES_KEPT = 10
 _PREDICTED_AT_ONCE = 512
 
 
-class _Rows(NamedTuple):
+class _Examples(NamedTuple):
     features: np.ndarray
     targets: np.ndarray
 
@@ -69,7 +69,7 @@ class TableDataModule(SplitDataModule):
         path: str | Path,
         target: Column = -1,
         test_path: str | Path | None = None,
-        task: Task = "auto",
+        task: TaskChoice = "auto",
         ignore: Sequence[Column] = (),
         n_components: int | None = None,
         input_range: tuple[float, float] | None = (-1.0, 1.0),
@@ -87,7 +87,7 @@ class TableDataModule(SplitDataModule):
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.separator = "\t" if separator == r"\t" else separator
         self.decimal, self.header = decimal, header
-        require_choice(task, "task", get_args(Task))
+        require_choice(task, "task", get_args(TaskChoice))
         require_choice(decimal, "decimal", (None, ".", ","))
         if self.separator is not None and len(self.separator) != 1:
             raise ValueError(f"separator must be one character, not {separator!r}.")
@@ -197,10 +197,10 @@ class TableDataModule(SplitDataModule):
         return _Fitted(layout, projection, mean, deviation, self.checksum())
 
     @cached_property
-    def _table(self) -> tuple[TableLayout, _Rows]:
+    def _table(self) -> tuple[TableLayout, _Examples]:
         with self._reading(self.path) as (cells, mark):
             layout = TableLayout.of(cells, mark, self.target, self.ignore, self.task)
-            rows = _Rows(layout.feature_values(cells, mark), layout.target_values(cells, mark))
+            rows = _Examples(layout.feature_values(cells, mark), layout.target_values(cells, mark))
         for column in np.flatnonzero((np.diff(rows.features, axis=0) == 1).all(axis=0)):
             logging.getLogger("qmetric_lightning").warning(
                 "Column %r only counts the rows, which gives the target away in a sorted table. "
@@ -210,15 +210,15 @@ class TableDataModule(SplitDataModule):
         return layout, rows
 
     @cached_property
-    def _test_rows(self) -> _Rows:
+    def _test_rows(self) -> _Examples:
         if self.test_path is None:
             raise ValueError("The table has no test set. Set test_path to a file of one.")
         layout = self._fitted.layout
         with self._reading(self.test_path) as (cells, mark):
-            return _Rows(layout.feature_values(cells, mark), layout.target_values(cells, mark))
+            return _Examples(layout.feature_values(cells, mark), layout.target_values(cells, mark))
 
     @cached_property
-    def _splits(self) -> tuple[_Rows, _Rows]:
+    def _splits(self) -> tuple[_Examples, _Examples]:
         layout, (features, targets) = self._table
         held = math.ceil(self.val_fraction * len(targets))
         if min(held, len(targets) - held) < (least := len(layout.labels or "..")):
@@ -227,9 +227,9 @@ class TableDataModule(SplitDataModule):
                 f"few, since each part needs {least}. Add rows, or change val_fraction."
             )
         train, val = self._split(targets, held, stratify=bool(layout.labels))
-        return _Rows(features[train], targets[train]), _Rows(features[val], targets[val])
+        return _Examples(features[train], targets[train]), _Examples(features[val], targets[val])
 
-    def _tensors(self, rows: _Rows) -> tuple[Tensor, Tensor]:
+    def _tensors(self, rows: _Examples) -> tuple[Tensor, Tensor]:
         fitted, targets = self._fitted, torch.tensor(rows.targets)
         inputs = fitted.projection(rows.features)
         if self.labels is None:

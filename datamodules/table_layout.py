@@ -9,7 +9,7 @@ import pandas as pd
 
 from .numerals import is_missing, missing_value, place_of, require_numbers, to_numbers
 
-Task = Literal["auto", "classification", "regression"]
+TaskChoice = Literal["auto", "classification", "regression"]
 Column = str | int
 
 # A target of more whole numbers than this is a count or a measure.
@@ -27,7 +27,12 @@ class TableLayout(NamedTuple):
 
     @classmethod
     def of(
-        cls, cells: pd.DataFrame, mark: str, target: Column, ignore: Sequence[Column], task: Task
+        cls,
+        cells: pd.DataFrame,
+        mark: str,
+        target: Column,
+        ignore: Sequence[Column],
+        task: TaskChoice,
     ) -> Self:
         columns = cells.columns.tolist()
         target = _column(columns, target)
@@ -94,7 +99,7 @@ def _label_of_each(column: pd.DataFrame, mark: str) -> list[str]:
     ]
 
 
-def _labels(column: pd.DataFrame, mark: str, task: Task) -> list[str] | None:
+def _labels(column: pd.DataFrame, mark: str, task: TaskChoice) -> list[str] | None:
     each = pd.Series(_label_of_each(column, mark), dtype=object)
     counts, values = each.value_counts(), to_numbers(column, mark)[:, 0]
     if len(counts) < 2:

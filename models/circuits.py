@@ -11,7 +11,7 @@ from qiskit_machine_learning.circuit.library import raw_feature_vector
 from qiskit_machine_learning.neural_networks import EstimatorQNN, NeuralNetwork, SamplerQNN
 
 Encoding = Literal["angle", "z", "zz", "amplitude", "reuploading"]
-Readout = Literal["auto", "parity", "z", "pairs", "probabilities"]
+ReadoutChoice = Literal["auto", "parity", "z", "pairs", "probabilities"]
 
 ANSATZES = {"real_amplitudes": real_amplitudes, "efficient_su2": efficient_su2}
 
@@ -26,7 +26,7 @@ def build_network(
     feature_map_reps: int,
     ansatz: str | QuantumCircuit,
     ansatz_reps: int,
-    readout: Readout,
+    readout: ReadoutChoice,
 ) -> NeuralNetwork:
     """The network, on Qiskit Machine Learning's default primitives, which are exact."""
     feature_map = _feature_map(qubits, encoding, feature_map_reps)
@@ -57,7 +57,7 @@ def _feature_map(qubits: int, encoding: Encoding, reps: int) -> QuantumCircuit:
     return circuit
 
 
-def _observables(qubits: int, readout: Readout) -> list[SparsePauliOp]:
+def _observables(qubits: int, readout: ReadoutChoice) -> list[SparsePauliOp]:
     sizes = {"parity": [qubits], "z": [1], "pairs": [1, 2]}[readout]
     return [
         SparsePauliOp.from_sparse_list([("Z" * size, subset, 1)], qubits)

@@ -11,7 +11,7 @@ from torchmetrics import R2Score
 
 from qmetric_lightning.functional.arguments import require_count
 
-Batch = tuple[Tensor, Tensor]
+LabelledBatch = tuple[Tensor, Tensor]
 
 
 class Classifier(LightningModule, ABC):
@@ -54,19 +54,19 @@ class Classifier(LightningModule, ABC):
             return logits
         return logits.sigmoid() if self.is_binary else logits.softmax(-1)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: LabelledBatch, batch_idx: int) -> Tensor:
         inputs, classes = batch
         loss = self._loss(self.logits(inputs), classes)
         self._log_mean("train_loss", loss, len(classes))
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+    def validation_step(self, batch: LabelledBatch, batch_idx: int) -> None:
         self._evaluate("val", *batch)
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
+    def test_step(self, batch: LabelledBatch, batch_idx: int) -> None:
         self._evaluate("test", *batch)
 
-    def predict_step(self, batch: Batch | Tensor, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: LabelledBatch | Tensor, batch_idx: int) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

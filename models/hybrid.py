@@ -11,7 +11,7 @@ from qmetric_lightning.analysis.circuit_files import parse_circuits, read_limite
 from qmetric_lightning.functional.arguments import require_choice, require_count
 from qmetric_lightning.layers.acceleration import accelerate
 
-from .circuits import ANSATZES, Encoding, Readout, build_network, count_qubits
+from .circuits import ANSATZES, Encoding, ReadoutChoice, build_network, count_qubits
 from .classifier import Classifier
 
 _PAPERS_CIRCUIT = {"encoding": "zz", "ansatz": "real_amplitudes", "readout": "auto"}
@@ -48,7 +48,7 @@ class HybridClassifier(Classifier):
         learning_rate: float = 0.01,
         encoding: Encoding = "zz",
         ansatz: str = "real_amplitudes",
-        readout: Readout = "auto",
+        readout: ReadoutChoice = "auto",
         _ansatz_file: str | None = None,  # its content in hex, from a checkpoint
     ) -> None:
         super().__init__(n_features, n_classes, learning_rate)
@@ -56,7 +56,7 @@ class HybridClassifier(Classifier):
         require_count(ansatz_reps, "ansatz_reps", int(encoding == "reuploading"))
         require_choice(engine, "engine", ("accelerated", "qiskit"))
         require_choice(encoding, "encoding", get_args(Encoding))
-        require_choice(readout, "readout", get_args(Readout))
+        require_choice(readout, "readout", get_args(ReadoutChoice))
         if encoding == "amplitude" and feature_map_reps > 1:
             raise ValueError("Amplitude encoding cannot be repeated. Leave feature_map_reps at 1.")
         # Runs are grouped by these, so a default run has the same ones in every release.

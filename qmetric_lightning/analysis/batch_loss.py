@@ -19,13 +19,13 @@ from qmetric_lightning.layers.layer import component_names
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.progress_bar import progress_bar
 
-Loss = Callable[[Any, Any], Tensor]
+Criterion = Callable[[Any, Any], Tensor]
 
 
 class BatchLoss:
     """The loss on one batch, of a copy that runs on the simulator, in evaluation mode."""
 
-    def __init__(self, module: nn.Module, batch: Any, loss: Loss | None, budget: int) -> None:
+    def __init__(self, module: nn.Module, batch: Any, loss: Criterion | None, budget: int) -> None:
         self._loss, self._seconds, replica = loss, 0.0, Replica(module)
         self._batch = apply_to_collection(batch, Tensor, lambda t: t.detach().cpu().clone())
         replica.model.cpu()

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-Verdict = Literal["exponential", "not_exponential", "inconclusive"]
+DecayVerdict = Literal["exponential", "not_exponential", "inconclusive"]
 
 # The verdict rests on b in the fit  variance = a · n^k · b^n.  A polynomial that is no pure power,
 # such as 1/(n + 5)², mimics b ≈ 0.9 over the widths that can be simulated; deep circuits have 0.5.
@@ -28,7 +28,7 @@ class Decay:
     """The factor by which each added qubit multiplies the variance: 0.5 halves it."""
     decay_interval: tuple[float, float]
     """The 95% interval of `decay_per_qubit`."""
-    verdict: Verdict
+    verdict: DecayVerdict
     reason: str
 
 
@@ -50,7 +50,7 @@ def fit_decay(
 
 def _judge(
     n: np.ndarray, logs: np.ndarray, errors: np.ndarray, overall: tuple[float, float]
-) -> tuple[Verdict, str]:
+) -> tuple[DecayVerdict, str]:
     if len(n) < _FEWEST_WIDTHS:
         return "inconclusive", "Two widths fit any law. Scan at least four."
     if overall[0] > _NO_DECAY_ABOVE:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qmetric_lightning.analysis.classifier import Classifier, Outputs, tell_outputs
+from qmetric_lightning.analysis.classifier_fisher import ClassifierFisher, OutputKind, tell_outputs
 from qmetric_lightning.analysis.linearized import linearized_copy
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional import fisher
@@ -27,7 +27,7 @@ class EffectiveDimension:
     """The result of `effective_dimension`. ``float(result)`` is its value."""
 
     dataset_size: int
-    outputs: Outputs
+    outputs: OutputKind
     """What the model's outputs were taken for."""
     spectra: Tensor = field(repr=False)
     """(draws, parameters): the Fisher matrix's eigenvalues at each draw, largest first."""
@@ -81,7 +81,7 @@ def effective_dimension(
     inputs: Values,
     dataset_size: int,
     *,
-    outputs: Outputs | None = None,
+    outputs: OutputKind | None = None,
     draws: int = 100,
     weights: Values | None = None,
     seed: int = 0,
@@ -108,9 +108,9 @@ def effective_dimension(
     """
     require_count(dataset_size, "dataset_size", fisher.SMALLEST_DATASET)
     require_count(draws, "draws", 1)
-    require_choice(outputs, "outputs", (None, *get_args(Outputs)))
+    require_choice(outputs, "outputs", (None, *get_args(OutputKind)))
     replica = linearized_copy(model, memory_budget)
-    classifier = Classifier(replica.model, inputs)
+    classifier = ClassifierFisher(replica.model, inputs)
     size = classifier.size
     if weights is None:
         require_memory(32 * draws * size, memory_budget, f"{draws} draws of {size} weights")

@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 256
 _MANY_BATCHES = 200
 _IDEAL = " This is the ideal circuit's result: `forecast` gives it under shots and noise."
 
-_Batch = tuple[list[Tensor], Tensor | None]
+_ModelCall = tuple[list[Tensor], Tensor | None]
 """The model's arguments, and the targets."""
 
 
@@ -101,7 +101,7 @@ def _simulated(replica: Replica[nn.Module], arguments: list[Tensor], budget: int
     return copy
 
 
-def _run(recorder: Recorder, model: nn.Module, batches: Iterator[_Batch], total: int) -> None:
+def _run(recorder: Recorder, model: nn.Module, batches: Iterator[_ModelCall], total: int) -> None:
     with progress_bar("Running the model", total, total > _MANY_BATCHES) as advance:
         for arguments, targets in batches:
             recorder.start_validation_batch()
@@ -124,14 +124,14 @@ def _count_batches(inputs: Any) -> int:
     return rows if isinstance(inputs, DataLoader) else -(-rows // _ROWS_AT_ONCE)
 
 
-def _loaded(loader: Any, pointer: Any) -> Iterator[_Batch]:
+def _loaded(loader: Any, pointer: Any) -> Iterator[_ModelCall]:
     for batch in loader:
         targets = find_targets(batch, pointer)
         arguments = [each for each in batch_fields(batch).values() if each is not targets]
         yield arguments[:1] if isinstance(batch, Mapping) else arguments, targets
 
 
-def _split(inputs: Any, targets: Any, model: nn.Module) -> Iterator[_Batch]:
+def _split(inputs: Any, targets: Any, model: nn.Module) -> Iterator[_ModelCall]:
     precision = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
     parts = inputs if isinstance(inputs, tuple) else (inputs,)
     arguments = [_as_tensor(part, "inputs", precision) for part in parts]

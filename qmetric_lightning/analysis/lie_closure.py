@@ -24,7 +24,7 @@ class Closure(NamedTuple):
 def close(generators: Sequence[PauliSum], qubits: int, limit: int) -> Closure:
     """Commute until nothing new comes, or until `limit` dimensions or their share of work."""
     is_plain = all(len(generator) == 1 for generator in generators)
-    span: Any = _Strings(qubits) if is_plain else _Sums(qubits)
+    span: Any = _StringSpan(qubits) if is_plain else _SumSpan(qubits)
     found: list = []
     needed: list = []
     growth: list[int] = []
@@ -53,7 +53,7 @@ def swapped(string: int, qubits: int) -> int:
     return string >> qubits | (string & (1 << qubits) - 1) << qubits
 
 
-class _Strings:
+class _StringSpan:
     """The span of single strings, whose commutators are single strings."""
 
     batch = 256
@@ -79,7 +79,7 @@ class _Strings:
         return new
 
 
-class _Sums:
+class _SumSpan:
     """The span of sums, in reduced echelon form: each row alone has its leading string."""
 
     batch = 1

@@ -42,7 +42,7 @@ class Generators(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Block:
+class _TermBlock:
     """Commuting rotations by one term of the angles: a weight, or `ONE` for fixed ones."""
 
     term: int
@@ -62,7 +62,7 @@ def trainable_generators(layer: LayerCircuit) -> Generators:
         job = _job(layer, transpile(flatten(layer.circuit), None, _BASIS, optimization_level=0))
         rotations = as_rotations(job).rotations
     qubits, trainable = job.num_qubits, _trainable_terms(job, layer)
-    blocks: list[_Block] = []
+    blocks: list[_TermBlock] = []
     reuploads = False
     for axis, angle, _ in rotations:
         string = axis.x | axis.z << qubits
@@ -100,13 +100,13 @@ def _trainable_terms(job: SimulationJob, layer: LayerCircuit) -> set[int]:
     return set(changed).difference(*encoding)
 
 
-def _place(blocks: list[_Block], term: int, string: int, factor: float, qubits: int) -> None:
+def _place(blocks: list[_TermBlock], term: int, string: int, factor: float, qubits: int) -> None:
     """Join the rotation to the latest block of its term, if the two can be brought together."""
     if term == ONE and all(block.commutes_with(string) for block in blocks):
         return  # it moves to the start, where it turns all generators alike
     at = next((at for at in reversed(range(len(blocks))) if blocks[at].term == term), None)
     if at is None or not blocks[at].commutes_with(string):
-        blocks.append(block := _Block(term))
+        blocks.append(block := _TermBlock(term))
     else:
         block, later = blocks[at], blocks[at + 1 :]
         moves_back = all(other.commutes_with(string) for other in later)
@@ -115,12 +115,12 @@ def _place(blocks: list[_Block], term: int, string: int, factor: float, qubits: 
         elif all(other.commutes_with(own) for other in later for own in block.factors):
             blocks.append(blocks.pop(at))
         else:
-            blocks.append(block := _Block(term))
+            blocks.append(block := _TermBlock(term))
     block.factors[string] = block.factors.get(string, 0) + factor
     block.masks.append(swapped(string, qubits))
 
 
-def _moved_past_fixed_gates(blocks: list[_Block], qubits: int) -> Iterator[PauliSum | None]:
+def _moved_past_fixed_gates(blocks: list[_TermBlock], qubits: int) -> Iterator[PauliSum | None]:
     """Each trainable block's generator G as F† G F, for the fixed F before it. None gives up."""
     fixed: list[tuple[int, float]] = []
     free: set[int] = set()  # a fixed rotation about one of these is in the group already

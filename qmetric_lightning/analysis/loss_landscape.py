@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from qmetric_lightning.analysis.batch_loss import BatchLoss, Loss
+from qmetric_lightning.analysis.batch_loss import BatchLoss, Criterion
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_real
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
@@ -143,7 +143,7 @@ def loss_landscape(
     module: nn.Module,
     batch: Any,
     *,
-    loss: Loss | None = None,
+    loss: Criterion | None = None,
     radius: float = torch.pi,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,

@@ -25,7 +25,7 @@ from qmetric_lightning.cli.config_files import MODELS, SET_BY_DATA, given_option
 from qmetric_lightning.cli.data_choice import DATA_CLASSES, data_kind
 from qmetric_lightning.cli.data_shape import count_classes, count_features
 from qmetric_lightning.cli.main import EXIT_TERMINATED
-from qmetric_lightning.cli.option_hints import explain
+from qmetric_lightning.cli.option_hints import explain_option
 
 _DESCRIPTION = (
     "Train a model and measure every metric. --data is mnist (the default), a CSV file or a "
@@ -103,7 +103,7 @@ class TrainingCLI(LightningCLI):
         try:
             self.config = parser.parse_args(args)
         except argparse.ArgumentError as error:
-            raise ValueError(explain(error, given, _option_names(parser))) from error
+            raise ValueError(explain_option(error, given, _option_names(parser))) from error
         if self._data_kind == "table":
             # The saved settings must find the files from any folder.
             for name in ("data.path", "data.test_path"):

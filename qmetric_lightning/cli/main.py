@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from qmetric_lightning.report.result import Result
 
-# Each name is a module of this package with a `run(argv)`. It is imported only when called,
+# Each name has a module `NAME_command` with a `run(argv)`. It is imported only when called,
 # because torch, Lightning and Qiskit take seconds to load.
 COMMANDS = {
     "train": "train the hybrid or the classical model on MNIST or a table, with every metric",
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None, *, leading: Sequence[str] = ()) -> N
     arguments = [*leading, *argv]
     command = _parser().parse_args(arguments[:1] or ["--help"]).command
     try:
-        import_module(f"qmetric_lightning.cli.{command}").run(arguments[1:])
+        import_module(f"qmetric_lightning.cli.{command}_command").run(arguments[1:])
     except (ValueError, OSError, argparse.ArgumentError) as mistake:
         if os.environ.get("QMETRIC_TRACEBACK"):
             raise

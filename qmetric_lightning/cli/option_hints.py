@@ -9,7 +9,9 @@ _SYNONYMS |= dict.fromkeys(("qubits", "n_qubits", "num_qubits"), "n_components")
 _SYNONYMS |= {"label": "target", "test": "test_path", "test_file": "test_path", "sep": "separator"}
 
 
-def explain(error: BaseException, given: Mapping[str, object], known: Collection[str]) -> str:
+def explain_option(
+    error: BaseException, given: Mapping[str, object], known: Collection[str]
+) -> str:
     """The error's first cause, with the one of the `given` options that it names."""
     words = {word.strip("-'\":").partition("=")[0] for word in str(error).split()}
     named = [name for name in given if {name, _ending(name)} & words]

@@ -18,7 +18,7 @@ from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.storage import write_atomically
 from qmetric_lightning.report.views import formatting
 from qmetric_lightning.report.views.circuit_pieces import pieces_of
-from qmetric_lightning.report.views.explanations import Explanation, explain
+from qmetric_lightning.report.views.explanations import Explanation, explain_findings
 from qmetric_lightning.report.views.marks import tone_of
 from qmetric_lightning.report.views.metric_table import metric_columns, metric_rows
 from qmetric_lightning.report.views.picture import Picture
@@ -62,7 +62,7 @@ def _cards(
 ) -> list[tuple[Explanation, list[Picture], Picture | None]]:
     """Each finding, the figures that it takes out of `left`, and its proof if that stands above."""
     cards, every = [], dict(left)
-    for each in explain(report):
+    for each in explain_findings(report):
         names = [proof := proof_name(report, each.finding)]
         if each.finding is report.findings[0] and each.finding.severity == "warning":
             names = list(dict.fromkeys(["signal", proof, "trials", "loss"]))

@@ -24,7 +24,7 @@ class Score(NamedTuple):
         return str(IntervalCell(*self))
 
 
-class Loss(NamedTuple):
+class ScoreLoss(NamedTuple):
     """What one source of error does."""
 
     score: float
@@ -72,7 +72,7 @@ class Outlook(BaseModel):
     """At `shots`, with all errors so many times as strong."""
     failing_level: float | None = None
     """Where half of the score above `constant` is lost."""
-    losses: dict[str, Loss] = {}
+    losses: dict[str, ScoreLoss] = {}
     """To "gates", "routing", "readout" and "shots". Their scores add up to the whole loss."""
     layers: dict[str, LayerCost] = {}
     prediction: Bill

@@ -12,7 +12,7 @@ from typing import Literal
 
 from qmetric_lightning.report.storage import write_atomically
 
-Form = Literal["html", "csv", "latex", "json"]
+FileForm = Literal["html", "csv", "latex", "json"]
 
 _PAGE = r"\s*<!doctype html>.{0,400}<title>"
 # Tables and nothing else: with text after one, the file has become the user's document.
@@ -35,16 +35,16 @@ _OTHER_OPENINGS = {
 _MOST_CHARACTERS_READ = 2**20
 
 
-def check_outputs(kind: str, paths: Mapping[Form, Path]) -> None:
+def check_outputs(kind: str, paths: Mapping[FileForm, Path]) -> None:
     """Refuse, before any long work, the paths that `write_output` would refuse."""
-    taken: dict[Path, Form] = {}
+    taken: dict[Path, FileForm] = {}
     for form, path in paths.items():
         _require_replaceable(kind, form, path)
         if (other := taken.setdefault(path.resolve(), form)) != form:
             raise ValueError(f"--{other} and --{form} both name {path}. Give each its own file.")
 
 
-def write_output(kind: str, form: Form, path: str | os.PathLike[str], text: str) -> Path:
+def write_output(kind: str, form: FileForm, path: str | os.PathLike[str], text: str) -> Path:
     """Write `text` to a new or empty file, or over an earlier output of this kind and form.
 
     Raises:
@@ -56,7 +56,7 @@ def write_output(kind: str, form: Form, path: str | os.PathLike[str], text: str)
     return path
 
 
-def _require_replaceable(kind: str, form: Form, path: Path, text: str = "") -> None:
+def _require_replaceable(kind: str, form: FileForm, path: Path, text: str = "") -> None:
     if path.exists() and not (path.is_file() and _is_ours(kind, form, path, text)):
         raise FileExistsError(
             f"{path} exists, and is not an earlier {form} output of this kind ({kind.lower()}), "
@@ -67,7 +67,7 @@ def _require_replaceable(kind: str, form: Form, path: Path, text: str = "") -> N
         raise PermissionError(f"{path} cannot be written in {folder}. Name a file elsewhere.")
 
 
-def _is_ours(kind: str, form: Form, path: Path, text: str) -> bool:
+def _is_ours(kind: str, form: FileForm, path: Path, text: str) -> bool:
     with path.open(encoding="utf-8", errors="replace") as file:
         old = file.read(_MOST_CHARACTERS_READ)
     openings = [

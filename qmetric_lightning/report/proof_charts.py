@@ -20,7 +20,7 @@ from qmetric_lightning.report.proof_shapes import (
     value_chart,
 )
 from qmetric_lightning.report.record import Finding, Record
-from qmetric_lightning.report.views.explanations import explain
+from qmetric_lightning.report.views.explanations import explain_findings
 from qmetric_lightning.report.views.finding_guide import guide_to
 
 _OF_THE_MODEL = ("loss", "gradient", "signal", "trials", "references", "movement")
@@ -67,7 +67,7 @@ def proof_name(report: Record, finding: Finding) -> str | None:
 
 def proofs_of(report: Record) -> Iterator[tuple[str, Chart]]:
     """By name: the signal and the trials of a failed run, and what each finding needs."""
-    names = [proof_name(report, each.finding) for each in explain(report)]
+    names = [proof_name(report, each.finding) for each in explain_findings(report)]
     for name in dict.fromkeys(["signal", "trials", *filter(None, names)]):
         kind, _, layer = name.partition("/")
         only = next(iter(report.layers), "")

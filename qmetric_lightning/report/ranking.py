@@ -7,7 +7,7 @@ from typing import ClassVar
 from pydantic import BaseModel, JsonValue
 
 from qmetric_lightning.catalog import CATALOG
-from qmetric_lightning.report.outputs import Form
+from qmetric_lightning.report.outputs import FileForm
 from qmetric_lightning.report.ranked_circuit import RankedCircuit
 from qmetric_lightning.report.ranking_charts import draw_ranked_circuit
 from qmetric_lightning.report.result import Result, View
@@ -56,7 +56,7 @@ class Ranking(Result, BaseModel):
     def drawings(self) -> dict[str, str]:
         return {heading: c.drawing for heading, c in self._drawn().items() if c.drawing}
 
-    def render(self, form: Form) -> str:
+    def render(self, form: FileForm) -> str:
         return self.model_dump_json(indent=1) + "\n" if form == "json" else super().render(form)
 
     def tables(self, view: View) -> list[Table]:

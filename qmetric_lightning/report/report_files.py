@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.html import render_html
-from qmetric_lightning.report.outputs import Form
+from qmetric_lightning.report.outputs import FileForm
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.storage import record_text
@@ -19,7 +19,7 @@ class ReportFiles(Result):
     """The page and the JSON are the run's own. CSV and LaTeX have the final values."""
 
     title = "Report"
-    suffixes: ClassVar[dict[str, Form]] = {**Result.suffixes, ".json": "json"}
+    suffixes: ClassVar[dict[str, FileForm]] = {**Result.suffixes, ".json": "json"}
 
     report: Record
 
@@ -49,7 +49,7 @@ class ReportFiles(Result):
         columns = ["Quantity", "Layer", "Value"]
         return [Table(formatting.title_of(report), columns, rows, list(filter(None, notes)))]
 
-    def render(self, form: Form) -> str:
+    def render(self, form: FileForm) -> str:
         if form == "json":
             return record_text(self.report)
         return render_html(self.report) if form == "html" else super().render(form)

@@ -12,13 +12,13 @@ from rich.console import Console
 
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.html import in_frame, render_page
-from qmetric_lightning.report.outputs import Form, write_output
+from qmetric_lightning.report.outputs import FileForm, write_output
 from qmetric_lightning.report.tables import Table, csv_text, latex_text, print_table
 from qmetric_lightning.report.views.picture import Picture, data_url
 from qmetric_lightning.report.views.plain_text import as_text, console_text
 
-View = Form | Literal["terminal"]
-_OFFERED: dict[Form, tuple[str, str, str]] = {
+View = FileForm | Literal["terminal"]
+_OFFERED: dict[FileForm, tuple[str, str, str]] = {
     "csv": ("CSV", ".csv", "text/csv"),
     "latex": ("LaTeX", ".tex", "text/x-tex"),
 }
@@ -30,7 +30,7 @@ class Result(ABC):
 
     title: ClassVar[str]
     """The same for all results of the class: it also marks the files that `save` may replace."""
-    suffixes: ClassVar[dict[str, Form]] = {".csv": "csv", ".tex": "latex", ".html": "html"}
+    suffixes: ClassVar[dict[str, FileForm]] = {".csv": "csv", ".tex": "latex", ".html": "html"}
 
     @abstractmethod
     def tables(self, view: View) -> Sequence[Table]:
@@ -66,7 +66,7 @@ class Result(ABC):
         for table in self.tables("terminal"):
             print_table(table, console)
 
-    def save(self, path: str | os.PathLike[str], form: Form | None = None) -> Path:
+    def save(self, path: str | os.PathLike[str], form: FileForm | None = None) -> Path:
         """Write `.csv`, `.tex` or `.html`, by the suffix unless `form` is given.
 
         Raises:
@@ -79,7 +79,7 @@ class Result(ABC):
             )
         return write_output(self.title, form, path, self.render(form))
 
-    def save_all(self, paths: Mapping[Form, Path]) -> None:
+    def save_all(self, paths: Mapping[FileForm, Path]) -> None:
         """Write several forms. The page links to those that lie in its folder."""
         for form, path in paths.items():
             if form != "html":
@@ -87,7 +87,7 @@ class Result(ABC):
         if page := paths.get("html"):
             self.save_page(page, paths)
 
-    def save_page(self, path: Path, written: Mapping[Form, Path]) -> None:
+    def save_page(self, path: Path, written: Mapping[FileForm, Path]) -> None:
         """Write the page, with links to those of the `written` files that lie in its folder."""
         folder = path.resolve().parent
         links = {
@@ -97,7 +97,7 @@ class Result(ABC):
         }
         write_output(self.title, "html", path, self._page(links))
 
-    def render(self, form: Form) -> str:
+    def render(self, form: FileForm) -> str:
         """The text of the file that `save` writes."""
         if form == "html":
             return self._page({})
@@ -106,7 +106,7 @@ class Result(ABC):
             return csv_text(main)
         return latex_text([replace(main, notes=[*self.lead(), *main.notes]), *others], self.title)
 
-    def _page(self, links: Mapping[Form, str]) -> str:
+    def _page(self, links: Mapping[FileForm, str]) -> str:
         """The page holds a copy of each form to which it has no link."""
         files = []
         for form, (label, suffix, media_type) in _OFFERED.items():

@@ -20,7 +20,7 @@ from qmetric_lightning.report.outcome import Scores, Trial, Updates
 from qmetric_lightning.report.proof_charts import PROOFS, proof_name
 from qmetric_lightning.report.record import Finding
 from qmetric_lightning.report.views.circuit_pieces import pieces_of
-from qmetric_lightning.report.views.explanations import explain
+from qmetric_lightning.report.views.explanations import explain_findings
 from qmetric_lightning.report.views.finding_guide import GUIDES
 from qmetric_lightning.report.views.metric_table import metric_columns, metric_rows
 from qmetric_lightning.report.views.scales import range_of
@@ -143,7 +143,7 @@ def test_one_feature_fixes_three_metrics_and_both_views_say_so():
 
 
 def test_the_cause_has_its_remedy_and_trial_once(wrapped):
-    cause, second = explain(wrapped)
+    cause, second = explain_findings(wrapped)
     assert (cause.role, second.role) == ("Likeliest cause", "Symptom")
     assert (second.remedy, second.trial) == ("", "")
     assert "21.0 times" in cause.evidence
@@ -192,7 +192,9 @@ def test_a_report_saves_in_each_form_and_replaces_only_its_like(wrapped, tmp_pat
 
 def test_a_message_is_split_at_each_kind_of_sentence_end():
     message = "It is 0.5. (Or so.) In a trial, it learns. 12 rows are too few: use more."
-    (each,) = explain(Report(findings=[Finding(code="new", severity="info", message=message)]))
+    (each,) = explain_findings(
+        Report(findings=[Finding(code="new", severity="info", message=message)])
+    )
     assert (each.evidence, each.trial) == ("It is 0.5. (Or so.)", "In a trial, it learns.")
     assert each.remedy == "12 rows are too few: use more."
 

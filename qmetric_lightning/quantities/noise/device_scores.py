@@ -15,7 +15,7 @@ from qmetric_lightning.layers.description import Outputs
 from qmetric_lightning.layers.output_noise import describe_noise
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.noise.device_layer import DeviceLayer, SampledLayer
-from qmetric_lightning.report.outlook import POINT, Bill, Loss, Outlook, Score
+from qmetric_lightning.report.outlook import POINT, Bill, Outlook, Score, ScoreLoss
 from qmetric_lightning.task import Task
 
 Predict = Callable[[Mapping[str, Outputs]], Tensor]
@@ -161,7 +161,7 @@ class DeviceScores:
 
         return [*_SHOT_LADDER, None][bisect_left(_SHOT_LADDER, True, key=is_enough)]
 
-    def _noise_losses(self) -> dict[str, Loss]:
+    def _noise_losses(self) -> dict[str, ScoreLoss]:
         """Each is the mean of two orders: with the readout's errors added first, and last."""
 
         def case(gates: int, readout: int, routed: bool = True) -> tuple[Conditions, int]:
@@ -173,10 +173,10 @@ class DeviceScores:
             "readout": self._loss([(case(g, 0), case(g, 1)) for g in (0, 1)]),
         }
 
-    def _loss(self, steps: Sequence[tuple[tuple[Conditions, int], ...]]) -> Loss:
+    def _loss(self, steps: Sequence[tuple[tuple[Conditions, int], ...]]) -> ScoreLoss:
         lost = [self.score(*old).value - self.score(*new).value for old, new in steps]
         moved = [(self._outputs(*old) - self._outputs(*new)).square().mean() for old, new in steps]
-        return Loss(float(np.mean(lost)), float(torch.stack(moved).sqrt().mean()))
+        return ScoreLoss(float(np.mean(lost)), float(torch.stack(moved).sqrt().mean()))
 
     def _find_failing_level(self, outlook: Outlook) -> None:
         line, found = (outlook.ideal[0].value + outlook.constant) / 2, outlook.by_noise_level

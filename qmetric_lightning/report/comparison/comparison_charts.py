@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qmetric_lightning.report.comparison.groups import Group
+from qmetric_lightning.report.comparison.groups import RunGroup
 from qmetric_lightning.report.comparison.who_is_ahead import deciding_key
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
@@ -23,7 +23,7 @@ _LINES = ("-", "--", ":", "-.")
 _MOST_LABEL_CHARACTERS = 24
 
 
-def draw_comparison(groups: Sequence[Group]) -> Iterator[Picture]:
+def draw_comparison(groups: Sequence[RunGroup]) -> Iterator[Picture]:
     """Each run's final score, the validation curves and each run's TSI."""
     if decider := deciding_key(groups):
         draw = partial(_draw_runs, groups, decider[0], f"final {decider[0]}")
@@ -36,7 +36,7 @@ def draw_comparison(groups: Sequence[Group]) -> Iterator[Picture]:
         yield draw_picture("TSI by run", _TSI_CAPTION, partial(_draw_runs, groups, "tsi", "TSI"))
 
 
-def _draw_curves(groups: Sequence[Group], key: str, axes: "Axes") -> None:
+def _draw_curves(groups: Sequence[RunGroup], key: str, axes: "Axes") -> None:
     lines, labels = [], []
     for group, (dashes, color) in zip(groups, cycle(product(_LINES, COLORS))):
         curves = [curve for report in group.reports if (curve := finite_curve(report, key))]
@@ -54,7 +54,7 @@ def _draw_curves(groups: Sequence[Group], key: str, axes: "Axes") -> None:
     axes.grid(axis="y")
 
 
-def _draw_runs(groups: Sequence[Group], key: str, label: str, axes: "Axes") -> None:
+def _draw_runs(groups: Sequence[RunGroup], key: str, label: str, axes: "Axes") -> None:
     for place, (group, color) in enumerate(zip(groups, cycle(COLORS))):
         if values := group.values(key):
             offsets = np.linspace(-0.25, 0.25, len(values) + 2)[1:-1]

@@ -22,7 +22,7 @@ _LONGEST_LABEL = 60
 
 
 @dataclass(frozen=True)
-class Group:
+class RunGroup:
     """The reports behind one column, and where they were read from, if from files."""
 
     label: str
@@ -89,7 +89,7 @@ def differing_settings(reports: Iterable[Report]) -> list[str]:
     return [name for name, values in seen.items() if len(values) > 1]
 
 
-def setup_table(groups: Sequence[Group]) -> Table:
+def setup_table(groups: Sequence[RunGroup]) -> Table:
     """Each setting and library version, with the values that it has in each group."""
     values: dict[str, list[dict[str, None]]] = defaultdict(lambda: [{} for _ in groups])
     for index, group in enumerate(groups):
@@ -101,7 +101,7 @@ def setup_table(groups: Sequence[Group]) -> Table:
     return Table("Set-up", ["Setting", *(group.label for group in groups)], rows)
 
 
-def load_groups(paths: Sequence[Path], *, pool: bool = True) -> list[Group]:
+def load_groups(paths: Sequence[Path], *, pool: bool = True) -> list[RunGroup]:
     """Read runs, and folders of runs, and pool those that differ only in their seed.
 
     Runs from different folders of runs are kept apart, since a model that saves no
@@ -121,11 +121,13 @@ def load_groups(paths: Sequence[Path], *, pool: bool = True) -> list[Group]:
     for members in pools.values():
         files, reports = zip(*members, strict=True)
         places = [file.parent if file.name == REPORT_NAME else file for file in files]
-        groups.append(Group(run_of(reports[0]).model, reports, places))
+        groups.append(RunGroup(run_of(reports[0]).model, reports, places))
     return told_apart(groups)
 
 
-def labelled(groups: Sequence[Group], labels: Sequence[str], option: str = "labels") -> list[Group]:
+def labelled(
+    groups: Sequence[RunGroup], labels: Sequence[str], option: str = "labels"
+) -> list[RunGroup]:
     """The groups under the names that the user gave as `option`."""
     is_text = not isinstance(labels, str) and all(isinstance(label, str) for label in labels)
     if not (is_text and len(groups) == len(labels) == len(set(labels))):
@@ -161,7 +163,7 @@ def _identity(report: Report) -> tuple[object, ...]:
     return run.model, run.trainable_parameters, run.status == "finished", circuits, settings
 
 
-def told_apart(groups: list[Group]) -> list[Group]:
+def told_apart(groups: list[RunGroup]) -> list[RunGroup]:
     """Lengthen equal labels by the settings that differ, the kind of model, or the runs' place."""
     for detail_of in (_own_settings, _own_kind, _own_place):
         labels = []
@@ -175,20 +177,20 @@ def told_apart(groups: list[Group]) -> list[Group]:
     return groups
 
 
-def _own_settings(group: Group, namesakes: Sequence[Group]) -> str:
+def _own_settings(group: RunGroup, namesakes: Sequence[RunGroup]) -> str:
     own = settings_of(group.reports[0])
     names = differing_settings(each.reports[0] for each in (group, *namesakes))
     detail = ", ".join(f"{name}={own[name]}" for name in own if name in names)
     return detail if len(f"{group.label} ({detail})") <= _LONGEST_LABEL else ""
 
 
-def _own_kind(group: Group, namesakes: Sequence[Group]) -> str:
+def _own_kind(group: RunGroup, namesakes: Sequence[RunGroup]) -> str:
     if any(other.is_hybrid == group.is_hybrid for other in namesakes):
         return ""
     return "hybrid" if group.is_hybrid else "classical"
 
 
-def _own_place(group: Group, namesakes: Sequence[Group]) -> str:
+def _own_place(group: RunGroup, namesakes: Sequence[RunGroup]) -> str:
     """The highest folder that holds all of the group's runs and none of its namesakes'."""
     if not group.paths:
         return ""

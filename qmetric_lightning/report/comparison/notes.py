@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from qmetric_lightning.report.comparison.groups import Group, differing_settings, settings_of
+from qmetric_lightning.report.comparison.groups import RunGroup, differing_settings, settings_of
 from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, RunValues, direction
 from qmetric_lightning.report.tables import Cell, IntervalCell
 from qmetric_lightning.report.views.formatting import BLIND_BINS, is_blind, target_of
 
 
-def fairness_notes(groups: Sequence[Group]) -> Iterator[str]:
+def fairness_notes(groups: Sequence[RunGroup]) -> Iterator[str]:
     """Where the runs' conditions do not match."""
     mismatches = [
         _by_group(name, groups, [[settings_of(r).get(name) for r in g.reports] for g in groups])
@@ -39,7 +39,7 @@ def fairness_notes(groups: Sequence[Group]) -> Iterator[str]:
             yield f"{share_of(unfinished, group)} did not finish."
 
 
-def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator[str]:
+def outcome_notes(groups: Sequence[RunGroup], names: Mapping[str, str]) -> Iterator[str]:
     """Runs that missed the target, runs left out of a row of `names`, and the runs' warnings."""
     for group in groups:
         if never := group.values("tei").count(math.inf):
@@ -62,7 +62,7 @@ def outcome_notes(groups: Sequence[Group], names: Mapping[str, str]) -> Iterator
             yield f"{share_of(count, group)} got the warning {code}."
 
 
-def interval_notes(groups: Sequence[Group], rows: Sequence[Sequence[Cell]]) -> Iterator[str]:
+def interval_notes(groups: Sequence[RunGroup], rows: Sequence[Sequence[Cell]]) -> Iterator[str]:
     """How to read the cells of a table with one column for each of `groups`."""
     kinds = {
         (cell.kind, len(group.reports) > 1)
@@ -109,7 +109,7 @@ def noise_notes(
         yield "Of two equal models, one wins on all 5 seeds one time in 16. More seeds are surer."
 
 
-def _by_group(name: str, groups: Sequence[Group], values: Sequence[Sequence[object]]) -> str:
+def _by_group(name: str, groups: Sequence[RunGroup], values: Sequence[Sequence[object]]) -> str:
     labels: dict[str, list[str]] = {}
     for group, own in zip(groups, values, strict=True):
         if distinct := dict.fromkeys(str(value) for value in own if value is not None):
@@ -118,7 +118,7 @@ def _by_group(name: str, groups: Sequence[Group], values: Sequence[Sequence[obje
     return f"{name} is {', but '.join(parts)}"
 
 
-def share_of(count: int, group: Group) -> str:
+def share_of(count: int, group: RunGroup) -> str:
     """Such as "Hybrid: 2 of 5 runs"."""
     total = len(group.reports)
     return f"{group.label}: {'the run' if total == 1 else f'{count} of {total} runs'}"

@@ -12,7 +12,7 @@ from qmetric_lightning import functional
 from qmetric_lightning.catalog import CATALOG
 from qmetric_lightning.report.comparison.comparison_charts import draw_comparison
 from qmetric_lightning.report.comparison.groups import (
-    Group,
+    RunGroup,
     differing_settings,
     labelled,
     setup_table,
@@ -81,7 +81,7 @@ class Comparison(Result):
 
     title = "Comparison"
 
-    def __init__(self, groups: Sequence[Group], ratios: Mapping[int, int] | None = None) -> None:
+    def __init__(self, groups: Sequence[RunGroup], ratios: Mapping[int, int] | None = None) -> None:
         self.groups = groups
         rated = _closest_classical(groups) if ratios is None else ratios
         unrated = [index for index in range(len(groups)) if index not in rated]
@@ -231,17 +231,17 @@ class Comparison(Result):
         ]
 
 
-def _group(argument: str, given: Report | Sequence[Report]) -> Group:
+def _group(argument: str, given: Report | Sequence[Report]) -> RunGroup:
     reports = list(given) if isinstance(given, list | tuple) else [given]
     if not reports or not all(isinstance(report, Report) for report in reports):
         raise ValueError(
             f"{argument} must be a Report or a list of them, not {reprlib.repr(given)}. Pass "
             "QMetric's .report, or load_report(path)."
         )
-    return Group(argument.capitalize(), cast(list[Report], reports))
+    return RunGroup(argument.capitalize(), cast(list[Report], reports))
 
 
-def _epochs_to_threshold(group: Group) -> Cell:
+def _epochs_to_threshold(group: RunGroup) -> Cell:
     """TEI before its division by the model's size, which can be all that tells two TEIs apart."""
     epochs = [
         round(report.metrics["tei"] * run.trainable_parameters, 0)
@@ -251,7 +251,7 @@ def _epochs_to_threshold(group: Group) -> Cell:
     return RunValues(epochs).summary() if epochs else None
 
 
-def _closest_classical(groups: Sequence[Group]) -> dict[int, int]:
+def _closest_classical(groups: Sequence[RunGroup]) -> dict[int, int]:
     """For each hybrid column, the first classical one with the fewest differing settings."""
     classical = [index for index, group in enumerate(groups) if not group.is_hybrid]
     baselines = {}
@@ -262,7 +262,7 @@ def _closest_classical(groups: Sequence[Group]) -> dict[int, int]:
     return baselines
 
 
-def _metric_names(groups: Sequence[Group]) -> dict[str, str]:
+def _metric_names(groups: Sequence[RunGroup]) -> dict[str, str]:
     """The row name of each catalog key, followed by those of its per-layer keys in the runs."""
     measured = dict.fromkeys(key for g in groups for report in g.reports for key in report.metrics)
     names = {}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from qmetric_lightning.report.comparison.groups import Group
+from qmetric_lightning.report.comparison.groups import RunGroup
 from qmetric_lightning.report.comparison.notes import share_of
 from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, rank_test
 from qmetric_lightning.report.views.formatting import count_of, format_number
@@ -11,7 +11,7 @@ from qmetric_lightning.report.views.formatting import count_of, format_number
 _SMALLEST_CHANCE = 0.001
 
 
-def deciding_key(groups: Sequence[Group]) -> tuple[str, int] | None:
+def deciding_key(groups: Sequence[RunGroup]) -> tuple[str, int] | None:
     """The score that all runs monitor, or else the validation loss; 1 if higher is better."""
     scores = {(run.score_key, run.score_mode) for group in groups for run in group.runs}
     for key, mode in [*(scores if len(scores) == 1 else ()), ("val_loss", "min")]:
@@ -20,7 +20,7 @@ def deciding_key(groups: Sequence[Group]) -> tuple[str, int] | None:
     return None
 
 
-def who_is_ahead(groups: Sequence[Group]) -> Iterator[str]:
+def who_is_ahead(groups: Sequence[RunGroup]) -> Iterator[str]:
     """The best column against the second, and the runs that must not be taken at face value."""
     if decider := deciding_key(groups):
         key, better = decider
@@ -44,7 +44,7 @@ def who_is_ahead(groups: Sequence[Group]) -> Iterator[str]:
             yield f"{share_of(failed, group)} did not learn."
 
 
-def _duel(first: Group, second: Group, key: str, name: str, better: int) -> Iterator[str]:
+def _duel(first: RunGroup, second: RunGroup, key: str, name: str, better: int) -> Iterator[str]:
     """`first` has the better median, or an equal one."""
     own, other = first.sample(key), second.sample(key)
     runs = min(len(own.values), len(other.values))

@@ -47,7 +47,7 @@ class Explanation:
         return list_names(self.layers, 4)
 
 
-def explain(report: Record, shown: Iterable[Finding] = ()) -> list[Explanation]:
+def explain_findings(report: Record, shown: Iterable[Finding] = ()) -> list[Explanation]:
     """The likeliest cause, its symptoms, and the rest, without what `shown` has already said."""
     said = {(each.code, each.layer): _SENTENCE_END.split(each.message) for each in shown}
     kinds: dict[tuple[str, str], Explanation] = {}

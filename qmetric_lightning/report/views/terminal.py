@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qmetric_lightning.report.record import Finding, Record
-from qmetric_lightning.report.views.explanations import Explanation, explain
+from qmetric_lightning.report.views.explanations import Explanation, explain_findings
 from qmetric_lightning.report.views.formatting import (
     NO_CAUSE,
     describe_run,
@@ -61,7 +61,7 @@ def print_report(
     elif report.run and (reason := report.run.get("no_forecast")):
         parts.append(console_text(f"Skipped the forecast for the device: {reason}", "dim", console))
     early = list(shown)
-    for each in explain(report, early):
+    for each in explain_findings(report, early):
         is_old = any(each.finding.code == finding.code for finding in early)
         parts += ["", _explanation(each, console, is_old)]
     if report.run and not report.findings:
@@ -73,7 +73,7 @@ def print_report(
 
 def print_findings(findings: list[Finding], console: Console) -> None:
     """Print findings while a run goes on."""
-    for each in explain(Record(findings=findings)):
+    for each in explain_findings(Record(findings=findings)):
         console.print(_explanation(each, console))
 
 

@@ -11,7 +11,7 @@ from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_tensor
 from qmetric_lightning.memory import require_memory
 
-Outputs = Literal["logits", "probabilities", "expectation"]
+OutputKind = Literal["logits", "probabilities", "expectation"]
 
 _ROUNDING = 1e-3
 # Batched gradients cost the square of the rows, which pays only while a backward pass is small.
@@ -19,8 +19,8 @@ _MOST_ROWS = 128
 _BATCHED_DERIVATIVES = 2**14
 
 
-class Classifier:
-    """A model and its inputs."""
+class ClassifierFisher:
+    """A model's Fisher information on some inputs, at whichever weights are loaded."""
 
     def __init__(self, model: nn.Module, inputs: Values) -> None:
         self._model = model
@@ -48,7 +48,7 @@ class Classifier:
             results.append(self._call(self.inputs[:_MOST_ROWS]).detach())
         return torch.cat(results)
 
-    def fisher_eigenvalues(self, outputs: Outputs, classes: int, memory_budget: int) -> Tensor:
+    def fisher_eigenvalues(self, outputs: OutputKind, classes: int, memory_budget: int) -> Tensor:
         """(size,), largest first, at the loaded weights."""
         scores = len(self.inputs) * classes
         needed = 24 * self.size * min(self.size + _MOST_ROWS * classes, scores)
@@ -56,7 +56,7 @@ class Classifier:
         eigenvalues = _eigenvalues(self._scores(outputs, classes), is_tall=scores > self.size)
         return nn.functional.pad(eigenvalues, (0, self.size - len(eigenvalues))) / len(self.inputs)
 
-    def _scores(self, outputs: Outputs, classes: int) -> Iterator[Tensor]:
+    def _scores(self, outputs: OutputKind, classes: int) -> Iterator[Tensor]:
         """Blocks of rows ∇p / √p, one for each input and class. Their Gram matrix is Fisher's."""
         rows = min(_MOST_ROWS, max(1, _BATCHED_DERIVATIVES // (self.size * classes)))
         for chunk in self.inputs.split(rows if self._is_batchable else 1):
@@ -103,7 +103,7 @@ def _are_probabilities(values: Tensor) -> bool:
     return bool(is_within and sums_to_one)
 
 
-def tell_outputs(values: Tensor) -> Outputs:
+def tell_outputs(values: Tensor) -> OutputKind:
     """What kind of outputs these are, unless they could be of two kinds."""
     if _are_probabilities(values):
         return "probabilities"
@@ -115,7 +115,7 @@ def tell_outputs(values: Tensor) -> Outputs:
     return "logits"
 
 
-def _root_probabilities(values: Tensor, outputs: Outputs) -> Tensor:
+def _root_probabilities(values: Tensor, outputs: OutputKind) -> Tensor:
     if not values.isfinite().all():
         raise NotMeasurableError("The model's outputs are not finite. Check the inputs for NaN.")
     is_binary = values.shape[1] == 1
