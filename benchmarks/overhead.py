@@ -2,7 +2,7 @@
 
 All times are CPU time on one thread, for the bundled hybrid model with TensorBoard's files on.
 Checkpoints and Lightning's progress bar are off and the batches are ready, which makes the epochs
-shorter and so the ratios stricter.
+shorter and so the ratios stricter. Runs with and without watching take turns.
 """
 
 import argparse
@@ -11,15 +11,16 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from statistics import median
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import EarlyStopping
 from qiskit import QuantumCircuit
 from qmetric_lightning.models.hybrid import HybridClassifier
 from rich.progress import Progress
@@ -32,15 +33,16 @@ from qmetric_lightning.inquiry.trials import Trials
 from qmetric_lightning.recording.recorder import Recorder
 from qmetric_lightning.simulator.circuit.job import SimulationJob
 
-EPOCH_QUBITS, EPOCH_TARGETS = 7, {416: 0.15, 4000: 0.05}
-"""By training samples, the share of an epoch that watching may add."""
+EPOCH_QUBITS, EPOCH_RUNS = 7, {416: (100, 0.15), 4000: (30, 0.05)}
+"""By training samples: the epochs of a run, and the share of an epoch that watching may add."""
+FIRST_EPOCHS = 8
+"""In these a cheap metric still gets a point in each."""
 BATCH = 32
-TURN = 10
-"""The epochs of one turn with or without watching. Some metrics are not measured in each."""
 SHORT_RUNS = {"16 qubits": (16, 1, 2), "20 qubits": (20, 1, 25), "64 layers": (4, 64, 5)}
 """The qubits, the quantum layers, and the seconds that watching two epochs may add."""
 SHORT_ROWS, SHORT_BATCH = 128, 8  # 32 steps, the fewest that get trials
 SILENT_SECONDS = 2
+QUIET: dict[str, Any] = {"verbose": False, "html": False, "trials": False}
 
 Batches = list[tuple[Tensor, Tensor]]
 
@@ -52,6 +54,10 @@ class SideBySide(HybridClassifier):
         super().__init__(qubits)
         others = (HybridClassifier(qubits).quantum for _ in range(layers - 1))
         self.quantum, self.head = nn.ModuleList([self.quantum, *others]), nn.Linear(layers, 1)
+        self.marks: list[float] = []
+
+    def on_train_epoch_start(self) -> None:
+        self.marks.append(time.process_time())
 
     def logits(self, inputs: Tensor) -> Tensor:
         return self.head(torch.cat([layer(inputs) for layer in self.quantum], dim=1))
@@ -82,38 +88,25 @@ def fit(model: SideBySide, sets: list[Batches], epochs: int, callbacks: list[Cal
         return time.process_time() - start
 
 
-def trainer_turns(samples: int, seconds: float) -> list[float]:
-    """The times at which turns begin within one fit. The callback is in for the even ones."""
-    monitor, marks = QMetric(verbose=False, html=False, trials=False), []
-
-    def take_turns(trainer: Trainer, _: object) -> None:
-        turn, epoch = divmod(trainer.current_epoch, TURN)
-        if epoch == 0:
-            marks.append(time.process_time())
-            others = [each for each in trainer.callbacks if each is not monitor]
-            trainer.callbacks = others if turn % 2 else [*others, monitor]
-            trainer.should_stop = is_enough(marks, seconds)
-
-    turns = LambdaCallback(on_train_epoch_start=take_turns)
-    fit(*problem(EPOCH_QUBITS, 1, (samples, samples // 4)), -1, [turns, monitor])
-    return marks
+def trainer_marks(samples: int, epochs: int, is_watched: bool, stops: bool = False) -> list[float]:
+    """The times at which the epochs of a run begin."""
+    model, sets = problem(EPOCH_QUBITS, 1, (samples, samples // 4))
+    callbacks: list[Callback] = [EarlyStopping("val_loss", patience=epochs)] if stops else []
+    fit(model, sets, epochs + 1, callbacks + [QMetric(**QUIET)] * is_watched)
+    return model.marks
 
 
-def plain_turns(samples: int, seconds: float) -> list[float]:
-    """Likewise for `watch`: a watched model takes turns with its twin."""
-    twins = [problem(EPOCH_QUBITS, 1, (samples, samples // 4)) for _ in range(2)]
-    optimizers, marks = [model.configure_optimizers() for model, _ in twins], [time.process_time()]
-    options = {"verbose": False, "html": False, "trials": False}
+def plain_marks(samples: int, epochs: int, is_watched: bool) -> list[float]:
+    model, sets = problem(EPOCH_QUBITS, 1, (samples, samples // 4))
+    optimizer = model.configure_optimizers()
     with (
         TemporaryDirectory() as folder,
-        watch(twins[0][0], optimizers[0], folder, **options) as run,
+        watch(model, optimizer, folder, **QUIET) if is_watched else nullcontext() as run,
     ):
-        while not is_enough(marks, seconds):
-            at = (len(marks) - 1) % 2
-            for _ in range(TURN):
-                plain_epoch(*twins[at], optimizers[at], None if at else run)
-            marks.append(time.process_time())
-    return marks
+        for _ in range(epochs + 1):
+            model.on_train_epoch_start()
+            plain_epoch(model, sets, optimizer, run)
+    return model.marks
 
 
 def plain_epoch(model: SideBySide, sets: list[Batches], optimizer: Any, run: Any) -> None:
@@ -131,15 +124,10 @@ def plain_epoch(model: SideBySide, sets: list[Batches], optimizer: Any, run: Any
         run.epoch()
 
 
-def is_enough(marks: list[float], seconds: float) -> bool:
-    return len(marks) >= 5 and len(marks) % 2 == 1 and marks[-1] - marks[1] > seconds
-
-
-def epoch_seconds(marks: list[float]) -> tuple[float, float]:
-    """The mean epoch unwatched, and what watching adds. The first turn holds the one-off work."""
-    turns = torch.tensor(marks, dtype=torch.float64).diff()[1:] / TURN
-    plain, watched = turns[::2], turns[1::2]
-    return median(plain.tolist()), median((watched - (plain[:-1] + plain[1:]) / 2).tolist())
+def epoch_seconds(marks: Callable[[bool], list[float]], repeats: int) -> np.ndarray:
+    """(2, epochs): each epoch's least time, unwatched and watched. The first is one-off work."""
+    runs = [[np.diff(marks(is_watched)) for is_watched in (False, True)] for _ in range(repeats)]
+    return np.min(runs, axis=0)[:, 1:]
 
 
 class Audit:
@@ -200,16 +188,24 @@ def print_row(case: str, measured: str, target: str = "", is_met: bool = False) 
     print(f"| {case} | {measured} | {target} | {result} |", flush=True)
 
 
-def print_epochs(seconds: float) -> None:
-    for name, turns in {"QMetric()": trainer_turns, "watch": plain_turns}.items():
-        for samples, target in EPOCH_TARGETS.items():
-            epoch, added = epoch_seconds(turns(samples, seconds))
-            case = f"`{name}`, an epoch of {samples:,} samples on {EPOCH_QUBITS} qubits"
-            times = f"{1e3 * added:.1f} ms on {1e3 * epoch:.1f} ms"
-            times += f", or {1e3 * added * BATCH / samples:.2f} ms a training step"
-            print_row(
-                case, f"{added / epoch:.0%}: {times}", f"{target:.0%}", added <= target * epoch
-            )
+def print_epochs(repeats: int) -> None:
+    ways = {
+        "`QMetric()`": trainer_marks,
+        "… beside `EarlyStopping`": partial(trainer_marks, stops=True),
+        "`watch`": plain_marks,
+    }
+    for samples, (epochs, target) in EPOCH_RUNS.items():
+        for name, marks in ways.items():
+            seconds = epoch_seconds(partial(marks, samples, epochs), repeats)
+            parts = {f"epochs 2 to {epochs}": seconds}
+            if marks is trainer_marks:
+                parts[f"epochs 2 to {FIRST_EPOCHS}"] = seconds[:, : FIRST_EPOCHS - 1]
+            for span, part in parts.items():
+                epoch, watched = 1e3 * part.mean(1)
+                share = watched / epoch - 1
+                times = f"{share:.0%}: {watched - epoch:.1f} ms on {epoch:.1f} ms"
+                wanted = "" if marks is plain_marks else f"{target:.0%}"
+                print_row(f"{name}, {samples:,} samples, {span}", times, wanted, share <= target)
 
 
 def print_short_run(name: str) -> None:
@@ -234,7 +230,7 @@ def print_short_run(name: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="*", choices=SHORT_RUNS, default=list(SHORT_RUNS))
-    parser.add_argument("--seconds", type=float, default=6, help="for each row of epochs; 0: none")
+    parser.add_argument("--repeats", type=int, default=4, help="of each run of epochs; 0: none")
     options = parser.parse_args()
     for name in ("lightning.pytorch", "qmetric_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -245,8 +241,8 @@ def main() -> None:
     first, again = (short_run(3, 1, trials=False).seconds["watching"] for _ in range(2))
     print_row("Two epochs, 3 qubits", f"{again:.1f} s")
     print_row("… more in a process's first run, which loads libraries", f"{first - again:.1f} s")
-    if options.seconds:
-        print_epochs(options.seconds)
+    if options.repeats:
+        print_epochs(options.repeats)
     for name in options.runs:
         print_short_run(name)
 

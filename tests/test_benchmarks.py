@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from qiskit.circuit.library import efficient_su2, real_amplitudes, zz_feature_map
 from qiskit.quantum_info import Statevector
@@ -26,9 +28,9 @@ def test_a_family_is_the_library_circuit_that_it_names(family, encoding, ansatz)
 
 
 @pytest.mark.slow
-def test_the_overhead_benchmark_watches_every_second_turn_of_epochs(monkeypatch):
-    monitors = [overhead.QMetric(verbose=False, html=False, trials=False)]
-    monkeypatch.setattr(overhead, "QMetric", lambda **_: monitors[0])
-    monkeypatch.setattr(overhead, "TURN", 2)
-    assert len(overhead.trainer_turns(32, seconds=0)) == 5
-    assert monitors[0].report.epochs["qgn"] == [1, 2, 5, 6]
+def test_the_overhead_benchmark_times_whole_epochs_of_a_watched_run(monkeypatch):
+    monitor = overhead.QMetric(**overhead.QUIET)
+    monkeypatch.setattr(overhead, "QMetric", lambda **_: monitor)
+    seconds = overhead.epoch_seconds(partial(overhead.trainer_marks, 32, 3), repeats=1)
+    assert seconds.shape == (2, 2)
+    assert monitor.report.epochs["qgn"] == [1, 2, 3, 4]

@@ -48,7 +48,7 @@ class TrainingDynamicsMonitor(RecordingCallback):
 
 
 class FeatureSpaceMonitor(RecordingCallback):
-    """FMCR, EDQFS, QLAD and QOS, each epoch, on the inputs that reach each quantum layer."""
+    """FMCR, EDQFS, QLAD and QOS, as curves, on the inputs that reach each quantum layer."""
 
     groups = ("Feature space",)
 
@@ -60,6 +60,7 @@ class FeatureSpaceMonitor(RecordingCallback):
         variance_threshold: float = DEFAULTS.variance_threshold,
         epsilon: float = DEFAULTS.epsilon,
         max_samples: int | None = DEFAULTS.max_samples,
+        every_epoch: bool = DEFAULTS.every_epoch,
         seed: int = DEFAULTS.seed,
         memory_budget: int = DEFAULTS.memory_budget,
     ) -> None:
@@ -69,6 +70,7 @@ class FeatureSpaceMonitor(RecordingCallback):
             variance_threshold=variance_threshold,
             epsilon=epsilon,
             max_samples=max_samples,
+            every_epoch=every_epoch,
             seed=seed,
             memory_budget=memory_budget,
         )
@@ -76,7 +78,7 @@ class FeatureSpaceMonitor(RecordingCallback):
 
 
 class CircuitMonitor(RecordingCallback):
-    """EEE and QMI each epoch, QCF at the start and the end, and the circuit's constants once."""
+    """EEE and QMI as curves, QCF at the start and the end, and the circuit's constants once."""
 
     groups = ("Circuit",)
 
@@ -87,6 +89,7 @@ class CircuitMonitor(RecordingCallback):
         subsystem: Sequence[int] | None = None,
         noise: Any = None,
         max_samples: int | None = DEFAULTS.max_samples,
+        every_epoch: bool = DEFAULTS.every_epoch,
         seed: int = DEFAULTS.seed,
         memory_budget: int = DEFAULTS.memory_budget,
     ) -> None:
@@ -95,6 +98,7 @@ class CircuitMonitor(RecordingCallback):
             subsystem=subsystem,
             noise=noise,
             max_samples=max_samples,
+            every_epoch=every_epoch,
             seed=seed,
             memory_budget=memory_budget,
         )

@@ -46,6 +46,7 @@ class QMetric(RecordingCallback):
             layer runs under, or else depolarizing noise.
         max_samples: The inputs of a layer to measure on. By default each metric takes as many as
             it needs and can afford.
+        every_epoch: Whether to give the curves a point in every epoch, whatever that costs.
         seed: Of all that is sampled. No global generator is used.
         memory_budget: The bytes that a measurement may hold. What needs more is skipped.
         stop_on_plateau: Whether to stop training on a confirmed barren plateau.
@@ -74,6 +75,7 @@ class QMetric(RecordingCallback):
         subsystem: Sequence[int] | None = None,
         noise: Any = None,
         max_samples: int | None = DEFAULTS.max_samples,
+        every_epoch: bool = DEFAULTS.every_epoch,
         seed: int = DEFAULTS.seed,
         memory_budget: int = DEFAULTS.memory_budget,
         stop_on_plateau: bool = False,
@@ -97,6 +99,7 @@ class QMetric(RecordingCallback):
             subsystem=subsystem,
             noise=noise,
             max_samples=max_samples,
+            every_epoch=every_epoch,
             seed=seed,
             memory_budget=memory_budget,
         )

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from qmetric_lightning.callbacks.spawned_report import SpawnedReport
 from qmetric_lightning.callbacks.trainer_loop import TrainerLoop
 from qmetric_lightning.quantities.settings import Settings
+from qmetric_lightning.recording.loop import Loop
 from qmetric_lightning.recording.outputs.presenter import Presenter
 from qmetric_lightning.recording.outputs.run_files import is_trained
 from qmetric_lightning.recording.recorder import Recorder, Status, check_arguments
@@ -86,8 +87,8 @@ class RecordingCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._recorder:
-            self._recorder.announce_batch(batch)
-            self._recorder.start_batch(trainer.current_epoch + 1, self._next_step(trainer))
+            step = self._next_step(trainer, self._recorder.loop)
+            self._recorder.start_batch(trainer.current_epoch + 1, step, batch)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -135,8 +136,7 @@ class RecordingCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *place: int, **loader: int
     ) -> None:
         if self._recorder:
-            self._recorder.announce_batch(batch)
-            self._recorder.start_validation_batch()
+            self._recorder.start_validation_batch(batch)
 
     def on_validation_batch_end(
         self,
@@ -227,17 +227,17 @@ class RecordingCallback(Callback):
     def _is_training(self) -> bool:
         return bool(self._recorder and self._recorder.loop.trains and not self._is_closing)
 
-    def _next_step(self, trainer: Trainer) -> int:
+    def _next_step(self, trainer: Trainer, loop: Loop) -> int:
         # Lightning's x-axis counts the batches that stepped. With manual optimization that is
         # every batch, while `global_step` counts each optimizer's steps.
-        if trainer.lightning_module.automatic_optimization:
+        if not loop.is_manual:
             return self._global_step
         return trainer.fit_loop.epoch_loop.batch_progress.total.completed
 
     def _begin(self, trainer: Trainer, presenter: Presenter | None, *, trains: bool) -> None:
         self._global_step, self._is_closing = trainer.global_step, False
         loop = TrainerLoop(trainer, self._name(trainer), trains=trains)
-        state, step = self._state if trains else None, max(self._next_step(trainer) - 1, 0)
+        state, step = self._state if trains else None, max(self._next_step(trainer, loop) - 1, 0)
         self._recorder = Recorder(loop, self.settings, self.groups, state, presenter, step)
 
     def _end(self, trainer: Trainer, status: Status, *, alone: bool = False) -> None:

@@ -20,6 +20,13 @@ def is_a(value: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
+def _may_stop(callback: object) -> bool:
+    """Any callback may, but for those that are known only to show or to save."""
+    if is_a(callback, "RecordingCallback"):
+        return getattr(callback, "stop_on_plateau", False)
+    return not is_a(callback, "ProgressBar", "ModelSummary", "Checkpoint", "LearningRateMonitor")
+
+
 def log_folder(trainer: Trainer) -> str:
     """The run's own folder. With MLflow, `trainer.log_dir` is one folder for all runs."""
     for logger in trainer.loggers:
@@ -63,6 +70,11 @@ class TrainerLoop(Loop):
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._trainer.optimizers
+
+    def may_end_with(self, epoch: int) -> bool:
+        trainer = self._trainer
+        is_counted = trainer.max_steps < 0 and epoch < trainer.max_epochs
+        return not is_counted or any(map(_may_stop, trainer.callbacks))
 
     def logged(self) -> Mapping[str, Any]:
         return self._trainer.callback_metrics

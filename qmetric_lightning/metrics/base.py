@@ -82,12 +82,12 @@ class AveragedMetric(PreciseMetric):
     @totals.setter
     def totals(self, totals: tuple[float, float]) -> None:
         self.reset()
-        self._add_sum(*torch.tensor(totals, dtype=torch.float64))
+        self._add_sum(torch.tensor(totals, dtype=torch.float64))
 
     def _add_mean(self, mean: Tensor, count: int) -> None:
         if count:
-            self._add_sum(mean * count, torch.full_like(mean, count))
+            self._add_sum(torch.stack([mean * count, torch.full_like(mean, count)]))
 
-    def _add_sum(self, total: Tensor, count: Tensor) -> None:
+    def _add_sum(self, total_and_count: Tensor) -> None:
         state = getattr(self, self._state_name)
-        setattr(self, self._state_name, state + torch.stack([total, count]).to(state.device))
+        setattr(self, self._state_name, state + total_and_count.to(state.device))

@@ -53,7 +53,8 @@ class QuantumOutputSensitivity(AveragedMetric):
 
     def update(self, fn: Callable[[Tensor], Tensor], inputs: Tensor) -> None:
         """Add `inputs` of shape (samples, ...). `fn` must be deterministic, and is not kept."""
-        self._add_sum(*sensitivity_sum(fn, inputs, self.epsilon, self.seed, self.directions))
+        sums = sensitivity_sum(fn, inputs, self.epsilon, self.seed, self.directions)
+        self._add_sum(torch.stack(sums))
 
 
 class QuantumLayerActivationDiversity(AveragedMetric):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qmetric_lightning.functional.gradients import (
@@ -19,10 +20,10 @@ class _StepMetric(AveragedMetric):
         flat = flatten_gradients(gradients)
         self._add_mean(self._of_steps(flat), min(len(flat), 1))
 
-    def add_steps(self, gradients: Tensor) -> Tensor:
+    def add_steps(self, gradients: Tensor) -> list[float]:
         """Add gradients of shape (steps, components) at once, and return each step's value."""
-        values = self._of_steps(gradients.double())
-        self._add_sum(values.sum(), values.new_tensor(len(values)))
+        values = self._of_steps(gradients.double()).tolist()
+        self._add_sum(torch.tensor([sum(values), len(values)], dtype=torch.float64))
         return values
 
     def _of_steps(self, gradients: Tensor) -> Tensor:

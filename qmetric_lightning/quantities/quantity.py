@@ -39,7 +39,7 @@ class Measurement:
     """Likewise, but kept for each time that they are measured."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantity:
     """A measurement of a layer. `compute` raises `NotMeasurableError` where it does not apply."""
 

@@ -43,6 +43,7 @@ class Settings(BaseModel):
     subsystem: list[int] | None = Field(None, description="a list of qubit indices, such as [0]")
     noise: Any = None
     max_samples: int | None = Field(None, ge=2, description="None, or a whole number from 2")
+    every_epoch: bool = Field(False, description="True or False")
     seed: int = Field(0, ge=0, description="a whole number from 0")
     memory_budget: int = Field(DEFAULT_MEMORY_BUDGET, ge=1, description="a number of bytes")
 
@@ -76,7 +77,7 @@ class Settings(BaseModel):
             for name, value in self.plain().items()
             # A run may resume on a machine with more memory, and its history still holds.
             if value not in (defaults[name], other_defaults.get(name, defaults[name]))
-            and name not in ("memory_budget", "targets", "trials")
+            and name not in ("memory_budget", "targets", "trials", "every_epoch")
         }
         return repr(changed) if changed else ""
 

@@ -49,8 +49,15 @@ class BatchListener:
         self._counts: Counter[str] = Counter()
         self._is_on = False
         self._copies: dict[str, list[Tensor]] = {}
-        for name, module in self._modules.items():
-            listen(module, self._listeners[name])
+        self._is_attached = False
+        self.attach(True)
+
+    def attach(self, is_needed: bool) -> None:
+        """Be in the modules' calls only while needed. Compiled code would notice the change."""
+        if is_needed != self._is_attached and (is_needed or self.can_trace):
+            self._is_attached = is_needed
+            for name, listener in self._listeners.items():
+                (listen if is_needed else unlisten)(self._modules[name], listener)
 
     def start(self, *, trace: bool = False) -> None:
         self.stop()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from qmetric_lightning.recording.batches import batch_size
@@ -110,7 +111,7 @@ class CurveReader:
         for block, tags in self._buffers[source].append(scalar, (rows, factor)):
             self._add_block(source, block, tags)
 
-    def _add_block(self, source: str, block: Tensor, tags: list[tuple[int, int]]) -> None:
+    def _add_block(self, source: str, block: np.ndarray, tags: list[tuple[int, int]]) -> None:
         sums = self._sums.setdefault(source, [0.0, 0.0])
         for value, (rows, factor) in zip(block.tolist(), tags, strict=True):
             sums[0] += value * factor * rows

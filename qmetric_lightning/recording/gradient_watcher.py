@@ -4,12 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
-from itertools import accumulate, pairwise
-from operator import add
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
@@ -87,7 +86,7 @@ class GradientWatcher(Watcher):
 
     def after_backward(self) -> None:
         # A bare QNode's parameters show only when it is called.
-        if any(len(each.parameters()) > len(self._members[each.name]) for each in self._bare):
+        if self._bare and any(len(e.parameters()) > len(self._members[e.name]) for e in self._bare):
             for block, tags in self._buffer.drain():
                 self._add_block(block, tags)
             self.close()
@@ -143,7 +142,7 @@ class GradientWatcher(Watcher):
             for metric in self._metrics[name]:
                 metric.totals = totals[metric.key], totals["steps"]
 
-    def _add_block(self, block: Tensor, tags: list[_Tag]) -> None:
+    def _add_block(self, block: np.ndarray, tags: list[_Tag]) -> None:
         self._has_news = True
         rows_by_consumed = defaultdict(list)
         for row, (_, consumed) in enumerate(tags):
@@ -159,36 +158,34 @@ class GradientWatcher(Watcher):
         self.ledger.step_points += sorted(points.items())
 
     def _add_steps(
-        self, name: str, block: Tensor, consumed: tuple[int, ...]
+        self, name: str, block: np.ndarray, consumed: tuple[int, ...]
     ) -> list[tuple[float, float] | None]:
         """Add the steps to one layer's totals. Gives each one's QGN and BPI, if it has them."""
         members = self._members[name]
         used = [is_used for member in members for is_used in self._used(name, member, consumed)]
         if not any(used):
             return []
-        parts = [block[:, self._columns[m].start : self._columns[m].stop] for m in members]
-        gradients = torch.cat(parts, dim=1)
+        gradients = block[:, [column for member in members for column in self._columns[member]]]
         measured = gradients if all(used) else gradients[:, used]
         scaled = block.shape[1] > self._columns[-1].stop
-        overflowed = block[:, -1] != 0 if scaled else torch.zeros(len(block), dtype=torch.bool)
-        counted = measured.square().sum(1).isfinite() & ~overflowed
-        found = (metric.add_steps(measured[counted]).tolist() for metric in self._metrics[name])
-        pairs = zip(*found, strict=True)
+        overflowed = block[:, -1] != 0 if scaled else np.zeros(len(block), bool)
+        counted = np.isfinite(np.einsum("ij,ij->i", measured, measured)) & ~overflowed
+        steps = torch.from_numpy(measured[counted])
+        pairs = zip(*(metric.add_steps(steps) for metric in self._metrics[name]), strict=True)
         values = [next(pairs) if is_counted else None for is_counted in counted.tolist()]
 
-        empty = _ComponentSums([0.0] * len(used), [0] * len(used))
-        totals, steps = self._totals.setdefault(name, empty), int(counted.sum())
-        totals.squares += empty.squares[len(totals.squares) :]
-        totals.counts += empty.counts[len(totals.counts) :]
+        totals = self._totals.setdefault(name, _ComponentSums([], []))
         if name:
-            squares = gradients[counted].square().sum(0).tolist()
-            totals.squares = list(map(add, totals.squares, squares))
-            totals.counts = [n + steps * u for n, u in zip(totals.counts, used, strict=True)]
+            squares = np.einsum("ij,ij->j", *[gradients[counted]] * 2).tolist()
+            totals.squares = list(map(sum, zip_longest(totals.squares, squares, fillvalue=0.0)))
+            counts = zip_longest(totals.counts, used, fillvalue=0)
+            totals.counts = [count + len(steps) * is_used for count, is_used in counts]
+        if name and len(steps) < len(block):
             record, overflows = self.ledger.report.layers[name], int(overflowed.sum())
             self.ledger.note_layer(
                 name,
                 overflow_steps=record.overflow_steps + overflows,
-                non_finite_steps=record.non_finite_steps + len(block) - steps - overflows,
+                non_finite_steps=record.non_finite_steps + len(block) - len(steps) - overflows,
             )
         return values
 

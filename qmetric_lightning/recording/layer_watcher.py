@@ -1,5 +1,6 @@
 """Samples what reaches each quantum layer, and measures the quantities that are due on it."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -18,7 +19,7 @@ from qmetric_lightning.quantities.shared_work import KnownCircuits, SharedWork
 from qmetric_lightning.quantities.snapshot import Snapshot
 from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.recording.capture import Capture
-from qmetric_lightning.recording.timetable import Timetable, cost_of
+from qmetric_lightning.recording.timetable import Timetable, cost_of, training_cost
 from qmetric_lightning.recording.watcher import NO_QUANTUM_LAYER, BatchResult, Moment, Watcher
 
 _Taken = dict[str, Sample | str | None]
@@ -38,6 +39,13 @@ class LayerWatcher(Watcher):
 
     def open(self, groups: Collection[str]) -> None:
         self._quantities = quantities_of({*groups, EVIDENCE})
+        followed = {key.partition("/")[0] for key in self.loop.followed}
+        self._always = {
+            each
+            for each in self._quantities
+            if each.schedule is Schedule.EPOCHS
+            and (self.settings.every_epoch or followed.intersection(each.keys))
+        }
         self.keys = [key for quantity in self._quantities for key in quantity.keys]
         where = self.settings.max_samples, self.settings.seed, self.loop.rank, self.loop.ranks
         self._validation = {layer.name: Capture(layer, *where) for layer in self.layers}
@@ -58,12 +66,15 @@ class LayerWatcher(Watcher):
         for capture in self._training.values():
             capture.reset()
 
-    def start_batch(self) -> None:
+    def follows_training(self) -> bool:
+        return bool(self._training) or not self._timetable.training
+
+    def start_batch(self, batch: Any) -> None:
         for capture in self._training.values():
             capture.start_batch()
 
     def end_batch(self, result: BatchResult) -> None:
-        if not self._timetable.periods:
+        if not self._timetable.training:
             self._training_rows += batch_size(result.batch) * self.loop.ranks
             self._training_steps += 1
         for capture in self._training.values():
@@ -77,7 +88,7 @@ class LayerWatcher(Watcher):
             capture.reset()
             capture.start()
 
-    def start_validation_batch(self) -> None:
+    def start_validation_batch(self, batch: Any) -> None:
         for capture in self._validation.values():
             capture.start_batch()
 
@@ -117,9 +128,8 @@ class LayerWatcher(Watcher):
         if not snapshots or moment is Moment.FAILURE:
             return
         if self._validated or not self.loop.validates:
-            with on_the_side():
-                epoch = self._training_rows, self._training_steps
-                self._timetable.plan(self._quantities, snapshots, *epoch, self.loop.followed)
+            if not self._timetable.training:
+                self._plan(snapshots)
             self._measure(self._quantities, snapshots)
         elif moment is Moment.EPOCH_END:
             # Validation is yet to come and the metrics wait for it. The early findings do not.
@@ -207,6 +217,18 @@ class LayerWatcher(Watcher):
         self._last[name], self._last_epochs[name] = (snapshot, set()), snapshot.epoch
         return snapshot
 
+    def _plan(self, snapshots: Sequence[Snapshot]) -> None:
+        epoch = self._training_rows, self._training_steps, self.ledger.run.trainable_parameters
+        with on_the_side():
+            self._timetable.plan(self._quantities, snapshots, training_cost(snapshots, *epoch))
+
+    def _due(
+        self, quantities: Sequence[Quantity], snapshot: Snapshot, last: bool
+    ) -> list[Quantity]:
+        left = (each for each in quantities if each not in self._last[snapshot.layer.name][1])
+        is_due = self._timetable.is_due
+        return [each for each in left if each in self._always or is_due(each, snapshot, last=last)]
+
     def _measure(
         self,
         quantities: Sequence[Quantity],
@@ -215,29 +237,31 @@ class LayerWatcher(Watcher):
         last: bool = False,
         hurried: bool = False,
     ) -> None:
-        plans = {}
+        due = {snapshot: self._due(quantities, snapshot, last) for snapshot in snapshots}
+        if not any(due.values()):
+            return
         with on_the_side():
-            for snapshot in snapshots:
-                done = self._last[snapshot.layer.name][1]
-                due = (q for q in quantities if self._timetable.is_due(q, snapshot, last=last))
-                costs = {each: cost_of(each, snapshot) for each in due if each not in done}
-                plans[snapshot] = {
-                    q: c for q, c in costs.items() if not hurried or c <= _HURRIED_COST
-                }
-        total = sum(sum(costs.values()) for costs in plans.values())
-        with progress_bar("Measuring the circuits", total, total > LONG_COST) as advance:
-            for snapshot, costs in plans.items():
-                name = snapshot.layer.name
-                with self.ledger.measuring(self.keys, name), on_the_side():
-                    for quantity, cost in costs.items():
-                        if quantity.group != EVIDENCE:
-                            self._require_faithful(snapshot.layer)
-                        self.ledger.measure(quantity, snapshot)
-                        self._timetable.note(quantity, snapshot)
-                        self._last[name][1].add(quantity)
-                        advance(cost)
-                snapshot.release()
+            most = _HURRIED_COST if hurried else math.inf
+            plans = {
+                snapshot: {each: cost for each in own if (cost := cost_of(each, snapshot)) <= most}
+                for snapshot, own in due.items()
+            }
+            total = sum(sum(costs.values()) for costs in plans.values())
+            with progress_bar("Measuring the circuits", total, total > LONG_COST) as advance:
+                for snapshot, costs in plans.items():
+                    with self.ledger.measuring(self.keys, snapshot.layer.name):
+                        for quantity, cost in costs.items():
+                            self._measure_one(quantity, snapshot)
+                            advance(cost)
+                    snapshot.release()
         self.ledger.average_layers(self.keys)
+
+    def _measure_one(self, quantity: Quantity, snapshot: Snapshot) -> None:
+        if quantity.group != EVIDENCE:
+            self._require_faithful(snapshot.layer)
+        self.ledger.measure(quantity, snapshot)
+        self._timetable.note(quantity, snapshot)
+        self._last[snapshot.layer.name][1].add(quantity)
 
     def _require_faithful(self, layer: QuantumLayer) -> None:
         """Refuse a subclass whose own code changes what the circuit gets or gives."""

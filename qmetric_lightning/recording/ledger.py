@@ -57,6 +57,8 @@ class Ledger:
         report.settings, report.versions = dict(settings), library_versions()
         self.epoch = 0
         """That of what is entered. At 0, as for a circuit that is only inspected, no history."""
+        self.new_steps = 0
+        """Those that `count_steps` has yet to enter: changing the record would slow each step."""
         self.step_points: list[tuple[int, dict[str, float]]] = []
         """Values of single steps, which go to the loggers alone."""
         self._changes: dict[str, float] = {}
@@ -79,8 +81,9 @@ class Ledger:
     def note_run(self, **results: Any) -> None:
         self.run.update(results)
 
-    def count_steps(self, steps: int) -> None:
-        self.run.steps += steps
+    def count_steps(self) -> None:
+        if self.new_steps:
+            self.run.steps, self.new_steps = self.run.steps + self.new_steps, 0
 
     def note_settings(self, **settings: Any) -> None:
         self.report.settings |= settings

@@ -37,6 +37,10 @@ class Loop:
     def optimizers(self) -> Sequence[Optimizer]:
         return ()
 
+    def may_end_with(self, epoch: int) -> bool:
+        """Whether the run could end in this epoch, from 1, without a failure or a surprise."""
+        return True
+
     def logged(self) -> Mapping[str, Any]:
         """The latest value under each key that the user's code has logged."""
         return {}

@@ -93,6 +93,7 @@ class Recorder:
         self._failures: dict[str, str] = {}
         kinds = [kind for kind in _WATCHERS if not set(kind.groups).isdisjoint(groups)]
         self._watchers: list[Watcher] = [kind(loop, layers, settings, ledger) for kind in kinds]
+        self._following = self._watchers
         self._listening: dict[Callable[..., None], list[Any]] = {}
         self._each(lambda watcher: watcher.open(groups))
         if state:
@@ -103,6 +104,7 @@ class Recorder:
     @property
     def report(self) -> Report:
         """The record so far."""
+        self._ledger.count_steps()
         return self._ledger.report
 
     def note_run(self, **results: Any) -> None:
@@ -111,12 +113,11 @@ class Recorder:
 
     # Training
 
-    def announce_batch(self, batch: Any) -> None:
-        """Show a batch before its start, since the user's code may change it in place."""
-        self._tell(Watcher.announce_batch, batch)
+    def start_batch(self, epoch: int, step: int, batch: Any = None) -> None:
+        """A batch of `epoch`, counted from 1, is about to run at `step` of the loggers' x-axis.
 
-    def start_batch(self, epoch: int, step: int) -> None:
-        """A batch of `epoch`, counted from 1, is about to run at `step` of the loggers' x-axis."""
+        Give `batch` if it is known by now, since the user's code may change it in place.
+        """
         # A resumed run can begin an epoch with neither its start nor the last one's end.
         if epoch != self._ledger.epoch:
             if self._ledger.epoch:
@@ -125,7 +126,10 @@ class Recorder:
             self._ledger.epoch = epoch
             self._ledger.note_run(epochs=epoch - 1)
             self._each(lambda watcher: watcher.start_epoch())
-        self._tell(Watcher.start_batch)
+            following = [watcher for watcher in self._watchers if watcher.follows_training()]
+            if following != self._following:
+                self._following, self._listening = following, {}
+        self._tell(Watcher.start_batch, batch)
         self._step = step
 
     def before_backward(self, loss: Tensor | None) -> None:
@@ -140,9 +144,8 @@ class Recorder:
 
     def end_batch(self, batch: Any, loss: Any, stepped: bool, loss_factor: int = 1) -> None:
         """The batch has run, and an optimizer `stepped` or not. See `BatchResult`."""
-        result = BatchResult(batch, loss, self._step, loss_factor)
-        self._tell(Watcher.end_batch, result)
-        self._ledger.count_steps(stepped)
+        self._tell(Watcher.end_batch, BatchResult(batch, loss, self._step, loss_factor))
+        self._ledger.new_steps += stepped
         if self._ledger.step_points:
             self._log_step_points()
 
@@ -157,11 +160,11 @@ class Recorder:
     def start_validation(self) -> None:
         self._each(lambda watcher: watcher.start_validation())
 
-    def start_validation_batch(self) -> None:
-        self._tell(Watcher.start_validation_batch)
+    def start_validation_batch(self, batch: Any = None) -> None:
+        self._each(lambda watcher: watcher.start_validation_batch(batch))
 
     def end_validation_batch(self, batch: Any, loader: int = 0) -> None:
-        self._tell(Watcher.end_validation_batch, batch, loader)
+        self._each(lambda watcher: watcher.end_validation_batch(batch, loader))
 
     def end_validation_batches(self) -> None:
         self._each(lambda watcher: watcher.end_validation_batches())
@@ -173,6 +176,7 @@ class Recorder:
 
     def gather(self, moment: Moment, *, log: bool = True, alone: bool = False) -> None:
         """Turn all processes' readings into values. `alone` if the others may be gone."""
+        self._ledger.count_steps()
         shares: dict[str, Any] = {}
         self._each(lambda watcher: shares.update({watcher.name: watcher.share(moment)}))
         own = shares, self._failures
@@ -188,8 +192,9 @@ class Recorder:
 
     def diagnose(self) -> Report:
         """The record so far, with its findings."""
+        report = self.report
         self._ledger.diagnose()
-        return self.report
+        return report
 
     def is_on_plateau(self) -> bool:
         """Whether a barren plateau is confirmed."""
@@ -238,9 +243,9 @@ class Recorder:
                 self._retire(watcher, explain(error))
 
     def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
-        """As `_each` for an event of every step, which most watchers do not act on."""
+        """As `_each` for an event of every training batch, which most watchers do not act on."""
         if (methods := self._listening.get(event)) is None:
-            own = (getattr(watcher, event.__name__) for watcher in self._watchers)
+            own = (getattr(watcher, event.__name__) for watcher in self._following)
             methods = self._listening[event] = [each for each in own if each.__func__ is not event]
         for method in methods:
             try:
@@ -252,7 +257,7 @@ class Recorder:
         """Go on without a watcher."""
         self._failures[watcher.name] = reason
         self._watchers = [other for other in self._watchers if other is not watcher]
-        self._listening = {}
+        self._following, self._listening = self._watchers, {}
         with suppress(Exception):
             watcher.close()
         watcher.give_up(reason)
@@ -264,7 +269,7 @@ class Recorder:
         if self.loop.rank == 0:
             self._log_step_points()
             self._unlogged |= values
-            if log:
+            if log and self._unlogged:
                 points = _curve_points(self._unlogged, self.report)
                 self.loop.log(points, self._step, self._ledger.epoch)
                 self._unlogged = {}

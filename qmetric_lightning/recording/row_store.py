@@ -18,6 +18,8 @@ class RowStore:
         self._batches: list[tuple[int, int, dict[str, Tensor]]] = []
         self._offered = self._values = self.rows = 0
         self._stride = stride
+        self.is_stale = False
+        """Whether later epochs have passed it by."""
 
     def successor(self) -> "RowStore":
         """An empty store for the next epoch, which skips the batches that this one has dropped."""

@@ -34,6 +34,9 @@ class SpeedWatcher(Watcher):
         for layer, listener in self._listeners.items():
             listen(layer.module, listener)
 
+    def follows_training(self) -> bool:
+        return bool(self._listeners)
+
     def end_batch(self, result: BatchResult) -> None:
         if self._latest and self._seconds >= PATIENCE:
             with suppress(Exception), on_the_side():  # a circuit that cannot be simulated

@@ -2,6 +2,7 @@
 
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ class StepBuffer(Generic[Tag]):
         self._tags: list[Tag] = []
         self._sent: tuple[Tensor, list[Tag], torch.cuda.Event | None] | None = None
 
-    def append(self, value: Tensor, tag: Tag) -> list[tuple[Tensor, list[Tag]]]:
+    def append(self, value: Tensor, tag: Tag) -> list[tuple[np.ndarray, list[Tag]]]:
         """Add a step. Now and then this returns an earlier block, whose copy has long arrived."""
         self._values.append(value)
         self._tags.append(tag)
@@ -28,8 +29,8 @@ class StepBuffer(Generic[Tag]):
         self._send()
         return arrived
 
-    def drain(self) -> list[tuple[Tensor, list[Tag]]]:
-        """All that is held, as blocks of (steps, ...) float64 on the CPU with their tags."""
+    def drain(self) -> list[tuple[np.ndarray, list[Tag]]]:
+        """All that is held, as blocks of (steps, ...) in float64 with their tags."""
         arrived = self._receive()
         self._send()
         return arrived + self._receive()
@@ -43,11 +44,11 @@ class StepBuffer(Generic[Tag]):
         self._sent = (copy, self._tags, copied)
         self._values, self._tags = [], []
 
-    def _receive(self) -> list[tuple[Tensor, list[Tag]]]:
+    def _receive(self) -> list[tuple[np.ndarray, list[Tag]]]:
         if self._sent is None:
             return []
         block, tags, copied = self._sent
         self._sent = None
         if copied is not None:
             copied.synchronize()
-        return [(block.double(), tags)]
+        return [(block.double().numpy(), tags)]

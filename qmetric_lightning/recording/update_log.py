@@ -35,8 +35,10 @@ class UpdateLog:
         self._backward_passes = 0
 
     def start_batch(self) -> None:
-        self._note_jumps(self._at_epoch_end)
-        self._at_epoch_end, self._is_fresh = {}, True
+        if self._at_epoch_end:
+            self._note_jumps(self._at_epoch_end)
+            self._at_epoch_end = {}
+        self._is_fresh = True
         if self._steps < _FIRST_STEPS or self._steps >= self._next_look:
             named = self._model.named_parameters()
             ready = [(n, p) for n, p in named if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -51,7 +53,7 @@ class UpdateLog:
     def before_backward(self) -> None:
         if self._before and self._has_stepped:
             self._note_gradients("kept")
-        if self._is_fresh:
+        if self._before and self._is_fresh:
             self._note_jumps(self._before)
         self._has_stepped = self._is_fresh = False
 
@@ -70,6 +72,8 @@ class UpdateLog:
 
     def end_batch(self, stepped: bool) -> None:
         self._has_stepped = stepped
+        if not self._before:
+            return
         for name, before in self._before.items() if stepped else ():
             change = _values(self._parameters[name]) - before
             if change.isfinite().all():
@@ -77,7 +81,7 @@ class UpdateLog:
             if name in self._gradients and change.any():
                 cosine = torch.cosine_similarity(change, self._gradients[name], 0, 1e-30)
                 self._series[name, "cosines"].append(float(cosine))
-        if self._before and not stepped and self._steps > _FIRST_STEPS:
+        if not stepped and self._steps > _FIRST_STEPS:
             self._next_look = 0  # The gradient is being accumulated.
         self._before, self._gradients = {}, {}
 
@@ -129,8 +133,9 @@ class UpdateLog:
 
     def _note_jumps(self, earlier: Mapping[str, Tensor]) -> None:
         for name, values in earlier.items():
-            change = (_values(self._parameters[name]) - values) / 2
-            if 2 * _rms(change.sin()) > _JUMP:  # a whole turn changes no angle
+            now = _values(self._parameters[name])
+            # A whole turn changes no angle.
+            if not now.equal(values) and 2 * _rms(((now - values) / 2).sin()) > _JUMP:
                 self._series[name, "jumps"].append(1)
 
     def _note_gradients(self, fact: str) -> dict[str, Tensor]:

@@ -1,32 +1,19 @@
-"""Keeps rows with their targets and predictions, scores them, and inquires into a failure."""
+"""Keeps rows with their targets and predictions, for the judgement at the end of the run."""
 
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry.device_outlook import device_outlook
-from qmetric_lightning.inquiry.inquire import bypass_score, inquire, score_loss
-from qmetric_lightning.inquiry.rows import (
-    Rows,
-    are_samples,
-    field_key,
-    input_key,
-    read_rows,
-    read_task,
-)
-from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
-from qmetric_lightning.inquiry.subject import Circuit, Subject
+from qmetric_lightning.inquiry.rows import Rows, field_key, read_rows
 from qmetric_lightning.inquiry.traced_step import TracedStep, read_step
 from qmetric_lightning.inquiry.trials import own_generator
-from qmetric_lightning.quantities.shared_work import KnownCircuits
-from qmetric_lightning.recording.announced_batch import AnnouncedBatch
 from qmetric_lightning.recording.batch_listener import BatchListener
+from qmetric_lightning.recording.judgement import Judgement
 from qmetric_lightning.recording.layer_watcher import on_the_side
 from qmetric_lightning.recording.ledger import explain
 from qmetric_lightning.recording.row_store import RowStore
@@ -36,9 +23,6 @@ from qmetric_lightning.task import batch_fields, find_targets
 from qmetric_lightning.task.targets import target_path
 
 _TRACED_ATTEMPTS = 4
-# A shorter run only checks that the code works, and needs no trial to explain its score.
-_FEWEST_STEPS = 5
-_SHORT_EPOCHS, _FEWEST_STEPS_IN_THOSE = 2, 32
 _POINTED_TO, _MODEL_INPUT = "targets", "model input"
 
 
@@ -59,7 +43,7 @@ class VerdictWatcher(Watcher):
         self._stages: dict[int, str] = {}
         self._start: dict[str, Tensor] = {}
         self._quantum: set[int] = set()
-        self._announced = AnnouncedBatch()
+        self._early_copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._batches = self._optimizer_steps = self._validated_after = 0
         self._is_kept, self._is_resumed = False, self.ledger.run.steps > 0
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
@@ -68,21 +52,24 @@ class VerdictWatcher(Watcher):
             self._note_weights()
 
     def start_epoch(self) -> None:
-        self._earlier, self._training = self._training, self._training.successor()
+        # Only the last epoch's predictions count. A few others give rows to a run that breaks off.
+        epoch = self.ledger.epoch
+        is_rare = epoch.bit_count() == 1 or self._batches < _TRACED_ATTEMPTS
+        if is_rare or not self._validation.rows or self.loop.may_end_with(epoch):
+            self._earlier, self._training = self._training, self._training.successor()
+        else:
+            self._training.is_stale = True
+        self._listen(not self._training.is_stale)
 
-    def announce_batch(self, batch: Any) -> None:
-        self._announced = AnnouncedBatch(batch)
-
-    def start_batch(self) -> None:
+    def start_batch(self, batch: Any) -> None:
         if listener := self._listener:
             self._updates.start_batch()
             self._batches, self._optimizer_steps = self._batches + 1, 0
-            trace = self._step is None and self._batches <= _TRACED_ATTEMPTS and listener.can_trace
-            trace = trace and self.loop.is_traceable
-            self._is_kept = self._training.wants_next() or trace
-            if self._is_kept:
-                self._announced.copy()
-                listener.start(trace=trace)
+            if not self._training.is_stale:
+                trace = self._step is None and self._batches <= _TRACED_ATTEMPTS
+                trace = trace and listener.can_trace and self.loop.is_traceable
+                if self._training.wants_next() or trace:
+                    self._begin_keeping(listener, batch, trace)
 
     def before_backward(self, loss: Tensor | None) -> None:
         self._updates.before_backward()
@@ -95,24 +82,26 @@ class VerdictWatcher(Watcher):
         self._updates.before_step(optimizer)
 
     def end_batch(self, result: BatchResult) -> None:
-        self._keep(self._training, result.batch)
+        if self._is_kept:
+            self._keep(self._training, result.batch)
         self._updates.end_batch(self._optimizer_steps > 0)
 
     def start_validation(self) -> None:
         self._validating = RowStore()
+        self._listen(True)
         self._updates.end_epoch(self._quantum)  # before the module's own hooks for the epoch's end
 
-    def start_validation_batch(self) -> None:
-        self._is_kept = bool(self._listener) and self._validating.wants_next()
-        if self._listener and self._is_kept:
-            self._announced.copy()
-            self._listener.start()
+    def start_validation_batch(self, batch: Any) -> None:
+        if self._listener and self._validating.wants_next():
+            self._begin_keeping(self._listener, batch, trace=False)
 
     def end_validation_batch(self, batch: Any, loader: int) -> None:
-        self._keep(self._validating if loader == 0 else RowStore(), batch)
+        if self._is_kept:
+            self._keep(self._validating if loader == 0 else RowStore(), batch)
 
     def end_validation_batches(self) -> None:
         self._validation, self._validated_after = self._validating, self._batches
+        self._listen(not self._training.is_stale)
 
     def share(self, moment: Moment) -> None:
         if moment is Moment.EPOCH_END:
@@ -134,10 +123,19 @@ class VerdictWatcher(Watcher):
             except Exception as error:
                 self.ledger.note_run(unscored=explain(error))
 
+    def _listen(self, is_needed: bool) -> None:
+        if self._listener:
+            self._listener.attach(is_needed)
+
+    def _begin_keeping(self, listener: BatchListener, batch: Any, trace: bool) -> None:
+        # Users recode labels in place. Holding each field keeps its id taken.
+        fields = batch_fields(batch).values()
+        self._is_kept, self._early_copies = True, {id(f): (f, _copy(f)) for f in fields}
+        listener.start(trace=trace)
+
     def _keep(self, store: RowStore, batch: Any) -> None:
-        listener = self._listener
-        if not (listener and self._is_kept):
-            return
+        listener, early = self._listener, self._early_copies
+        assert listener is not None
         listener.stop()
         self._is_kept, fields = False, batch_fields(batch)
         if self.settings.targets is not None:
@@ -155,7 +153,10 @@ class VerdictWatcher(Watcher):
             self._read_roles(listener, fields, rows)
         if _POINTED_TO in fields:  # a plain loop may give them in some steps only
             self._target = _POINTED_TO
-        columns = {field_key(path): self._announced.take(field) for path, field in fields.items()}
+        columns = {
+            field_key(path): early[id(field)][1] if id(field) in early else _copy(field)
+            for path, field in fields.items()
+        }
         if rows:
             store.add(columns | listener.columns(rows, self._wanted), rows, self._batches)
         listener.calls = []
@@ -210,92 +211,17 @@ class VerdictWatcher(Watcher):
             self.ledger.note_run(traced=step.describe(set(map(id, known))))
 
     def _rows(self, store: RowStore) -> Rows | None:
-        return read_rows(store.columns(), self._target, self._step) if store.rows else None
+        rows = read_rows(store.columns(), self._target, self._step) if store.rows else None
+        return replace(rows, predictions=None) if rows and store.is_stale else rows
 
     def _judge(self, hurried: bool) -> None:
         # The last epoch may have been cut short.
         store = self._earlier if self._training.rows < self._earlier.rows / 2 else self._training
-        training, validation = self._rows(store), self._rows(self._validation)
-        sets = [rows for rows in (training, validation) if rows]
-        if not sets:
-            raise NotMeasurableError("No batch ran.")
-        self.ledger.note_run(non_finite=_non_finite(sets, [layer.name for layer in self.layers]))
-        subject, seed = Subject(sets[0], sets[0], None, self._step), self.settings.seed
-        labelled = [rows for rows in sets if rows.targets.numel()]
-        is_bare = bool(self.layers) and "head" not in self.ledger.run.updates
-        if self._step and labelled and is_bare and are_samples(sets[0]):
-            labelled, subject.step = [], replace(self._step, prediction=None, target=None)
-        if labelled:
-            subject.task = read_task(labelled, self._step)
-            validation = validation if validation and validation.targets.numel() else None
-            scores = score_run(subject.task, training, validation, self._logged_accuracy())
-            subject.scored = validation if validation and scores.source == "validation" else sets[0]
-            is_current = self._validated_after == self._batches
-            subject.is_validated = is_current and scores.source == "validation"
-        elif len(self.loop.optimizers()) > 1:
-            raise NotMeasurableError("There are no targets, and several losses may compete.")
-        else:
-            subject.circuits = self._circuits(sets[0])
-            scores = score_loss(subject, seed)
-        if self._step is None and self.loop.trains and scores.outcome != "learned":
-            require_final_outputs(subject.task, subject.scored, scores)
-        self.ledger.note_run(scores=scores)
-        if hurried:
-            return
-        with suppress(Exception):
-            self.ledger.note_run(bypass=bypass_score(subject, seed))
-        if self.settings.noise is not None and self.layers:
-            self._forecast(subject, store.offered_rows)
-        if scores.outcome in ("partly", "not_learned"):
-            subject.circuits = subject.circuits or self._circuits(sets[0])
-            is_short = self.ledger.epoch <= _SHORT_EPOCHS
-            fewest = _FEWEST_STEPS_IN_THOSE if is_short else _FEWEST_STEPS
-            is_smoke_test = self.loop.trains and self._batches < fewest
-            trials = self.settings.trials and not is_smoke_test
-            for layer, results in inquire(subject, scores, seed, trials, explain):
-                if layer is None:
-                    self.ledger.note_run(**results)
-                else:
-                    self.ledger.note_layer(layer, **results)
-
-    def _forecast(self, subject: Subject, training_rows: int) -> None:
-        try:
-            subject.circuits = subject.circuits or self._circuits(subject.training)
-            own = {layer.name: layer.configured_noise() for layer in self.layers}
-            outlook = device_outlook(subject, own, self.settings, training_rows)
-            summary = {"summary": " ".join(outlook.lead())}
-            self.ledger.note_run(forecast=outlook.model_dump(mode="json") | summary)
-        except Exception as error:
-            self.ledger.note_run(no_forecast=explain(error))
-
-    def _circuits(self, rows: Rows) -> dict[str, Circuit]:
-        circuits, known = {}, KnownCircuits()
-        for layer in self.layers:
-            with suppress(NotMeasurableError):
-                inputs = rows.columns.get(input_key(layer.name))
-                described = layer.describe(None if inputs is None else inputs.flatten(0, -2))
-                final = layer.weights().cpu().double()
-                trains = any(parameter.requires_grad for parameter in layer.parameters())
-                start = self._start.get(layer.name, final).double()
-                shared = known.work_on(described)
-                circuits[layer.name] = Circuit(
-                    shared.first or described, start, final, trains, shared
-                )
-        return circuits
-
-    def _logged_accuracy(self) -> float | None:
-        run, history = self.ledger.run, self.ledger.report.history
-        key = (run.score_key or "").lower()
-        if "acc" not in key or "train" in key or "top" in key:
-            return None
-        values = history.get(run.score_key or "", [])
-        return values[-1] / (100 if max(values) > 1.001 else 1) if values else None
+        run = self.loop, self.layers, self.settings, self.ledger, self._step, self._start
+        is_current = self._validated_after == self._batches
+        judgement = Judgement(*run, self._batches, store.offered_rows, is_current)
+        judgement.make(self._rows(store), self._rows(self._validation), hurried)
 
 
-def _non_finite(sets: list[Rows], layers: list[str]) -> str | None:
-    """The first stage with values that are not finite in rows where earlier ones are."""
-    for rows in sets:
-        if not all(torch.isfinite(part).all() for part in (rows.inputs, rows.targets)):
-            return "data"
-    inputs = sets[0].joined([input_key(name) for name in layers[:1]])
-    return None if inputs is None or inputs.isfinite().all() else "front"
+def _copy(field: Tensor) -> Tensor:
+    return (field.detach() if field.requires_grad else field).clone()

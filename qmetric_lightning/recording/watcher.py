@@ -1,9 +1,8 @@
 """What the recorder asks of each part that watches one side of a run."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,8 +25,7 @@ class Moment(Enum):
     FAILURE = auto()
 
 
-@dataclass(frozen=True)
-class BatchResult:
+class BatchResult(NamedTuple):
     """A training batch that has run."""
 
     batch: Any
@@ -66,10 +64,12 @@ class Watcher:
     def start_epoch(self) -> None:
         """A new epoch's first batch is about to run. Not called for a resumed epoch."""
 
-    def announce_batch(self, batch: Any) -> None:
-        """The next training or validation batch, if the loop shows it before it runs."""
+    def follows_training(self) -> bool:
+        """Whether it needs the events of the training batches in the epoch that has begun."""
+        return True
 
-    def start_batch(self) -> None: ...
+    def start_batch(self, batch: Any) -> None:
+        """`batch` is None unless the loop shows it before it runs."""
 
     def before_backward(self, loss: Tensor | None) -> None: ...
 
@@ -81,7 +81,7 @@ class Watcher:
 
     def start_validation(self) -> None: ...
 
-    def start_validation_batch(self) -> None: ...
+    def start_validation_batch(self, batch: Any) -> None: ...
 
     def end_validation_batch(self, batch: Any, loader: int) -> None: ...
 

@@ -36,7 +36,10 @@ class WiringWatcher(Watcher):
         for layer, listener in self._blocking:
             listen(layer.module, listener)
 
-    def start_batch(self) -> None:
+    def follows_training(self) -> bool:
+        return bool(self._blocking)
+
+    def start_batch(self, batch: Any) -> None:
         self._in_batch = True
 
     def after_backward(self) -> None:
@@ -66,7 +69,8 @@ class WiringWatcher(Watcher):
                 with self.ledger.measuring([]):
                     trainable = (p for p in layer.parameters() if p.requires_grad and p.numel())
                     missing = [self._names[id(p)] for p in trainable if id(p) not in optimized]
-                    self.ledger.note_layer(layer.name, unoptimized_parameters=missing)
+                    if missing != self.ledger.report.layers[layer.name].unoptimized_parameters:
+                        self.ledger.note_layer(layer.name, unoptimized_parameters=missing)
 
     def close(self) -> None:
         for layer, listener in self._blocking:

@@ -1,16 +1,22 @@
 """What is costly is measured later or not at all, and what only looks costly in full."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Callback
 from qiskit import QuantumCircuit
 from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import SparsePauliOp
 from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN
+from qmetric_lightning.models import HybridClassifier
 from torch import nn
 
 from qmetric_lightning import FeatureSpaceMonitor, accelerate, examine
 from qmetric_lightning.inquiry.trials import Trials
+from qmetric_lightning.quantities.output_sensitivity import output_sensitivity
 from qmetric_lightning.recording import timetable
 from tests.callbacks import runs
 from tests.callbacks.layer_checks import fit
@@ -19,11 +25,63 @@ from tests.callbacks.test_sampling import Frozen, loaders
 pytestmark = pytest.mark.slow
 
 
-def test_a_costly_curve_starts_only_after_its_first_period(monkeypatch):
+def test_a_costly_curve_has_no_point_in_the_first_epoch(monkeypatch):
     monkeypatch.setattr(timetable, "_FIRST_COST", 0)
-    report = fit(Frozen(runs.connector(9)), FeatureSpaceMonitor(), loaders(9, 300), max_epochs=20)
-    first, second, *_ = epochs = report.epochs["qos"]
-    assert (first > 1, second, epochs[-1]) == (True, 2 * first, 20)
+    monkeypatch.setattr(timetable, "_SPACING_COST", 2**21)
+    report = fit(Frozen(runs.connector(9)), FeatureSpaceMonitor(), loaders(9, 300), max_epochs=8)
+    first, *_, last = report.epochs["qos"]
+    assert (1 < first < 8, last) == (True, 8)
+
+
+def test_the_gaps_of_a_curve_grow_up_to_a_limit_that_a_slower_training_lowers():
+    def gaps(training):
+        table = timetable.Timetable(costs={output_sensitivity.name: 1e6}, training=training)
+        epochs = []
+        for epoch in range(1, 300):
+            snapshot = SimpleNamespace(layer=SimpleNamespace(name="layer"), epoch=epoch)
+            if table.is_due(output_sensitivity, snapshot, last=False):
+                table.note(output_sensitivity, snapshot)
+                epochs.append(epoch)
+        return np.diff(epochs).tolist()
+
+    assert gaps(2e7) == sorted(gaps(2e7))
+    assert (gaps(2e7)[:8], gaps(2e7)[-1]) == ([1] * 8, 10)
+    assert set(gaps(2e8)) == {1}
+
+
+def test_the_case_study_has_a_point_in_each_of_its_epochs():
+    data = runs.loader(32, 3, batch_size=32), runs.loader(100, 3, batch_size=100)
+    report = fit(HybridClassifier(), loaders=data, max_epochs=30)
+    assert all(report.epochs[key] == list(range(1, 31)) for key in ("qos", "edqfs", "eee"))
+
+
+class Stopping(runs.Classifier):
+    """Ends the run itself, which no callback can foresee."""
+
+    def on_train_epoch_end(self):
+        self.trainer.should_stop = self.current_epoch == 6
+
+
+def test_skipping_the_rows_of_earlier_epochs_changes_no_score():
+    def scores(*callbacks):
+        torch.manual_seed(0)
+        data = runs.loader(64, batch_size=16), runs.loader(64, seed=1, batch_size=32)
+        monitor = runs.quiet(trials=False)
+        runs.trainer(monitor, *callbacks, max_epochs=7).fit(runs.Classifier(), *data)
+        return monitor.report.run.scores
+
+    # Any callback of the user's may stop the run, so that each epoch's rows are kept.
+    assert scores() == scores(Callback())
+    assert scores().training is not None
+
+
+def test_a_run_that_ends_by_surprise_gets_no_training_score_from_earlier_weights():
+    data = runs.loader(64, batch_size=16), runs.loader(64, seed=1, batch_size=32)
+    torch.manual_seed(0)
+    foreseen = fit(runs.Classifier(), runs.quiet(trials=False), data, max_epochs=7).run.scores
+    torch.manual_seed(0)
+    sudden = fit(Stopping(), runs.quiet(trials=False), data, max_epochs=50).run.scores
+    assert sudden == foreseen.model_copy(update={"training": None})
 
 
 def test_a_wide_circuit_with_a_narrow_light_cone_gets_its_sensitivity_from_all_rows():

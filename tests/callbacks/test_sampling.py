@@ -70,10 +70,17 @@ def test_a_sample_that_has_settled_gives_a_plain_value():
 
 
 def test_a_frozen_models_curves_are_level_and_a_costly_one_has_fewer_points():
-    report = fit(Frozen(runs.connector(9)), FeatureSpaceMonitor(), loaders(9, 300), max_epochs=4)
+    report = fit(Frozen(runs.connector(9)), FeatureSpaceMonitor(), loaders(9, 300), max_epochs=8)
     for key, values in report.history.items():
         assert values == [report.metrics[key]] * len(values), key
-    assert report.epochs["qos"] == [1, 4]
+    first, *others, last = report.epochs["qos"]
+    assert (first, len(others) < 4, last) == (1, True, 8)
+
+
+def test_every_epoch_gives_a_costly_curve_all_its_points():
+    monitor = FeatureSpaceMonitor(every_epoch=True)
+    report = fit(Frozen(runs.connector(9)), monitor, loaders(9, 300), max_epochs=4)
+    assert report.epochs["qos"] == report.epochs["edqfs"] == [1, 2, 3, 4]
 
 
 def test_a_value_that_decides_an_early_stop_is_measured_in_every_epoch():

@@ -1,0 +1,127 @@
+"""Scores a run from the rows that were kept of it, and inquires into a failure."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry.device_outlook import device_outlook
+from qmetric_lightning.inquiry.inquire import bypass_score, inquire, score_loss
+from qmetric_lightning.inquiry.rows import Rows, are_samples, input_key, read_task
+from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
+from qmetric_lightning.inquiry.subject import Circuit, Subject
+from qmetric_lightning.inquiry.traced_step import TracedStep
+from qmetric_lightning.layers.layer import QuantumLayer
+from qmetric_lightning.quantities.settings import Settings
+from qmetric_lightning.quantities.shared_work import KnownCircuits
+from qmetric_lightning.recording.ledger import Ledger, explain
+from qmetric_lightning.recording.loop import Loop
+
+# A shorter run only checks that the code works, and needs no trial to explain its score.
+_FEWEST_STEPS = 5
+_SHORT_EPOCHS, _FEWEST_STEPS_IN_THOSE = 2, 32
+
+
+@dataclass
+class Judgement:
+    """Enters its results in `ledger`."""
+
+    loop: Loop
+    layers: Sequence[QuantumLayer]
+    settings: Settings
+    ledger: Ledger
+    step: TracedStep | None
+    start: Mapping[str, Tensor]
+    """By layer, its weights when watching began."""
+    batches: int
+    """How many were trained on."""
+    rows_in_epoch: int
+    is_current: bool
+    """Whether the last validation came after the last training batch."""
+
+    def make(self, training: Rows | None, validation: Rows | None, hurried: bool) -> None:
+        sets = [rows for rows in (training, validation) if rows]
+        if not sets:
+            raise NotMeasurableError("No batch ran.")
+        self.ledger.note_run(non_finite=_non_finite(sets, [layer.name for layer in self.layers]))
+        subject, seed = Subject(sets[0], sets[0], None, self.step), self.settings.seed
+        labelled = [rows for rows in sets if rows.targets.numel()]
+        is_bare = bool(self.layers) and "head" not in self.ledger.run.updates
+        if self.step and labelled and is_bare and are_samples(sets[0]):
+            labelled, subject.step = [], replace(self.step, prediction=None, target=None)
+        if labelled:
+            subject.task = read_task(labelled, self.step)
+            validation = validation if validation and validation.targets.numel() else None
+            scores = score_run(subject.task, training, validation, self._logged_accuracy())
+            subject.scored = validation if validation and scores.source == "validation" else sets[0]
+            subject.is_validated = self.is_current and scores.source == "validation"
+        elif len(self.loop.optimizers()) > 1:
+            raise NotMeasurableError("There are no targets, and several losses may compete.")
+        else:
+            subject.circuits = self._circuits(sets[0])
+            scores = score_loss(subject, seed)
+        if self.step is None and self.loop.trains and scores.outcome != "learned":
+            require_final_outputs(subject.task, subject.scored, scores)
+        self.ledger.note_run(scores=scores)
+        if hurried:
+            return
+        with suppress(Exception):
+            self.ledger.note_run(bypass=bypass_score(subject, seed))
+        if self.settings.noise is not None and self.layers:
+            self._forecast(subject)
+        if scores.outcome in ("partly", "not_learned"):
+            subject.circuits = subject.circuits or self._circuits(sets[0])
+            is_short = self.ledger.epoch <= _SHORT_EPOCHS
+            fewest = _FEWEST_STEPS_IN_THOSE if is_short else _FEWEST_STEPS
+            is_smoke_test = self.loop.trains and self.batches < fewest
+            trials = self.settings.trials and not is_smoke_test
+            for layer, results in inquire(subject, scores, seed, trials, explain):
+                if layer is None:
+                    self.ledger.note_run(**results)
+                else:
+                    self.ledger.note_layer(layer, **results)
+
+    def _forecast(self, subject: Subject) -> None:
+        try:
+            subject.circuits = subject.circuits or self._circuits(subject.training)
+            own = {layer.name: layer.configured_noise() for layer in self.layers}
+            outlook = device_outlook(subject, own, self.settings, self.rows_in_epoch)
+            summary = {"summary": " ".join(outlook.lead())}
+            self.ledger.note_run(forecast=outlook.model_dump(mode="json") | summary)
+        except Exception as error:
+            self.ledger.note_run(no_forecast=explain(error))
+
+    def _circuits(self, rows: Rows) -> dict[str, Circuit]:
+        circuits, known = {}, KnownCircuits()
+        for layer in self.layers:
+            with suppress(NotMeasurableError):
+                inputs = rows.columns.get(input_key(layer.name))
+                described = layer.describe(None if inputs is None else inputs.flatten(0, -2))
+                final = layer.weights().cpu().double()
+                trains = any(parameter.requires_grad for parameter in layer.parameters())
+                start = self.start.get(layer.name, final).double()
+                shared = known.work_on(described)
+                circuits[layer.name] = Circuit(
+                    shared.first or described, start, final, trains, shared
+                )
+        return circuits
+
+    def _logged_accuracy(self) -> float | None:
+        run, history = self.ledger.run, self.ledger.report.history
+        key = (run.score_key or "").lower()
+        if "acc" not in key or "train" in key or "top" in key:
+            return None
+        values = history.get(run.score_key or "", [])
+        return values[-1] / (100 if max(values) > 1.001 else 1) if values else None
+
+
+def _non_finite(sets: list[Rows], layers: list[str]) -> str | None:
+    """The first stage with values that are not finite in rows where earlier ones are."""
+    for rows in sets:
+        if not all(torch.isfinite(part).all() for part in (rows.inputs, rows.targets)):
+            return "data"
+    inputs = sets[0].joined([input_key(name) for name in layers[:1]])
+    return None if inputs is None or inputs.isfinite().all() else "front"
