@@ -16,7 +16,7 @@ from qmetric_lightning.task import Task, classical_reference
 from qmetric_lightning.task.scoring import as_table
 
 _HINTS, _HIDDEN = "hints", 24
-_DIAGONALISED_QUBITS = 8
+DIAGONALISED_QUBITS = 8
 # Turns the distance of a probability or an expectation value from its threshold into a logit.
 _MARGIN_SCALE = 4
 
@@ -39,13 +39,10 @@ def with_hints(subject: Subject) -> Subject:
 
 def _hints(task: Task, training: Rows, asked: Rows | None) -> Tensor:
     test = None if asked is None else (asked.inputs, asked.targets)
-    estimates = classical_reference(task, training.inputs, training.targets, test).estimates
-    if task.kind != "classes" or task.width == 2:
-        return estimates
+    found = classical_reference(task, training.inputs, training.targets, test)
     # Among many classes the winner's lead can be too small for a short trial to find.
-    shares = task.encode(training.targets).mean(0)
-    winners = torch.where(shares > 0, estimates / shares, -torch.inf).argmax(1)
-    return torch.cat([estimates, F.one_hot(winners, task.width)], dim=1)
+    has_many = task.kind == "classes" and task.width > 2
+    return torch.cat([found.estimates, found.reading], dim=1) if has_many else found.estimates
 
 
 def ideal_predictions(subject: Subject) -> Variant:
@@ -128,7 +125,7 @@ def _within_range(network: nn.Module, circuit: LayerCircuit, by_row: bool) -> St
         return lambda rows: free(rows).reshape(-1, width).softmax(1)
     ends = []
     for observable in readout:
-        if len(observable) > 1 and observable.num_qubits <= _DIAGONALISED_QUBITS:
+        if len(observable) > 1 and observable.num_qubits <= DIAGONALISED_QUBITS:
             ends.append(torch.linalg.eigvalsh(torch.tensor(observable.to_matrix()))[[0, -1]])
         else:
             ends.append(abs(observable.coeffs).sum() * torch.tensor([-1.0, 1.0]))

@@ -18,6 +18,15 @@ from torch.utils.weak import WeakTensorKeyDictionary
 _MOST_STARTING_VALUES = 2**22
 _CPU = torch.device("cpu")
 _ORDER = count()
+# For each operation that samples, the mean of what it draws.
+MEAN_DRAWS: dict[str, Callable[..., Any]] = {
+    "randn": lambda *args: 0,
+    "randn_like": lambda *args: 0,
+    "normal": lambda mean=0, *args: mean,
+    "bernoulli": lambda chance, *args: chance,
+    "binomial": lambda count, chance, *args: count * chance,
+    "poisson": lambda rate, *args: rate,
+}
 
 
 @dataclass(eq=False)
@@ -72,8 +81,10 @@ def descendants(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
-def run_operation(node: Node, values: Mapping[Node, Tensor], *, dropout: bool = False) -> Tensor:
-    """The node's tensor from those of its parents."""
+def run_operation(
+    node: Node, values: Mapping[Node, Tensor], *, dropout: bool = False, noise: bool = True
+) -> Tensor:
+    """The node's tensor from those of its parents. Without `noise`, a draw gives its mean."""
     assert node.function is not None
     args, kwargs = _mapped(node.arguments, lambda v: values[v] if isinstance(v, Node) else v)
     if "dropout" in node.name and not dropout:
@@ -81,6 +92,8 @@ def run_operation(node: Node, values: Mapping[Node, Tensor], *, dropout: bool = 
     if node.in_place:
         args = (args[0].clone(), *args[1:])
     result = node.function(*args, **kwargs)
+    if node.name in MEAN_DRAWS and not noise:
+        return torch.zeros_like(result) + MEAN_DRAWS[node.name](*args[node.in_place :])
     return args[0] if node.in_place else result if node.part is None else result[node.part]
 
 

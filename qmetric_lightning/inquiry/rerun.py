@@ -44,6 +44,7 @@ class Variant:
     thaw: bool = False
     """Whether frozen weights train too."""
     dropout: bool = True
+    noise: bool = True
     penalty: bool = True
     rate: float = USUAL_RATE
 
@@ -165,7 +166,7 @@ class Rerun:
             elif node.layer is not None:
                 value = self._run_layer(node, values)
             elif node.function:
-                value = run_operation(node, values, dropout=dropout)
+                value = run_operation(node, values, dropout=dropout, noise=self._variant.noise)
             else:
                 value = self._held[node]
             is_ours = node.layer is not None or node in self._variant.stand_ins

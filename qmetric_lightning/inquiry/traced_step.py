@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qmetric_lightning.inquiry.operation_trace import Node, ancestry, descendants
+from qmetric_lightning.inquiry.operation_trace import MEAN_DRAWS, Node, ancestry, descendants
 
 # Their results are differentiable in name only.
 _FLAT_OPERATIONS = ("sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside", "floor_divide")
@@ -55,6 +55,12 @@ class TracedStep:
         parents = (parent for node in self.loss_nodes for parent in node.parents)
         return self.prediction is not None and any(parent.is_parameter for parent in parents)
 
+    @property
+    def sampling(self) -> str | None:
+        """An operation between the circuits and the predictions that stands for shots or noise."""
+        after = set(ancestry([self.prediction or self.loss])) - set(ancestry(self.layers))
+        return min({node.name for node in after if self.layers} & set(MEAN_DRAWS), default=None)
+
     def stage_of(self, node: Node) -> str:
         if node in ancestry(self.layers):
             return "front"
@@ -89,6 +95,7 @@ class TracedStep:
             ),
             "front_operations": sorted({n.name for n in ancestry(self.layers) if n.function}),
             "has_penalty": self.has_penalty,
+            "sampling": self.sampling,
         } | {
             name: self.stage_of(n) for name in ("dropout", "batch_norm") if (n := self.first(name))
         }
@@ -138,6 +145,7 @@ def read_step(
         guess: The path of the field that looks like the targets, or that `is_certain` to be.
         state: The ids of the tensors that the model holds.
     """
+    fields = {_as_given(node): path for node, path in fields.items()}
     step = TracedStep(loss, dict(fields), rows)
     for node in fields:  # a plain loop makes its batch within the step
         node.parents, node.function, node.tensor = [], None, None
@@ -169,10 +177,18 @@ def read_step(
     return step
 
 
+def _as_given(field: Node) -> Node:
+    """A tensor of the batch before the step changed it in place, which is how its rows are kept."""
+    first = field
+    while first.in_place:
+        first = first.parents[0]
+    return field if first.function else first
+
+
 def _common(sides: Sequence[tuple[Node, Node]], among: set[Node]) -> Node | None:
     """The last node from which all sides follow, as p for log(p) and log(1 - p)."""
-    # In -y * out the sign belongs to the loss, not to either factor.
-    ends = [s.parents[0] if s.name == "neg" and "mul" in join.name else s for join, s in sides]
+    # In -y * out the sign belongs to the loss, not to either factor, as does the log in y * log(p).
+    ends = [s.parents[0] if s.name in ("neg", "log") and "mul" in j.name else s for j, s in sides]
     lines = [set(ancestry([end])) for end in ends if end in among]
     shared = among.intersection(*lines) if lines else ()
     return max(shared, key=lambda node: node.order, default=None)

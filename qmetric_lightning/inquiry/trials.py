@@ -126,6 +126,7 @@ class Trials:
         frozen = any(node.is_parameter and not node.differentiable for node in step.nodes)
         options = {
             "no_penalty": step.has_penalty and Variant(penalty=False),
+            "no_noise": step.sampling and Variant(noise=False),
             "no_dropout": step.first("dropout") and Variant(dropout=False),
             "thawed": (frozen or not all(c.trains for c in circuits)) and Variant(thaw=True),
         }

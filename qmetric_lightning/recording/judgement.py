@@ -12,6 +12,7 @@ from qmetric_lightning.inquiry.device_outlook import device_outlook
 from qmetric_lightning.inquiry.inquire import bypass_score, inquire, score_loss
 from qmetric_lightning.inquiry.rows import Rows, are_samples, input_key, read_task
 from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
+from qmetric_lightning.inquiry.second_look import second_look
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.layers.layer import QuantumLayer
@@ -65,6 +66,7 @@ class Judgement:
             scores = score_loss(subject, seed)
         if self.step is None and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
+        second_look(subject, scores, self.ledger.report)
         self.ledger.note_run(scores=scores)
         if hurried:
             return

@@ -9,6 +9,9 @@ Outcome = Literal["learned", "partly", "not_learned", "unknown"]
 # Of the way from the constant predictor to the best classical model. A small quantum model that
 # works ends a little short of a forest; one with a fault, at two thirds or less.
 LEARNED_SHARE, PARTLY_SHARE = 0.78, 0.25
+# Beside a sign of a fault, only a clear success counts. It also gets so far to a perfect score,
+# for a low reference may be a weak one.
+CLEAR_SHARE, NEAR_PERFECT_SHARE = 0.92, 0.6
 # The best of several models on targets that are pure noise is about 1.5 errors above the constant.
 SIGNAL_ERRORS = 3.0
 # On fewer, chance alone covers most of the scale.
@@ -45,6 +48,12 @@ class Scores(Part):
     best_trial: Number | None = None
     misread: Number | None = None
     """What the outputs score as the loss reads them, if the logged accuracy is far lower."""
+    is_confirmed: bool = False
+    """Whether a logged accuracy shows how the outputs are read."""
+    objection: str | None = None
+    """Why the model has learned only partly, though `model` reaches the mark."""
+    open_question: str | None = None
+    """Why it is unknown whether the model has learned, though `model` reaches the mark."""
 
     @property
     def ceiling(self) -> float:
@@ -67,11 +76,21 @@ class Scores(Part):
         pooled = self.model if self.training is None else (self.model + self.training) / 2
         is_short = self.share(max(self.model, pooled + self.error / 2)) < LEARNED_SHARE
         if self.reaches(self.model) and not (is_short and self.training is not None):
-            return "learned"
-        if self.metric != "loss" and self.rows < TELLING_ROWS:
+            return "partly" if self.objection else "unknown" if self.open_question else "learned"
+        if self.is_too_few:
             return "unknown"
         is_above = self.model > self.constant + 2 * self.chance_error
         return "partly" if is_above and self.share(self.model) > PARTLY_SHARE else "not_learned"
+
+    @property
+    def is_reference_low(self) -> bool:
+        return self.metric != "loss" and self.share(self.ceiling, 1.0) < NEAR_PERFECT_SHARE
+
+    @property
+    def is_too_few(self) -> bool:
+        """Whether the rows cannot show a failure. A few do, if far below the training rows."""
+        is_far_below = self.training is not None and self.training - self.model > 2.5 * self.error
+        return self.metric != "loss" and self.rows < TELLING_ROWS and not is_far_below
 
     def share(self, score: float, of: float | None = None) -> float:
         """How far `score` gets from the constant to the ceiling, or to the score `of`."""
@@ -88,11 +107,18 @@ class Scores(Part):
             is_above = score > self.constant + 1.5 * self.chance_error
             return is_above and self.share(score + self.error) >= LEARNED_SHARE
         # On a few rows nothing is beyond chance, but a nearly perfect score is no failure.
-        return self.metric != "loss" and self.share(score, 1.0) >= 0.6
+        return self.metric != "loss" and self.share(score, 1.0) >= NEAR_PERFECT_SHARE
+
+    def is_clear(self, score: float) -> bool:
+        """Whether a model with this score has learned, whatever faults it has."""
+        is_high = self.metric == "loss" or self.share(score, 1.0) >= NEAR_PERFECT_SHARE
+        return is_high and self.share(score) >= CLEAR_SHARE
 
     def is_mended(self, score: float) -> bool:
         """Whether a variant with this score has learned, and clearly more than the model."""
         gain, lost = score - max(self.model, self.constant), self.ceiling - self.model
+        if self.objection and not (self.is_clear(score + self.error) and gain > self.error):
+            return False
         return self.reaches(score) and gain > 0.5 * min(lost, self.ceiling - self.constant)
 
 

@@ -26,6 +26,8 @@ class Reference(NamedTuple):
     model: str
     estimates: Tensor
     """(rows, width) for the scored rows: the classes' probabilities, or the numbers."""
+    reading: Tensor
+    """What they predict, in the form of `Task.encode`."""
 
 
 def classical_reference(
@@ -83,7 +85,8 @@ def _best(
             reading = F.one_hot(odds.argmax(1), task.width).double()
         elif task.kind == "labels":
             reading = (deviations > 0).double()
-        references.append(Reference(task.score_reading(reading, targets), model, estimates))
+        score = task.score_reading(reading, targets)
+        references.append(Reference(score, model, estimates, reading))
     return max(references, key=lambda reference: reference.score)
 
 

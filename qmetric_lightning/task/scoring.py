@@ -122,13 +122,19 @@ class Task:
 
     def row_scores(self, reading: Tensor, targets: Tensor) -> Tensor:
         """Each row's part in the score, which is their mean."""
+        return self.cell_scores(reading, targets)[0].mean(1)
+
+    def cell_scores(self, reading: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """(rows, parts), and which classes, labels or numbers these rows can score as parts.
+
+        A column's mean is that part's recall, balanced accuracy or R².
+        """
         truth = self.encode(targets)
-        if self.kind == "regression":
-            variance = truth.var(0, correction=0)
-            return 1 - ((reading - truth).square() / variance)[:, variance > 0].mean(1)
+        unit = truth.var(0, correction=0) if self.kind == "regression" else truth.mean(0)
         if self.kind == "labels":
-            return ((reading == truth) * self._balance(truth)).mean(1)
-        return (reading * truth).sum(1) * self._balance(truth)[:, 0]
+            return (reading == truth) * self._balance(truth), torch.arange(self.width)
+        cells = reading * truth if self.kind == "classes" else unit - (reading - truth).square()
+        return (cells / unit)[:, unit > 0], (unit > 0).nonzero()[:, 0]
 
     def standard_error(self, score: float, targets: Tensor) -> float:
         """How far the score of a model of this quality varies between such sets of rows."""

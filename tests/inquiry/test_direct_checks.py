@@ -1,60 +1,18 @@
 """One real run for each kind of mistake that a direct check or a trial is meant to name."""
 
 import math
-from dataclasses import dataclass, field, replace
-from itertools import count, pairwise
+from dataclasses import replace
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
-from qiskit.circuit import ParameterVector, QuantumCircuit
-from qiskit.primitives import StatevectorEstimator
-from qiskit.quantum_info import SparsePauliOp
-from qiskit_machine_learning.connectors import TorchConnector
-from qiskit_machine_learning.neural_networks import EstimatorQNN
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import diagnosis
-from qmetric_lightning import QMetric, accelerate
+from tests.inquiry.recipes import WAVE, Recipe, bare, dressed, logistic, quantum, squared
 
 pytestmark = pytest.mark.slow
-
-
-def quantum(words="ry:x ry cz ry", qubits=2, readout=None, start=None, input_gradients=True):
-    """Each word is a layer: "ry:x" encodes, "ry" trains, "h" is fixed, "cz" joins neighbours."""
-    x, weights, used = ParameterVector("x", qubits), ParameterVector("w", 999), count()
-    circuit = QuantumCircuit(qubits)
-    for word in words.split():
-        gate = getattr(circuit, word.removesuffix(":x"))
-        for at in pairwise(range(qubits)) if word[0] == "c" else range(qubits):
-            if word[0] in "ch":
-                gate(*at) if word[0] == "c" else gate(at)
-            else:
-                gate(x[at] if word.endswith(":x") else weights[next(used)], at)
-    weights = weights[: next(used)]
-    readout = readout or [("Z" + "I" * at).rjust(qubits, "I") for at in range(qubits)]
-    network = EstimatorQNN(
-        circuit=circuit,
-        estimator=StatevectorEstimator(),
-        observables=list(map(SparsePauliOp, readout)),
-        input_params=list(x),
-        weight_params=weights,
-        input_gradients=input_gradients,
-    )
-    values = start(len(weights)) if start else 2 * torch.rand(len(weights)) - 1
-    return accelerate(TorchConnector(network, values.numpy()))
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, values):
-        return self.function(values)
 
 
 class Beside(nn.Module):
@@ -78,64 +36,6 @@ class Redrawn(nn.Module):
         return self.circuit(values)
 
 
-def logistic(out, y):
-    return F.binary_cross_entropy_with_logits(out[:, 0], y)
-
-
-def squared(out, y):
-    return F.mse_loss(out[:, 0], y)
-
-
-@dataclass
-class Recipe:
-    parts: object = field(default=lambda: [quantum(), nn.Linear(2, 1)])
-    target: object = field(default=lambda x: x[:, 0] + 0.7 * x[:, 1] > 0)
-    loss: object = logistic
-    width: int = 2
-    span: float = 1.0
-    rate: float = 0.1
-    epochs: int = 8
-    batch: int = 32
-    is_sorted: bool = False
-    validation: object = field(default=lambda x: x)
-
-    def fit(self):
-        torch.manual_seed(0)
-        x = self.span * (2 * torch.rand(320, self.width) - 1)
-        y, module = self.target(x).float(), Module(self)
-        at = y[:192].argsort() if self.is_sorted else slice(192)
-        sets = TensorDataset(x[at], y[at]), TensorDataset(self.validation(x[192:]), y[192:])
-        monitor = QMetric(verbose=False, html=False)
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = L.Trainer(max_epochs=self.epochs, callbacks=[monitor], **quiet)
-        trainer.fit(module, DataLoader(sets[0], self.batch), DataLoader(sets[1], 128))
-        return monitor.report
-
-
-class Module(L.LightningModule):
-    def __init__(self, recipe):
-        super().__init__()
-        parts = [p if isinstance(p, nn.Module) else Apply(p) for p in recipe.parts()]
-        self.recipe, self.net = recipe, nn.Sequential(*parts)
-
-    def training_step(self, batch):
-        return self.recipe.loss(self.net(batch[0]), batch[1])
-
-    def validation_step(self, batch):
-        self.log("val_loss", self.training_step(batch))
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), self.recipe.rate)
-
-
-def bare(*after, **circuit):
-    return lambda: [quantum(**{"readout": ["IZ"]} | circuit), *after]
-
-
-def dressed(*before, **circuit):
-    return lambda: [*before, quantum(**circuit), nn.Linear(2, 1)]
-
-
 def stacked(between, first="ry:x ry cz ry", second="ry:x ry"):
     return lambda: [quantum(first), between, quantum(second, readout=["IZ"])]
 
@@ -148,7 +48,6 @@ def copied(values):
     return torch.Tensor(values.tolist())
 
 
-WAVE = Recipe(target=lambda x: 0.8 * x[:, 0].sin(), loss=squared, span=3)
 WIDE = Recipe(target=lambda x: x[:, 3] - x[:, 11] > 0, width=24, rate=0.05)
 SIGNED = Recipe(target=lambda x: x[:, 0].sign(), loss=squared)
 MISTAKES = {
@@ -210,6 +109,18 @@ MISTAKES = {
     "the loss's arguments swapped": (
         Recipe(loss=lambda out, y: logistic(y[:, None], out[:, 0])),
         "loss_misleads loss",
+    ),
+    "half a cross-entropy": (
+        Recipe(bare(lambda z: 0.5 + 0.49 * z[:, 0]), loss=lambda p, y: -(y * p.log()).mean()),
+        "loss_misleads loss",
+    ),
+    "noise added in torch": (
+        Recipe(lambda: [quantum(), lambda z: z + 3 * torch.randn_like(z), nn.Linear(2, 1)]),
+        "noise_hides_signal device",
+    ),
+    "a low rate, with targets recoded in place": (
+        Recipe(loss=lambda out, y: (1 - out[:, 0] * y.mul_(2).sub_(1)).relu().mean(), rate=1e-4),
+        "optimizer_falls_short optimizer",
     ),
     "a squared expectation value": (
         replace(WAVE, parts=bare(torch.square), span=1.5),

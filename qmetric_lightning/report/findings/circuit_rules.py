@@ -2,7 +2,7 @@
 
 import math
 
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.optimizer_rules import hardly_steps
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
 from qmetric_lightning.report.findings.smallest_change import ansatz_flaw, smallest_change
@@ -59,7 +59,6 @@ def no_entanglement(report: Record, name: str) -> Found | str | None:
 
 
 @rule("circuit", Certainty.BROKEN, "Set the weights once, in `__init__`")
-@after_failure
 def weights_reset(failure: Failure) -> str | None:
     """The circuit's weights jump, with no optimizer step."""
     if (jumps := failure.updates("circuit").jumps) < 2:
@@ -71,7 +70,6 @@ def weights_reset(failure: Failure) -> str | None:
 
 
 @rule("circuit", Certainty.SHOWN, "Call `requires_grad_(True)`")
-@after_failure
 def frozen_weights(failure: Failure) -> Found | None:
     """The model learns once its frozen weights train. The stage is theirs."""
     if not failure.mends("thawed"):
@@ -83,7 +81,6 @@ def frozen_weights(failure: Failure) -> Found | None:
 
 
 @rule("circuit", Certainty.SHOWN, "Start from small random weights")
-@after_failure
 def bad_start(failure: Failure) -> Found | str | None:
     """The weights start on a stationary point, or the same circuit learns from others."""
     remedy = f"{failure.proof('new_weights')} Start from small random weights, such as N(0, 0.3²)."
@@ -105,7 +102,6 @@ def bad_start(failure: Failure) -> Found | str | None:
 
 
 @rule("circuit", Certainty.LIKELY, "Add rotations and entangling gates")
-@after_failure
 def ansatz_too_weak(failure: Failure) -> Found | str | None:
     """The states carry the signal, and a deeper circuit brings it to the same readout."""
     flaw = ansatz_flaw(failure)

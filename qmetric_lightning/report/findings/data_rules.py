@@ -3,7 +3,7 @@
 from statistics import fmean, median
 
 from qmetric_lightning.report.curves import finite_curve
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import name_classes
@@ -65,7 +65,6 @@ def overfitting(report: Record) -> Found | str | None:
 
 
 @rule("data", Certainty.BROKEN, "Shuffle before splitting, or stratify")
-@after_failure
 def class_not_trained(failure: Failure) -> str | None:
     """A class of the validation set has no training row, or the set has only one class."""
     if (share := failure.run.get("lone_class_share")) and failure.scores.source == "validation":
@@ -82,7 +81,6 @@ def class_not_trained(failure: Failure) -> str | None:
 
 
 @rule("data", Certainty.BROKEN, "Prepare both sets with one fitted pipeline")
-@after_failure
 def sets_differ(failure: Failure) -> str | None:
     """What holds on the training rows fails on the validation rows, for classical models too."""
     scores, shift = failure.scores, failure.run.get("input_shift")
@@ -93,12 +91,11 @@ def sets_differ(failure: Failure) -> str | None:
     is_starved = rows < FEW_ROWS and scores.reference < scores.ceiling - scores.error
     if scores.transfers and not (shift and fits) and not is_starved:
         return None
-    seen = (
-        f"A classical model trained on the training rows reaches {failure.text(scores.reference)} "
-        f"in validation. Cross-validated, it reaches {failure.text(scores.within_training)} within "
-        f"the training rows and {failure.text(scores.within_validation)} within the "
-        "validation rows."
-    )
+    reference = failure.text(scores.reference)
+    seen = f"A classical model trained on the training rows reaches {reference} in validation."
+    for name in ("training", "validation"):
+        if (within := getattr(scores, f"within_{name}")) is not None:
+            seen += f" Cross-validated within the {name} rows, it reaches {failure.text(within)}."
     if rows < FEW_ROWS:
         return f"{seen} Use more training rows than {rows}."
     if shift:
@@ -122,7 +119,6 @@ def sets_differ(failure: Failure) -> str | None:
 
 
 @rule("data", Certainty.SHOWN, "Use `DataLoader(shuffle=True)`")
-@after_failure
 def rows_sorted(failure: Failure) -> str | None:
     """The training rows come in the order of their targets, and the model learns on mixed ones."""
     if failure.run.get("batch_bias", 0) < _SORTED or not failure.mends("usual_optimizer"):
@@ -134,7 +130,6 @@ def rows_sorted(failure: Failure) -> str | None:
 
 
 @rule("data", Certainty.SHOWN, "Let both steps call the same code")
-@after_failure
 def validation_differs(failure: Failure) -> Found | None:
     """The trained weights do well on the validation rows when the training step runs them. With
     dropout in the model, the stage is the dropout's.
@@ -153,11 +148,10 @@ def validation_differs(failure: Failure) -> Found | None:
 
 
 @rule("data", Certainty.SHOWN, "Check that rows and targets match, and the choice of columns")
-@after_failure
 def no_signal(failure: Failure) -> Found | str | None:
     """No classical model and no trial predicts the targets from the inputs."""
     scores = failure.scores
-    if scores.metric == "loss":
+    if scores.metric == "loss" or scores.objection:
         return None
     best, certainty = scores.ceiling, None
     if scores.is_signal(best):
@@ -178,7 +172,6 @@ def no_signal(failure: Failure) -> Found | str | None:
 
 
 @rule("data", Certainty.SHOWN, "Standardise the targets")
-@after_failure
 def targets_too_small(failure: Failure) -> str | None:
     """The targets span under 0.01, and the model's head misses them even on ideal outputs."""
     least, most = failure.run.get("target_range", (0, 0))

@@ -2,7 +2,7 @@
 
 import math
 
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.readout_rules import COLLAPSED_SPREAD, SPREAD_ROWS
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
 from qmetric_lightning.report.outlook import outlook_of
@@ -15,6 +15,7 @@ WANTED_SIGNAL_TO_NOISE = 3.0
 NOISE_SENSITIVE_FIDELITY = 0.8
 NOISE_SENSITIVE_LOSS = 0.02
 _NOTICEABLE_ERROR = 0.1
+_MOST_SHOTS = 1e6
 
 
 @rule("device", Certainty.LIKELY, "Use the number of shots in the message", early=True)
@@ -34,7 +35,13 @@ def shot_noise(report: Record, name: str) -> Found | str | None:
             f"{float(f'{shots:.2g}'):,.0f} shots to make it {WANTED_SIGNAL_TO_NOISE:g} times the "
             f"noise, or train on an exact simulation."
         )
-        if has_precision:
+        if shots > _MOST_SHOTS:
+            message = (
+                f"{message.partition(' Use about')[0]} No practical number of shots makes up for "
+                "that. If the gradients are finite differences, use the parameter-shift rule; "
+                "else train on an exact simulation."
+            )
+        elif has_precision:
             message += (
                 f" With an estimator, set its own default_precision to {shots**-0.5:.2g}: the "
                 "network's does not reach the gradients."
@@ -83,10 +90,16 @@ def noise_sensitive(report: Record, name: str) -> Found | str | None:
 
 
 @rule("device", Certainty.SHOWN, "More shots, fewer gates, or training on an exact simulation")
-@after_failure
 def noise_hides_signal(failure: Failure) -> str | None:
-    """The layer runs under noise or with few shots, and the same model learns without."""
+    """The layer runs under noise or with few shots, and the same model learns without. That
+    includes noise which torch adds after the circuit.
+    """
     signal = failure.run.signal
+    if failure.is_drowned:
+        return (
+            f"Noise from {failure.traced('sampling')}() after the circuit hides its outputs."
+            f"{failure.proof('no_noise')} Use more shots, or less noise."
+        )
     is_lost = failure.has_good_weights or failure.loses("exact_outputs", signal.get("outputs"))
     if not (is_lost or failure.mends("usual_optimizer")):
         return None

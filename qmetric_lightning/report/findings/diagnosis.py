@@ -5,6 +5,8 @@ from qmetric_lightning.report.findings.rule import STAGES, Certainty, all_rules
 from qmetric_lightning.report.findings.verdict import has_learned
 from qmetric_lightning.report.record import Finding, Record
 
+_UNTRAINED = ("gradient_blocked", "not_trained")
+
 
 def diagnose(report: Record) -> list[Finding]:
     """Every finding that the record supports: the likeliest cause first, and warnings before notes.
@@ -23,9 +25,18 @@ def likeliest_cause(report: Record) -> Finding | None:
     return None
 
 
+def seen_fault(report: Record) -> str | None:
+    """The code of a warning that needs no trial, and that few healthy runs would get."""
+    for (is_note, certainty, _), finding in _ranked(report):
+        if not is_note and (certainty <= Certainty.SHOWN or finding.code in _UNTRAINED):
+            return finding.code
+    return None
+
+
 def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]:
     learned, ranked = has_learned(report), []
     follows: dict[tuple[str, str | None], tuple[str, ...]] = {}
+    direct = {rule.code for rule in all_rules() if rule.early}
     for rule in all_rules():
         for found, layer in rule.apply(report) if rule.early or not is_running(report) else ():
             warn = found.warn and (rule.despite_learning or not learned)
@@ -45,8 +56,11 @@ def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]
         (_, surest, _), cause = ranked[0]
         if is_note or surest > Certainty.LIKELY:
             continue
-        if repeats := cause.code in follows[finding.code, finding.layer]:
-            # Its remedy would mislead, and its trial proves the cause, which cites it.
+        # A sure cause at another stage spoils trials and guesses, but not what was seen directly.
+        is_seen = finding.code in direct and certainty <= Certainty.LIKELY
+        is_spoilt = surest < min(certainty, Certainty.LIKELY) and finding.stage != cause.stage
+        repeats = cause.code in follows[finding.code, finding.layer] or (is_spoilt and not is_seen)
+        if repeats:  # Its remedy would mislead.
             finding.message = finding.message.partition(". ")[0].removesuffix(".") + "."
         if repeats or certainty >= Certainty.POSSIBLE:
             finding.cause = cause.code

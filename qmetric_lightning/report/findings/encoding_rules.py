@@ -1,7 +1,7 @@
 """Faults in how the inputs become a state."""
 
 from qmetric_lightning.report.curves import is_running
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import SAME_MODEL, Failure
 from qmetric_lightning.report.findings.plateau_rule import wide_flatness
 from qmetric_lightning.report.findings.readout_rules import COLLAPSED_SPREAD
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
@@ -20,7 +20,7 @@ _REMEDIES = {
     "angle_encoding": "Encode each input with one RY gate on a qubit of its own.",
     "reuploading": "Repeat the encoding between trainable layers: each time adds a frequency.",
 }
-_KEEPS_ENCODING = ("usual_optimizer", "thawed", "no_penalty", "new_weights", "more_depth")
+_KEEPS_ENCODING = (*SAME_MODEL, "new_weights", "more_depth")
 # Of a turn, or of the largest input.
 _FAINT = 0.002
 
@@ -65,7 +65,6 @@ def encoding_wraps(report: Record, name: str) -> Found | None:
 
 
 @rule("encoding", Certainty.SHOWN, "Scale the inputs up, after removing outliers")
-@after_failure
 def encoding_too_narrow(failure: Failure) -> Found | None:
     """The angles cover under 8% of a turn, and the circuit learns on wider ones; or the signal
     passes, but in inputs that differ too little to move the outputs.
@@ -85,7 +84,6 @@ def encoding_too_narrow(failure: Failure) -> Found | None:
 
 
 @rule("encoding", Certainty.SHOWN, "Shift the inputs to one side of zero, or encode with RY")
-@after_failure
 def model_is_even(failure: Failure) -> str | None:
     """The circuit gives x and −x the same outputs at any weights, and the targets differ."""
     needs_depth = ansatz_flaw(failure) and smallest_change(failure) == "more_depth"
@@ -108,7 +106,6 @@ def model_is_even(failure: Failure) -> str | None:
     "The encoding in the message, which a trial has confirmed",
     follows=("encoding_wraps", "encoding_too_narrow"),
 )
-@after_failure
 def encoding_loses_signal(failure: Failure) -> Found | None:
     """The circuit's inputs predict the targets and no measurement of the states does, or only a
     change of the encoding mends the model.

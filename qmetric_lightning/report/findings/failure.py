@@ -1,11 +1,8 @@
 """What the record says about a model that has not learned, in the terms that rules need."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
 
-from qmetric_lightning.report.findings.rule import Found
 from qmetric_lightning.report.findings.verdict import score_text
 from qmetric_lightning.report.outcome import Scores, Updates
 from qmetric_lightning.report.record import LayerRecord, Record, Run, Stage
@@ -26,12 +23,15 @@ _ARITHMETIC = {"mul", "rmul", "div", "truediv", "add", "radd", "sub", "rsub", "r
 _ARITHMETIC |= {"asin", "acos", "atan", "arcsin", "arccos", "arctan", "sqrt", "log"}
 QUANTISING = {"round", "floor", "trunc", "long", "int", "sign", "gt", "ge"}
 
+# Trials that leave every layer as it is.
+SAME_MODEL = ("usual_optimizer", "no_penalty", "no_noise", "no_dropout", "thawed")
 WITH_USERS_HEAD = ("new_weights", "more_depth", "angle_encoding", "reuploading", "input_range")
 
 _TRIAL_WORDS = {
     "usual_optimizer": "under Adam at a usual learning rate",
     "usual_loss": "under a usual loss with balanced classes",
     "no_penalty": "without the penalty",
+    "no_noise": "without the noise",
     "no_dropout": "without dropout",
     "thawed": "with the frozen weights trained",
     "new_weights": "from small random weights",
@@ -135,12 +135,23 @@ class Failure:
         return scores.share(usual) - scores.share(own) > _CLEAR_GAIN * (2 if is_sound else 1)
 
     @property
+    def is_drowned(self) -> bool:
+        """Whether noise that torch adds to the circuit's outputs takes the signal."""
+        is_lost = self.loses("outputs", self.run.signal.get("predictions"))
+        is_lost = is_lost and self.traced("sampling") and self.fails("head_alone")
+        return bool(is_lost or self.mends("no_noise"))
+
+    @property
     def has_bounded_logits(self) -> bool:
         """Whether the loss takes as logits what no linear layer has scaled."""
         takes_logits = not _LOGIT_LOSSES.isdisjoint(self.traced("loss_operations", []))
         low, high = self.run.get("prediction_range", (0, 0))
+        return takes_logits and low >= -1 and high <= 1 and not self.ends_linearly
+
+    @property
+    def ends_linearly(self) -> bool:
         last = [name for name in self.traced("last_operations", []) if name not in SHAPING]
-        return takes_logits and low >= -1 and high <= 1 and last[-1:] != ["linear"]
+        return last[-1:] == ["linear"]
 
     @property
     def has_usual_optimizer(self) -> bool:
@@ -192,15 +203,3 @@ class Failure:
         names = [name for name in self.run.trials if name in _TRIAL_WORDS and not self.mends(name)]
         trials = self.run.trials
         return [_TRIAL_WORDS[name].format(*trials[name].input_range or ()) for name in names]
-
-
-def after_failure(
-    check: Callable[[Failure], Found | str | None],
-) -> Callable[[Record], Found | str | None]:
-    """Turn a check of a `Failure` into one of a record, which passes if the model has learned."""
-
-    @wraps(check)
-    def checked(report: Record) -> Found | str | None:
-        return check(failure) if (failure := Failure.of(report)) else None
-
-    return checked

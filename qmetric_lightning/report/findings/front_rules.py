@@ -1,6 +1,6 @@
 """Faults in the classical layers before the circuit."""
 
-from qmetric_lightning.report.findings.failure import QUANTISING, Failure, after_failure
+from qmetric_lightning.report.findings.failure import QUANTISING, SAME_MODEL, Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
@@ -34,7 +34,6 @@ def gradient_blocked(report: Record, name: str) -> Found | None:
 
 
 @rule("front", Certainty.SHOWN, "Keep the tensor in torch all the way to the circuit")
-@after_failure
 def front_cut_off(failure: Failure) -> str | None:
     """The graph is cut between trainable layers and the circuit that they feed."""
     front, circuit = failure.updates("front"), failure.updates("circuit")
@@ -52,7 +51,6 @@ def front_cut_off(failure: Failure) -> str | None:
 
 
 @rule("front", Certainty.SHOWN, "Make each layer an attribute, in `__init__`")
-@after_failure
 def unregistered_weights(failure: Failure) -> Found | None:
     """The step uses weights that neither the model nor an optimizer holds. The stage is theirs."""
     if not (stage := failure.traced("stray")):
@@ -67,7 +65,6 @@ def unregistered_weights(failure: Failure) -> Found | None:
 
 
 @rule("front", Certainty.SHOWN, "Standardise the inputs; widen or simplify the layers")
-@after_failure
 def front_loses_signal(failure: Failure) -> Found | str | None:
     """The model's inputs predict the targets, and the circuit's inputs do not, or do so less
     after a saturated sigmoid or tanh.
@@ -81,9 +78,7 @@ def front_loses_signal(failure: Failure) -> Found | str | None:
     front = failure.updates("front")
     # A front that got no useful gradient has had no chance.
     is_able = "front_alone" in failure.run.trials and not failure.fails("front_alone")
-    is_able = is_able and not is_saturated
-    if failure.mends("usual_optimizer", "thawed", "no_dropout", "no_penalty"):
-        is_able = True
+    is_able = (is_able and not is_saturated) or bool(failure.mends(*SAME_MODEL))
     spread = min((e.input_spread or 0 for each in failure.layers for e in each.evidence), default=1)
     cause = "Look for a layer that is too narrow, or a normalisation across too few features."
     # If the circuit's gradient is zero as well, it is lost later on.
@@ -111,7 +106,6 @@ def front_loses_signal(failure: Failure) -> Found | str | None:
 
 
 @rule("front", Certainty.LIKELY, "Use fewer squashing layers, or normalise their outputs")
-@after_failure
 def front_fades(failure: Failure) -> str | None:
     """Trainable layers before the circuit turn its angles by under 1.5% of a turn."""
     spans = [layer.get("angle_spans", [1])[-1] for layer in failure.layers]
@@ -125,7 +119,6 @@ def front_fades(failure: Failure) -> str | None:
 
 
 @rule("front", Certainty.SHOWN, "Lower the rate, or move the dropout away from the circuit")
-@after_failure
 def dropout_too_strong(failure: Failure) -> Found | None:
     """The model learns without its dropout. The stage is that of the dropout."""
     if not failure.mends("no_dropout"):
@@ -138,7 +131,6 @@ def dropout_too_strong(failure: Failure) -> Found | None:
 
 
 @rule("front", Certainty.SHOWN, "Raise the momentum, or standardise the data instead")
-@after_failure
 def stale_statistics(failure: Failure) -> Found | None:
     """With batch normalisation, the model works in training mode only. The stage is the layer's."""
     scores, stage = failure.scores, failure.traced("batch_norm")

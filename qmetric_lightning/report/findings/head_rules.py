@@ -2,13 +2,14 @@
 
 import math
 
-from qmetric_lightning.report.findings.failure import WITH_USERS_HEAD, Failure, after_failure
+from qmetric_lightning.report.findings.failure import WITH_USERS_HEAD, Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.findings.smallest_change import (
     head_flaw,
     smallest_change,
     starves_head,
 )
+from qmetric_lightning.report.outcome import CLEAR_SHARE
 from qmetric_lightning.report.views.formatting import list_names, name_classes
 
 _SQUASHING = ("sigmoid", "softmax", "tanh", "relu", "clamp", "abs")
@@ -19,7 +20,6 @@ _RACING = 0.6
 
 
 @rule("head", Certainty.BROKEN, "Give the loss the outputs as they are")
-@after_failure
 def graph_cut(failure: Failure) -> Found | None:
     """No gradient comes back from the loss to the circuit: `detach`, a new tensor, `sign`,
     `round` or `argmax`. The stage is that of the cut.
@@ -51,10 +51,9 @@ def graph_cut(failure: Failure) -> Found | None:
     "End the model in a linear layer, and standardise the targets",
     follows=("graph_cut", "optimizer_falls_short"),
 )
-@after_failure
 def head_cannot_fit(failure: Failure) -> Found | str | None:
     """The head fails even on ideal circuit outputs, or the circuit learns under a linear one."""
-    if failure.blames_loss:
+    if failure.blames_loss or failure.is_drowned:
         return None
     advice = f"{_flaw(failure)}{failure.proof('own_head')}"
     if failure.is_only_undertrained or (starves_head(failure) and failure.mends("more_readouts")):
@@ -67,6 +66,8 @@ def head_cannot_fit(failure: Failure) -> Found | str | None:
     ):
         seen = head_flaw(failure) or "The head cannot use what it gets."
         return Found(f"{seen} {advice}", certainty=Certainty.LIKELY)
+    if failure.scores.objection and _is_clipped(failure):
+        return f"The targets lie beyond the outputs' range. {advice}"
     head = failure.updates("head")
     is_racing = (head.moved or 0) > _RACING * (head.rate_sum or math.inf)
     if failure.has_usual_optimizer and is_racing and failure.scores.metric == "R²":
@@ -76,7 +77,6 @@ def head_cannot_fit(failure: Failure) -> Found | str | None:
 
 
 @rule("head", Certainty.SHOWN, "Read the outputs as the loss does")
-@after_failure
 def outputs_misread(failure: Failure) -> str | None:
     """The logged accuracy is far below that of the outputs as the loss reads them."""
     scores = failure.scores
@@ -90,12 +90,27 @@ def outputs_misread(failure: Failure) -> str | None:
 
 
 @rule("head", Certainty.SYMPTOM, "Mend the cause above it")
-@after_failure
 def class_never_predicted(failure: Failure) -> str | None:
     """A class of the targets is predicted for no row."""
     if not (classes := failure.run.get("unpredicted_classes")):
         return None
     return f"In {failure.scores.rows:,} rows, the model never predicts {name_classes(classes)}."
+
+
+def _is_clipped(failure: Failure) -> bool:
+    """Whether the predictions stop at -1, 0 or 1, and targets with little noise go well beyond."""
+    if (
+        failure.scores.metric != "R²"
+        or failure.ends_linearly
+        or failure.scores.ceiling < CLEAR_SHARE
+    ):
+        return False
+    (low, high), (least, most) = map(failure.run.get, ("prediction_range", "target_range"))
+    ends = (low, low - least), (high, most - high)
+    return any(
+        min(abs(end), abs(abs(end) - 1)) < 0.05 and beyond > _MISSED_RANGE / 2 * (most - least)
+        for end, beyond in ends
+    )
 
 
 def _flaw(failure: Failure) -> str:

@@ -2,7 +2,7 @@
 
 import math
 
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Record, Run
 from qmetric_lightning.report.views.formatting import count_of
@@ -77,7 +77,6 @@ def _origin(report: Record, run: Run) -> Found | None:
     Certainty.SHOWN,
     "Match the shapes, the sign and the targets' coding; weight rare classes",
 )
-@after_failure
 def loss_misleads(failure: Failure) -> Found | str | None:
     """The same model learns under a usual loss, or minimising yours spoils even predictions that
     are as good as a classical model's.
@@ -116,7 +115,6 @@ def loss_misleads(failure: Failure) -> Found | str | None:
 
 
 @rule("loss", Certainty.SHOWN, "Lower the penalty's coefficient")
-@after_failure
 def penalty_dominates(failure: Failure) -> str | None:
     """The model learns without the loss's term in the weights."""
     if not failure.mends("no_penalty"):

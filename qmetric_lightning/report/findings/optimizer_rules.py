@@ -1,7 +1,7 @@
 """Faults in how the weights are updated."""
 
 from qmetric_lightning.report.curves import finite_curve, recent_fall
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.outcome import Updates
 from qmetric_lightning.report.record import Record
@@ -26,7 +26,6 @@ def hardly_steps(updates: Updates) -> bool:
 
 
 @rule("optimizer", Certainty.BROKEN, "Call `zero_grad`, `backward` and `step` in this order")
-@after_failure
 def steps_do_nothing(failure: Failure) -> str | None:
     """No step uses the gradient, or the steps go up the loss."""
     every = [each for each in failure.run.updates.values() if each.optimizer]
@@ -74,7 +73,6 @@ def not_trained(report: Record, name: str) -> Found | None:
         "noise_hides_signal",
     ),
 )
-@after_failure
 def optimizer_falls_short(failure: Failure) -> Found | None:
     """The same model learns under a usual optimizer; or its steps are radians long, add up to
     under half a radian, or are undone by weight decay.

@@ -1,6 +1,6 @@
 """Faults in what is measured."""
 
-from qmetric_lightning.report.findings.failure import Failure, after_failure
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, latest_evidence, rule
 from qmetric_lightning.report.findings.smallest_change import readout_flaw, smallest_change
 from qmetric_lightning.report.findings.verdict import score_text
@@ -91,7 +91,6 @@ def collapsed_features(report: Record, name: str) -> Found | str | None:
 
 
 @rule("readout", Certainty.BROKEN, "The message names the part that loses the inputs")
-@after_failure
 def outputs_ignore_inputs(failure: Failure) -> Found | None:
     """At any weights, no output depends on any input. The stage is where the inputs are lost."""
     for name, layer in failure.report.layers.items():
@@ -117,7 +116,6 @@ def outputs_ignore_inputs(failure: Failure) -> Found | None:
 
 
 @rule("readout", Certainty.LIKELY, "Measure each qubit, and add a linear head")
-@after_failure
 def readout_too_narrow(failure: Failure) -> Found | str | None:
     """The same circuit learns when more of its state is measured."""
     flaw = readout_flaw(failure)

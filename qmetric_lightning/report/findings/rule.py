@@ -10,6 +10,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, get_args
 
+from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.record import Evidence, Record, Stage
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -45,7 +46,8 @@ class Found:
 
 
 Check = Callable[..., Found | str | None]
-"""Takes the record and, if it is about one quantum layer, that layer's name."""
+"""Takes the `report` and, if it is about one quantum layer, that layer's name. Or it takes a
+`failure`, and is skipped for a model that has learned."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,10 @@ class Rule:
 
     def apply(self, report: Record) -> Iterator[tuple[Found, str | None]]:
         """What the check finds, each with its layer."""
-        by_layer = len(signature(self.check).parameters) > 1
-        for layer in list(report.layers) if by_layer else [None]:
-            if found := self.check(report, layer) if by_layer else self.check(report):
+        takes = list(signature(self.check).parameters)
+        given = Failure.of(report) if takes == ["failure"] else report
+        for layer in [] if given is None else list(report.layers) if takes[1:] else [None]:
+            if found := self.check(given, layer) if takes[1:] else self.check(given):
                 yield Found(found) if isinstance(found, str) else found, layer
 
 

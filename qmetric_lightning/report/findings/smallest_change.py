@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from qmetric_lightning.report.findings.failure import Failure
+from qmetric_lightning.report.findings.failure import SAME_MODEL, Failure
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
 # From the smallest change to the largest.
@@ -22,9 +22,7 @@ _FOLDING = ("square", "pow", "abs", "relu", "clamp", "clip", "cos", "max", "min"
 
 def smallest_change(failure: Failure) -> str | None:
     """The trial whose change to recommend, if the model does not learn as it is."""
-    if failure.mends("usual_optimizer", "no_penalty", "no_dropout", "thawed"):
-        return None
-    if failure.needs_other_loss:
+    if failure.mends(*SAME_MODEL) or failure.needs_other_loss:
         return None
     if head_flaw(failure) and failure.mends("own_head") and not starves_head(failure):
         return "own_head"

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from qmetric_lightning.report.findings.failure import SHAPING, Failure, after_failure
+from qmetric_lightning.report.findings.failure import SHAPING, Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Stage
 from qmetric_lightning.report.views.formatting import count_of
@@ -18,7 +18,6 @@ _STEPS: tuple[tuple[str, str, Stage], ...] = (
 
 
 @rule("circuit", Certainty.UNEXPLAINED, "Run `troubleshoot`, which tries your whole module")
-@after_failure
 def unexplained(failure: Failure) -> Found | None:
     """The model has not learned, and no cause was found. The stage is where the signal drops."""
     if failure.mends("usual_optimizer") and not (failure.fits_training or failure.has_good_weights):

@@ -1,7 +1,7 @@
 """Whether the model learned."""
 
 from qmetric_lightning.report.curves import finite_curve, is_running
-from qmetric_lightning.report.outcome import Scores
+from qmetric_lightning.report.outcome import CLEAR_SHARE, Scores
 from qmetric_lightning.report.record import Record, Verdict
 from qmetric_lightning.report.views.formatting import target_of
 
@@ -16,9 +16,10 @@ def judge(report: Record) -> Verdict:
     if is_running(report):
         return Verdict(message="The run has not ended.")
     if scores := report.run.scores:
-        return Verdict(outcome=scores.outcome, message=_comparison(scores))
+        remark = scores.objection or scores.open_question or _gap(scores)
+        return Verdict(outcome=scores.outcome, message=f"{_comparison(scores)} {remark}".strip())
     # Reports from before the scores, and those of a single monitor, have only their curves.
-    if not report.run.unscored and (success := _success_in_curves(report)):
+    if not report.run.unscored and (success := _reached_target(report)):
         return Verdict(outcome="learned", message=success)
     return Verdict(message=report.run.unscored or "The predictions were not scored.")
 
@@ -47,8 +48,6 @@ def _comparison(scores: Scores) -> str:
         f"It reaches {model}{metric} on {scores.rows:,} {scores.source} rows, where a constant "
         f"reaches {constant} and {scores.reference_model} {score_text(scores, scores.reference)}."
     )
-    if scores.outcome == "unknown":
-        return f"{message} So few rows cannot tell."
     if scores.outcome != "learned" and scores.ceiling > (scores.reference or 0) + scores.error:
         rows = "training" if scores.ceiling == scores.within_training else "validation"
         best = f"Cross-validated on the {rows} rows alone, a classical model"
@@ -59,22 +58,41 @@ def _comparison(scores: Scores) -> str:
     return message
 
 
+def _gap(scores: Scores) -> str:
+    """What a verdict leaves open, though nothing speaks against it."""
+    if scores.outcome == "unknown":
+        return "So few rows cannot tell."
+    if (
+        scores.outcome != "learned"
+        or scores.metric == "loss"
+        or scores.share(scores.model, 1.0) >= CLEAR_SHARE
+    ):
+        return ""
+    if scores.is_reference_low:
+        return "More may be possible, unless the targets are noisy."
+    is_worse = 1 - scores.model - scores.error > 2 * (1 - scores.ceiling)
+    return "Its error is over twice as large, so there is room to improve." * is_worse
+
+
 def has_learned(report: Record) -> bool:
-    """Whether the model has learned; with no verdict yet, by its curves."""
-    outcome = judge(report).outcome
-    return bool(_success_in_curves(report)) if outcome == "unknown" else outcome == "learned"
+    """Whether the model has learned; with no verdict, whether it looks so."""
+    if (outcome := judge(report).outcome) != "unknown":
+        return outcome == "learned"
+    run, is_reached = report.run, _reached_target(report)
+    if run and run.scores and run.scores.open_question:
+        return True
+    if is_reached is not None:
+        return bool(is_reached)
+    losses = list((finite_curve(report, "val_loss") or finite_curve(report, "train_loss")).values())
+    return bool(losses) and 0 <= losses[-1] < LEARNED_LOSS_RATIO * losses[0]
 
 
-def _success_in_curves(report: Record) -> str | None:
+def _reached_target(report: Record) -> str | None:
+    """A sentence if the logged score ends at its target, "" if not, and None without one."""
     run = report.run
-    if run and run.score_key and run.score_threshold is not None:
-        scores = list(finite_curve(report, run.score_key).values())
-        sign = 1 if run.score_mode == "max" else -1
-        if scores:
-            reached = sign * scores[-1] >= sign * run.score_threshold
-            return f"It ended at {scores[-1]:.3g}, with {target_of(run)}." if reached else None
-    curve = finite_curve(report, "val_loss") or finite_curve(report, "train_loss")
-    losses = list(curve.values())
-    if losses and 0 <= losses[-1] < LEARNED_LOSS_RATIO * losses[0]:
-        return f"The loss fell from {losses[0]:.3g} to {losses[-1]:.3g}."
+    if not run or run.score_threshold is None:
+        return None
+    for last in list(finite_curve(report, run.score_key or "").values())[-1:]:
+        is_reached = (last - run.score_threshold) * (1 if run.score_mode == "max" else -1) >= 0
+        return f"It ended at {last:.3g}, with {target_of(run)}." * is_reached
     return None

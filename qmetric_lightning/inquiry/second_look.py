@@ -1,0 +1,105 @@
+"""What speaks against a score that reaches the mark for having learned. No trial runs for it."""
+
+from dataclasses import replace
+
+from qmetric_lightning.inquiry.ideal_parts import DIAGONALISED_QUBITS
+from qmetric_lightning.inquiry.rows import input_key, output_key
+from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues
+from qmetric_lightning.inquiry.subject import Subject
+from qmetric_lightning.layers.description import Outcomes
+from qmetric_lightning.report.curves import finite_curve
+from qmetric_lightning.report.findings.diagnosis import seen_fault
+from qmetric_lightning.report.findings.verdict import score_text
+from qmetric_lightning.report.outcome import TELLING_ROWS, Scores
+from qmetric_lightning.report.record import Record
+from qmetric_lightning.task import classical_reference
+
+# On fewer validation rows, one failed model in twenty reaches the mark by luck.
+_LUCKY_ROWS = 64
+# Of the way from the constant to a perfect score.
+_MEMORISED = 0.4
+# A loss has relapsed if it rose by these multiples of its lowest value, and of its whole fall.
+_RELAPSE, _RELAPSE_OF_FALL = 3, 0.1
+
+
+def second_look(subject: Subject, scores: Scores, report: Record) -> None:
+    """Give the scores of a model that seems to have learned any objection, or open question."""
+    if scores.outcome == "learned":
+        scores.objection = _outdated(subject, scores)
+    if scores.outcome == "learned" and not scores.is_clear(scores.model):
+        signs = (sign(subject, scores, report) for sign in (_fault, _relapse, _other_scores))
+        scores.objection = next(filter(None, signs), None)
+    if scores.outcome == "learned":
+        scores.open_question = _open_question(subject, scores, report)
+
+
+def _outdated(subject: Subject, scores: Scores) -> str | None:
+    if subject.is_validated or scores.training is None or scores.share(scores.training) > 0.5:
+        return None
+    training = score_text(scores, scores.training)
+    return f"But training went on after that validation, and ended at {training}."
+
+
+def _fault(subject: Subject, scores: Scores, report: Record) -> str | None:
+    """Ask the rules what they would be sure of, had the run failed."""
+    assert report.run is not None
+    clues = data_clues(subject.task, subject.training, subject.scored) if subject.task else {}
+    failed = {"scores": scores.model_copy(update={"objection": "?"}), "status": "finished"}
+    run = report.run.model_copy(update=clues | failed)
+    code = seen_fault(report.model_copy(update={"run": run}))
+    return code and f"That is no clear success, and the run shows a fault ({code})."
+
+
+def _relapse(subject: Subject, scores: Scores, report: Record) -> str | None:
+    for key in ("train_loss", "val_loss"):
+        if losses := list(finite_curve(report, key).values()):
+            best, last = min(losses), losses[-1]
+            if last - best > max(_RELAPSE * abs(best), _RELAPSE_OF_FALL * (losses[0] - best)):
+                return f"It had done better: {key} was down to {best:.3g}, and ended at {last:.3g}."
+    return None
+
+
+def _other_scores(subject: Subject, scores: Scores, report: Record) -> str | None:
+    """Scores which show that more is possible, or that this one is luck."""
+    if subject.task is None:
+        readouts = [circuit.described.readout for circuit in subject.circuits.values()]
+        is_one = (
+            len(readouts) == 1 and not isinstance(readouts[0], Outcomes) and len(readouts[0]) == 1
+        )
+        is_energy = is_one and bool((subject.scored.inputs == subject.scored.inputs[0]).all())
+        if is_energy and max(c.qubits for c in subject.circuits.values()) <= DIAGONALISED_QUBITS:
+            return "Those outputs are an eigenvalue, which a good circuit would reach."
+        return None
+    if (training := scores.training) is not None:
+        is_luck = scores.rows < _LUCKY_ROWS and not scores.reaches(training)
+        if is_luck or training - scores.model > _MEMORISED * (1 - scores.constant) + scores.error:
+            return f"But on its training rows it reaches {score_text(scores, training)}."
+    if scores.share(scores.ceiling + scores.error, scores.model) < 0.5:
+        return "So more is possible than classical models show, and this is far from perfect."
+    # A model's own features can be better than the raw inputs, such as an image's pixels.
+    rows = subject.scored
+    features = rows.joined([key(name) for name in report.layers for key in (input_key, output_key)])
+    if features is None or len(rows) < FEWEST_TO_CROSS_VALIDATE:
+        return None
+    best = classical_reference(subject.task, features, rows.targets, trees=False).score
+    seen = f"On the circuit's own values, a classical model reaches {score_text(scores, best)}."
+    raised = scores.model_copy(update={"best_trial": best - scores.error})
+    return None if raised.reaches(scores.model) else seen
+
+
+def _open_question(subject: Subject, scores: Scores, report: Record) -> str | None:
+    task, rows, run = subject.task, subject.scored, report.run
+    if task is None or rows.predictions is None or run is None:
+        return None
+    has_room = TELLING_ROWS <= len(rows) <= run.trainable_parameters
+    if scores.source == "training" and has_room and scores.is_reference_low:
+        return "The model may only have memorised them: validate it on other rows."
+    is_single = rows.predictions.shape[1:].numel() == 1 and rows.predictions.min() < 0
+    if is_single and task.values == (0, 1) and task.threshold is None and not scores.is_confirmed:
+        by_sign = replace(task, threshold=0.0).score(rows.predictions, rows.targets)
+        if not scores.reaches(by_sign):
+            return (
+                "That takes outputs above 0.5 as class 1. Read by their sign they reach only "
+                f"{by_sign:.0%}, and need targets of -1 and 1. Log val_acc to show which you do."
+            )
+    return None
