@@ -81,7 +81,8 @@ def _repeats(validation: Rows, training: Rows) -> bool:
         (each.inputs * torch.arange(each.inputs.shape[1]).double().cos()).sum(1)
         for each in (validation, training)
     )
-    return len(known.unique()) > 0.9 * len(known) and torch.isin(new, known).sum() > len(new) / 2
+    repeated = int(torch.isin(new, known).sum())
+    return len(known.unique()) > 0.9 * len(known) and repeated > len(new) / 2
 
 
 def _failed_part(

@@ -62,14 +62,7 @@ def _relapse(subject: Subject, scores: Scores, report: Record) -> str | None:
 def _other_scores(subject: Subject, scores: Scores, report: Record) -> str | None:
     """Scores which show that more is possible, or that this one is luck."""
     if subject.task is None:
-        readouts = [circuit.described.readout for circuit in subject.circuits.values()]
-        is_one = (
-            len(readouts) == 1 and not isinstance(readouts[0], Outcomes) and len(readouts[0]) == 1
-        )
-        is_energy = is_one and bool((subject.scored.inputs == subject.scored.inputs[0]).all())
-        if is_energy and max(c.qubits for c in subject.circuits.values()) <= DIAGONALISED_QUBITS:
-            return "Those outputs are an eigenvalue, which a good circuit would reach."
-        return None
+        return "A circuit could give those outputs." if _is_eigenproblem(subject) else None
     if (training := scores.training) is not None:
         is_luck = scores.rows < _LUCKY_ROWS and not scores.reaches(training)
         if is_luck or training - scores.model > _MEMORISED * (1 - scores.constant) + scores.error:
@@ -85,6 +78,14 @@ def _other_scores(subject: Subject, scores: Scores, report: Record) -> str | Non
     seen = f"On the circuit's own values, a classical model reaches {score_text(scores, best)}."
     raised = scores.model_copy(update={"best_trial": best - scores.error})
     return None if raised.reaches(scores.model) else seen
+
+
+def _is_eigenproblem(subject: Subject) -> bool:
+    """Whether the loss reads one observable, whose range is known, and the inputs never change."""
+    circuit, *others = subject.circuits.values()
+    readout, inputs = circuit.described.readout, subject.scored.inputs
+    is_one = not others and not isinstance(readout, Outcomes) and len(readout) == 1
+    return is_one and circuit.qubits <= DIAGONALISED_QUBITS and bool((inputs == inputs[0]).all())
 
 
 def _open_question(subject: Subject, scores: Scores, report: Record) -> str | None:

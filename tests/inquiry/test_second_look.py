@@ -68,7 +68,7 @@ OBJECTIONS = {
     ),
     "an energy that needs entanglement": (
         Recipe(bare(words="ry:x ry", readout=[ISING]), loss=lambda out, y: out.mean(), span=0),
-        "eigenvalue",
+        "A circuit could give",
     ),
 }
 

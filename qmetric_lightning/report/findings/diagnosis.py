@@ -35,8 +35,7 @@ def seen_fault(report: Record) -> str | None:
 
 def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]:
     learned, ranked = has_learned(report), []
-    follows: dict[tuple[str, str | None], tuple[str, ...]] = {}
-    direct = {rule.code for rule in all_rules() if rule.early}
+    follows: dict[int, tuple[str, ...]] = {}
     for rule in all_rules():
         for found, layer in rule.apply(report) if rule.early or not is_running(report) else ():
             warn = found.warn and (rule.despite_learning or not learned)
@@ -47,8 +46,9 @@ def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]
                 layer=layer,
                 stage=found.stage or rule.stage,
             )
-            follows[rule.code, layer] = () if found.stands_alone else rule.follows
             certainty = found.certainty or rule.certainty
+            if not (found.stands_alone or (rule.early and certainty <= Certainty.LIKELY)):
+                follows[id(finding)] = rule.follows
             ranked.append(((not warn, certainty, STAGES.index(found.stage or rule.stage)), finding))
     ranked.sort(key=lambda pair: pair[0])
     ranked[1:] = [pair for pair in ranked[1:] if pair[0][1] is not Certainty.UNEXPLAINED]
@@ -57,9 +57,8 @@ def _ranked(report: Record) -> list[tuple[tuple[bool, Certainty, int], Finding]]
         if is_note or surest > Certainty.LIKELY:
             continue
         # A sure cause at another stage spoils trials and guesses, but not what was seen directly.
-        is_seen = finding.code in direct and certainty <= Certainty.LIKELY
         is_spoilt = surest < min(certainty, Certainty.LIKELY) and finding.stage != cause.stage
-        repeats = cause.code in follows[finding.code, finding.layer] or (is_spoilt and not is_seen)
+        repeats = id(finding) in follows and (is_spoilt or cause.code in follows[id(finding)])
         if repeats:  # Its remedy would mislead.
             finding.message = finding.message.partition(". ")[0].removesuffix(".") + "."
         if repeats or certainty >= Certainty.POSSIBLE:

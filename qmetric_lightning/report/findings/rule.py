@@ -42,7 +42,7 @@ class Found:
     stage: Stage | None = None
     certainty: Certainty | None = None
     stands_alone: bool = False
-    """Whether it has evidence that none of the rule's `follows` would explain."""
+    """Whether it has evidence that no other cause would explain."""
 
 
 Check = Callable[..., Found | str | None]
