@@ -114,10 +114,10 @@ def _time_python(case: Case) -> tuple[float, float]:
             weights.grad = None
             function(inputs, weights).backward(by_output)
 
-        return timeit(step, number=200) / 200
+        return timeit(step, number=50) / 50
 
-    with patch("qmetric_lightning.simulator.kernel.passes.run_on_threads", lambda *_: None):
-        rounds = [(seconds(program), seconds(Empty.apply)) for _ in range(30)]
+    with patch("qmetric_lightning.simulator.compiled.passes.compile_driver", lambda _: lambda _: 0):
+        rounds = [(seconds(program), seconds(Empty.apply)) for _ in range(200)]
     return min(ours for ours, _ in rounds), min(empty for _, empty in rounds)
 
 

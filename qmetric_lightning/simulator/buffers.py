@@ -68,13 +68,6 @@ def zeros(height: int, width: int, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(aligned.data, dtype=dtype).resize_(height, width)
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """With its values in memory, in order. The gradient of sgn(), for one, has no memory."""
-    if tensor.is_contiguous() and tensor.data_ptr() and not (tensor.is_conj() or tensor.is_neg()):
-        return tensor
-    return tensor.new_empty(tensor.shape).copy_(tensor)
-
-
 def _empty(height: int, width: int, like: Tensor) -> Tensor:
     is_large = like.is_cpu and height * width * like.itemsize >= _LARGE_BYTES
     return zeros(height, width, like.dtype) if is_large else like.new_empty(height, width)

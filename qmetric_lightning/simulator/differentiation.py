@@ -1,6 +1,7 @@
 """Hands an executor's own backward pass to autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress, product
 from typing import Any, Protocol
 
@@ -34,49 +35,55 @@ class Executor(Protocol):
         """The gradients by `forward`'s three tensors. A tape serves once."""
 
 
+def wanted_gradients(per_row: Tensor, shared: Tensor, amplitudes: Tensor | None) -> Any:
+    """The names of those that autograd will ask for."""
+    flags = per_row.requires_grad, shared.requires_grad, getattr(amplitudes, "requires_grad", False)
+    return _WANTED[flags] if torch.is_grad_enabled() else _NOTHING
+
+
+def differentiable(executor: Executor, source: Source, wanted: Any) -> Callable[..., Tensor]:
+    """From `forward`'s tensors, its outputs. `source` serves `create_graph=True` alone."""
+    if wanted:
+        return partial(_Differentiable.apply, (executor, wanted, source))
+    return lambda per_row, shared, amplitudes=None: executor.forward(
+        per_row, shared, amplitudes, wanted
+    )[0]
+
+
 def execute(
-    executor: Executor, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, source: Source
+    executor: Executor, source: Source, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None
 ) -> Tensor:
-    """The executor's outputs, differentiable. `source` serves `create_graph=True` alone."""
-    wanted = _WANTED[
-        per_row.requires_grad,
-        shared.requires_grad,
-        amplitudes is not None and amplitudes.requires_grad,
-    ]
-    if not (wanted and torch.is_grad_enabled()):
-        return executor.forward(per_row, shared, amplitudes, _NOTHING)[0]
+    """The executor's outputs, differentiable."""
+    wanted = wanted_gradients(per_row, shared, amplitudes)
     # Autograd will not save a tensor that was made in inference mode.
-    if per_row.is_inference() or shared.is_inference():
+    if wanted and (per_row.is_inference() or shared.is_inference()):
         per_row, shared = per_row.clone(), shared.clone()
-    return _Differentiable.apply(per_row, shared, amplitudes, (executor, wanted, source))
+    return differentiable(executor, source, wanted)(per_row, shared, amplitudes)
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None, call: tuple[Any, ...]
+        ctx: Any, call: Any, per_row: Tensor, shared: Tensor, amplitudes: Tensor | None = None
     ) -> Tensor:
-        outputs, ctx.tape = call[0].forward(per_row, shared, amplitudes, call[1])
-        ctx.call = call
+        outputs, tape = call[0].forward(per_row, shared, amplitudes, call[1])
+        ctx.call = call, [tape]
         ctx.save_for_backward(per_row, shared, amplitudes)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
         require_eager(by_output)
-        executor, wanted, source = ctx.call
+        (executor, wanted, source), tapes = ctx.call
         if torch.is_grad_enabled():  # create_graph=True
             is_fused = getattr(executor, "is_fused", False)
             find = _through_terms if is_fused else differentiable_gradients
-            return *find(source, ctx.saved_tensors, wanted, by_output), None
-        if torch.is_autocast_enabled("cpu" if by_output.is_cpu else "cuda"):
-            with torch.autocast(by_output.device.type, enabled=False):
-                return _Differentiable.backward(ctx, by_output)
+            return None, *find(source, ctx.saved_tensors, wanted, by_output)
         # The tape is dropped here, as a stored loss would otherwise keep its states in memory.
         # A second backward pass, after retain_graph, simulates again.
-        tape = ctx.tape or executor.forward(*ctx.saved_tensors, wanted)[1]
-        ctx.tape = None
-        return *executor.backward(tape, by_output), None
+        tape = tapes.pop() if tapes else executor.forward(*ctx.saved_tensors, wanted)[1]
+        by_per_row, by_shared, by_amplitudes = executor.backward(tape, by_output)
+        return None, by_per_row, by_shared, by_amplitudes
 
 
 def _through_terms(
@@ -87,7 +94,7 @@ def _through_terms(
     # Views of their own, in case one tensor was computed from another.
     views: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
     inputs, weights, amplitudes = views
-    outputs = execute(executor, *job.term_values(inputs, weights), amplitudes, source)
+    outputs = execute(executor, source, *job.term_values(inputs, weights), amplitudes)
     varied = {kind: view for kind, view in zip(KINDS, views, strict=True) if kind in wanted}
     found = torch.autograd.grad(
         outputs, list(varied.values()), by_output.to(outputs), create_graph=True, allow_unused=True

@@ -135,7 +135,8 @@ class _Derivative(torch.autograd.Function):
     def backward(
         ctx: Any, by_gradient: Tensor | None, by_outputs: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        require_eager(*(given for given in (by_gradient, by_outputs) if given is not None))
+        if given := [each for each in (by_gradient, by_outputs) if each is not None]:
+            require_eager(*given)
         flat, by_output, *directions = ctx.saved_tensors
         totals: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
 

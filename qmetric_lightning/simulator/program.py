@@ -5,6 +5,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import add
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +23,10 @@ from qmetric_lightning.simulator.circuit.job import Measurand, RowExpressions, S
 from qmetric_lightning.simulator.circuit.light_cone import light_cone
 from qmetric_lightning.simulator.circuit.observables import expectation_jobs
 from qmetric_lightning.simulator.noisy.trajectories import Trajectories
-from qmetric_lightning.simulator.simulation import shared_simulation
+from qmetric_lightning.simulator.simulation import Simulation, shared_simulation
 from qmetric_lightning.simulator.transforms import require_eager
+
+_MOST_RUNS = 64
 
 
 class Program:
@@ -41,13 +46,15 @@ class Program:
         is_complex: bool = False,
     ) -> None:
         self.num_inputs, self.num_weights, self.width = num_inputs, num_weights, width
-        self._first_part, *self._other_parts = parts
+        self._parts = parts
+        self._runs: dict[tuple[Any, ...], Callable[[Tensor, Tensor], Tensor]] = {}
+        self._last: Any = None, None
         self._memory_budget, self._is_complex = memory_budget, is_complex
 
     @property
     def work(self) -> int:
         """Amplitudes × gates of one row, in the light cones that are simulated."""
-        return sum(getattr(part, "work", 0) for part in (self._first_part, *self._other_parts))
+        return sum(getattr(part, "work", 0) for part in self._parts)
 
     def __call__(self, inputs: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         if torch.compiler.is_dynamo_compiling():  # the circuit is compiled already
@@ -57,6 +64,21 @@ class Program:
         if inputs is None:
             inputs = weights.new_zeros(1, 0)
         require_eager(inputs, weights)
+        kind = (  # all that the checks and the choice of a method depend on
+            inputs.shape, inputs.dtype, inputs.is_cpu, inputs.requires_grad,
+            weights.shape, weights.dtype, weights.is_cpu, weights.requires_grad,
+            inputs.is_inference() or weights.is_inference(),
+            torch.is_grad_enabled(), torch.get_num_threads(),
+        )  # fmt: skip
+        last, run = self._last
+        if kind != last:  # which is quicker to see than to look up
+            if len(self._runs) >= _MOST_RUNS:
+                self._runs.clear()
+            run = self._runs[kind] = self._runs.get(kind) or self._prepare(inputs, weights)
+            self._last = kind, run
+        return run(inputs, weights)
+
+    def _prepare(self, inputs: Tensor, weights: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         shape = inputs.shape
         if len(shape) != 2 or shape[1] != self.num_inputs or weights.shape != (self.num_weights,):
             raise ValueError(
@@ -64,24 +86,41 @@ class Program:
                 f"({self.num_weights},), but received {tuple(inputs.shape)} and "
                 f"{tuple(weights.shape)}."
             )
-        if not (inputs.is_cpu or inputs.is_cuda):  # such as MPS, which has no float64
-            return self(inputs.cpu(), weights.cpu()).to(inputs.device)
-        if torch.is_autocast_enabled("cpu" if inputs.is_cpu else "cuda"):
-            with torch.autocast(inputs.device.type, enabled=False):
-                return self(inputs, weights)
-        if not (inputs.is_cpu and weights.is_cpu):
-            weights = weights.to(inputs.device)
         real = torch.float64 if torch.float64 in (inputs.dtype, weights.dtype) else torch.float32
-        dtype, rows = real.to_complex() if self._is_complex else real, shape[0]
+        dtype, rows, width = real.to_complex() if self._is_complex else real, shape[0], self.width
+        needed = rows * width * dtype.itemsize
+        require_memory(needed, self._memory_budget, f"A result of {rows} × {width} values")
         if rows == 0:
             # Joined to the graph, so that a backward pass gives the weights a gradient of zero.
-            return (inputs.sum(1, keepdim=True) + weights.sum()).to(dtype).repeat(1, self.width)
-        if (needed := rows * self.width * dtype.itemsize) > self._memory_budget:
-            require_memory(needed, self._memory_budget, f"A result of {rows} × {self.width} values")
-        total = self._first_part(inputs, weights, real)
-        for part in self._other_parts:
-            total = total + part(inputs, weights, real)
-        return total
+            return lambda x, w: (
+                (x.sum(1, keepdim=True) + w.sum().to(x.device)).to(dtype).repeat(1, width)
+            )
+        if inputs.is_cpu and weights.is_cpu:
+            simulations = (part for part in self._parts if isinstance(part, Simulation))
+            runs = [run for each in simulations if (run := each.direct(inputs, weights, real))]
+            if len(runs) == len(self._parts):
+                return runs[0] if len(runs) == 1 else partial(_sum_of, runs)
+        return partial(_run_in_torch, self._parts, real)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_runs": {}, "_last": (None, None)}
+
+
+def _sum_of(parts: Sequence[Any], *arguments: Any) -> Tensor:
+    return reduce(add, (part(*arguments) for part in parts))
+
+
+def _run_in_torch(
+    parts: Sequence[Any], real: torch.dtype, inputs: Tensor, weights: Tensor
+) -> Tensor:
+    if not (inputs.is_cpu or inputs.is_cuda):  # such as MPS, which has no float64
+        return _run_in_torch(parts, real, inputs.cpu(), weights.cpu()).to(inputs.device)
+    if torch.is_autocast_enabled("cpu" if inputs.is_cpu else "cuda"):
+        with torch.autocast(inputs.device.type, enabled=False):
+            return _run_in_torch(parts, real, inputs, weights)
+    if not (inputs.is_cpu and weights.is_cpu):
+        weights = weights.to(inputs.device)
+    return _sum_of(parts, inputs, weights, real)
 
 
 def compile_states(

@@ -1,7 +1,7 @@
 """The table of methods, and the choice of the cheapest that can run a job."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,8 +10,13 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError, UnsupportedCircuitError
 from qmetric_lightning.simulator.circuit.job import SimulationJob
-from qmetric_lightning.simulator.differentiation import Executor, execute
-from qmetric_lightning.simulator.kernel.kernel_executor import KernelMethod
+from qmetric_lightning.simulator.differentiation import (
+    Executor,
+    differentiable,
+    execute,
+    wanted_gradients,
+)
+from qmetric_lightning.simulator.kernel.kernel_method import KernelMethod
 from qmetric_lightning.simulator.method import Method, Precision
 from qmetric_lightning.simulator.noisy.density import DensityMethod
 from qmetric_lightning.simulator.stages.stage_executor import StageMethod
@@ -43,13 +48,26 @@ class Simulation:
         if is_repeated:
             inputs = inputs[:1]
         amplitudes = job.amplitudes(inputs, weights) if job.encodings else None
-        call = real, inputs.device, inputs.shape[0]
-        executor = self._chosen.get(call) or self._chosen.setdefault(call, self._choose(*call))
-        if fused := getattr(executor, "fused", None):
-            outputs = execute(fused, inputs, weights, amplitudes, self)
-        else:
-            outputs = execute(executor, *job.term_values(inputs, weights), amplitudes, self)
+        executor = self._executor(real, inputs.device, inputs.shape[0])
+        fused = getattr(executor, "fused", None)
+        per_row, shared = (inputs, weights) if fused else job.term_values(inputs, weights)
+        outputs = execute(fused or executor, self, per_row, shared, amplitudes)
         return outputs.repeat(rows, 1) if is_repeated else outputs
+
+    def direct(
+        self, inputs: Tensor, weights: Tensor, real: torch.dtype
+    ) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """For tensors like these, a function that goes straight to machine code, if one can."""
+        rows, wanted = inputs.shape[0], wanted_gradients(inputs, weights, None)
+        if wanted and (inputs.is_inference() or weights.is_inference()):
+            return None
+        if not (inputs.dtype == weights.dtype == real and (rows == 1 or self._job.rows_differ)):
+            return None
+        fused = getattr(self._executor(real, inputs.device, rows), "fused", None)
+        return fused and differentiable(fused.prepared(rows, wanted, real), self, wanted)
+
+    def _executor(self, *call: Any) -> Executor:
+        return self._chosen.get(call) or self._chosen.setdefault(call, self._choose(*call))
 
     @property
     def work(self) -> int:
@@ -92,7 +110,7 @@ class Simulation:
         name = self._cheapest(self._accepting({device.type}, real, rows), rows)
         key = _, precision = name, Precision(real, device)
         if key not in self._executors:
-            with torch.inference_mode():
+            with torch.inference_mode(), torch.autocast(device.type, enabled=False):
                 self._executors[key] = self._methods[name].executor(precision)
         return self._executors[key]
 

@@ -22,15 +22,16 @@ _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
-def require_eager(*tensors: Tensor) -> None:
-    """Raise unless operations on `tensors` simply run, and only reverse mode watches them."""
+def require_eager(first: Tensor, second: Tensor | None = None) -> None:
+    """Raise unless operations on the tensors simply run, and only reverse mode watches them."""
     # Asking torch whether any transform is on takes a third of the time of finding which.
-    is_plain = forward_ad._current_level < 0 and not (
-        _are_functorch_transforms_active() or _is_tracing() or get_proxy_mode()
+    is_plain = (
+        forward_ad._current_level < 0
+        and not (_are_functorch_transforms_active() or _is_tracing() or get_proxy_mode())
+        and (type(first) in _PLAIN_TYPES and _has_storage(first))
+        and (second is None or (type(second) in _PLAIN_TYPES and _has_storage(second)))
     )
-    for tensor in tensors:
-        is_plain = is_plain and type(tensor) in _PLAIN_TYPES and _has_storage(tensor)
-    if not is_plain and (reason := _obstacle(tensors)):
+    if not is_plain and (reason := _obstacle((first,) if second is None else (first, second))):
         raise NotImplementedError(f"A simulated quantum layer cannot {reason}.")
 
 

@@ -20,14 +20,15 @@ from qmetric_lightning.simulator import (
     compile_states,
     openmp,
 )
-from qmetric_lightning.simulator.kernel import kernel_executor, kernel_tables, ordering, sweep_steps
-from qmetric_lightning.simulator.kernel.machine_code import (
+from qmetric_lightning.simulator.compiled import compiled_executor
+from qmetric_lightning.simulator.compiled.machine_code import (
     Processor,
     Target,
     optimised,
     this_processor,
 )
-from qmetric_lightning.simulator.kernel.steps import write_step
+from qmetric_lightning.simulator.compiled.steps import write_step
+from qmetric_lightning.simulator.kernel import kernel_method, kernel_tables, ordering, sweep_steps
 from tests.simulator.circuits import qiskit_states, random_circuit, random_values
 
 HOST = this_processor()
@@ -47,7 +48,7 @@ def small_blocks(patch):
 def threads(patch):
     small_blocks(patch)
     patch.setattr(torch, "get_num_threads", lambda: 3)
-    patch.setattr(kernel_executor, "MICROSECONDS_TO_START", 1e-9)
+    patch.setattr(kernel_method, "MICROSECONDS_TO_START", 1e-9)
 
 
 def own_threads(patch):
@@ -57,9 +58,11 @@ def own_threads(patch):
 
 def no_room_for_states(patch):
     threads(patch)
-    call = kernel_executor.PassSettings
+    passes = kernel_method.KernelPasses
     patch.setattr(
-        kernel_executor, "PassSettings", lambda *fields: call(*fields[:-1], keeps_states=False)
+        kernel_method,
+        "KernelPasses",
+        lambda *given: passes(*given[:-1], given[-1]._replace(keeps_states=False)),
     )
 
 
@@ -67,7 +70,7 @@ def lesser(feature, patch):
     if platform.machine() != "x86_64" or f"+{feature}" not in HOST.features.split(","):
         pytest.skip(f"needs {feature}")
     small_blocks(patch)
-    patch.setattr(kernel_executor, "this_processor", lambda: LESSER[feature])
+    patch.setattr(compiled_executor, "this_processor", lambda: LESSER[feature])
 
 
 PATHS = {

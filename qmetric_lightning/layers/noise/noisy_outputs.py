@@ -25,6 +25,7 @@ class NoisyOutputs:
 
     def __init__(self, measurement: NoisyReadout, noise: OutputNoise, draws: Draws) -> None:
         self.measurement, self.noise, self.draws = measurement, noise, draws
+        self._is_exact = not (noise.is_sampled or measurement.trajectories)
 
     def __call__(self, inputs: Tensor | None, weights: Tensor | None) -> Tensor:
         weights = torch.zeros(0) if weights is None else weights
@@ -32,7 +33,7 @@ class NoisyOutputs:
         if not (inputs.is_cpu and weights.is_cpu):
             return self(inputs.cpu(), weights.cpu()).to(inputs.device)
         noise, measurement = self.noise, self.measurement
-        if not (noise.is_sampled or measurement.trajectories):
+        if self._is_exact:
             return measurement.outputs(inputs, weights, None)
         rng = self.draws.generator()
         outputs = measurement.outputs(inputs, weights, rng)

@@ -43,10 +43,10 @@ def is_accelerated(network: NeuralNetwork) -> bool:
 
 def readout_state(network: Any) -> list[Any]:
     """Changes with the readout: a network follows edits of its observables, and `set_interpret`."""
-    if isinstance(network, SamplerQNN):
+    if not isinstance(network, EstimatorQNN):
         return [network.interpret, network.output_shape]
     return [
-        (each.coeffs.tobytes(), each.paulis.x.tobytes(), each.paulis.z.tobytes())
+        (each.coeffs.tobytes(), (paulis := each.paulis).x.tobytes(), paulis.z.tobytes())
         if isinstance(each, SparsePauliOp)
         else id(each)
         for each in network.observables

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from itertools import accumulate, groupby
 from operator import xor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from qmetric_lightning.simulator.circuit.job import PauliTerm
+from qmetric_lightning.simulator.compiled.columns import Columns, Summand, summand_tables
+from qmetric_lightning.simulator.compiled.machine_code import Target
 from qmetric_lightning.simulator.kernel import ordering
-from qmetric_lightning.simulator.kernel.columns import Columns, Summand
-from qmetric_lightning.simulator.kernel.machine_code import Target
 from qmetric_lightning.simulator.kernel.real_circuit import RealAxis, RealCircuit
 from qmetric_lightning.simulator.kernel.sweep_steps import FEWEST_VECTOR_BITS, STATE_SHIFT, AxisLine
 
@@ -20,14 +21,16 @@ _CACHED_BYTES, _PIECE_BYTES = 2**19, 2**8
 
 
 class Sweep(NamedTuple):
-    """The fields of a `Step` that say which axes it applies, and to which blocks."""
+    """The fields of a `StepLine` that say which axes it applies, and to which blocks."""
 
     first: int
     stop: int
     height: int
     block_bytes: int
     block_mask: int
-    walk: int
+    table: int
+    """What to xor to the offset of a block's vector j - 1 to find that of vector j, by the trailing
+    zeros of j."""
 
 
 class Tables:
@@ -41,8 +44,8 @@ class Tables:
         self._entry_bytes = group_rows * target.real_bytes
         self._lane_bits = (target.lanes // group_rows).bit_length() - 1
         self._lines: list[AxisLine] = []
-        self._summands: list[Summand] = []
-        self._arrays: list[np.ndarray] = []
+        self._summands: list[list[Summand]] = []
+        self._walks: list[np.ndarray] = []
         self.first_use: dict[int, int] = {}
         """The first axis that needs each column."""
 
@@ -54,15 +57,9 @@ class Tables:
         if circuit.measurand.kind == "expectations":  # whose order does not matter
             self.term_sweeps = self._add_sweeps(circuit.terms, self._padded(circuit.bits), True)
         self.terms = range(len(self.rotations), len(self._lines))
-        end = AxisLine(0, 0, 0, 0, 0, 0, 0, len(self._summands))
-        self.addresses = {
-            "axes": self._keep([*self._lines, end]),
-            "summands": self._keep([summand[:2] for summand in self._summands]),
-            "factors": self._keep([summand[2] for summand in self._summands], np.float64),
-        }
+        self.arrays = summand_tables(self._summands) | {"axes": np.array(self._lines, np.int64)}
         if circuit.measurand.kind != "expectations":
-            self._arrays.append(circuit.places())
-            self.addresses["places"] = self._arrays[-1].ctypes.data
+            self.arrays["places"] = circuit.places()
         del self._lines, self._summands
 
     def _padded(self, bits: int) -> int:
@@ -70,10 +67,6 @@ class Tables:
 
     def state_bytes(self, bits: int) -> int:
         return self._entry_bytes << self._padded(bits)
-
-    def _keep(self, items: Any, dtype: type = np.int64) -> int:
-        self._arrays.append(np.array(items, dtype))
-        return self._arrays[-1].ctypes.data
 
     def _add_sweeps(self, axes: Sequence[RealAxis], bits: int, commute: bool) -> list[Sweep]:
         lane_bits, size, height = self._lane_bits, self._vector_bytes, self.state_bytes(bits)
@@ -90,7 +83,8 @@ class Tables:
             for at in taken:
                 self._add_line(axes[at], *span.masks(*masks[at]))
             highest = sum(1 << move.bit_length() - 1 for move in moves)
-            walk = self._keep([*accumulate(moves, xor), 0])
+            self._walks.append(np.array([*accumulate(moves, xor), 0], np.int64))
+            walk = self._walks[-1].ctypes.data
             sweeps.append(
                 Sweep(first, len(self._lines), height, size << len(moves), highest | size - 1, walk)
             )
@@ -107,10 +101,14 @@ class Tables:
         moves = [(bit ^ third if bit & z else bit) * size for bit in bits]
         skipped = (highest + sum(bits)) * size | size - 1
         z = (z | axis.z >> lane_bits << STATE_SHIFT) * size
-        self._lines.append(
-            AxisLine(x * size, z, skipped, moves[0], moves[1], lane_x, lane_z, len(self._summands))
-        )
-        for summand in self._columns.summands(axis):
-            self._summands.append(summand)
+        self._lines.append(AxisLine(x * size, z, skipped, moves[0], moves[1], lane_x, lane_z))
+        if isinstance(axis.source, PauliTerm):  # whose one summand is the output that it adds to
+            output, _, coefficient = axis.source
+            summands = [(self._columns.outputs[output], 0, axis.factor * coefficient)]
+        else:
+            _, angle, per_row = axis.source
+            summands = self._columns.summands(angle, per_row, axis.factor)
+        self._summands.append(summands)
+        for summand in summands:
             for column in summand[:2]:
                 self.first_use.setdefault(column, len(self._lines) - 1)

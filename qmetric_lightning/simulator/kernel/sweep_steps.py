@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.emitter import INT, Array, IntegerFields, Value, Variable
-from qmetric_lightning.simulator.kernel.steps import StepWriter
+from qmetric_lightning.simulator.compiled.emitter import INT, Array, IntegerFields, Value, Variable
+from qmetric_lightning.simulator.compiled.steps import StepWriter
 
 FEWEST_VECTOR_BITS = 4
 """A state has at least 2⁴ vectors, so that a loop can take four pairs of one sign at a time."""
@@ -32,7 +32,6 @@ class AxisLine(NamedTuple):
     """What leads from the first pair to two others; both together lead to the fourth."""
     lane_x: int
     lane_z: int
-    first_summand: int
 
 
 class _Pair(NamedTuple):
@@ -92,7 +91,7 @@ class _Sweep:
     def _each_vector(self) -> Iterator[tuple[Value, Value]]:
         """The offset in the block, and that in the state."""
         w, offset = self._w, Variable(self._start)
-        walk = Array(w.step.walk, INT)
+        walk = Array(w.step.table, INT)
         with w.loop(0, self._bytes, self._size) as at:
             present = offset.get()
             yield at, present
@@ -110,7 +109,7 @@ class _Sweep:
 
     def for_lanes(self, name: str, axis: Value) -> Value:
         numbers = self._w.by_axis(name, self._w.target.real)[axis]
-        first = numbers.emit("extract_element", INT(0)).spread(self._w.vector)
+        first = numbers.lane(0).spread(self._w.vector)
         return self._is_one_row.choose(first, numbers)
 
     def each_four(self, axis: Value) -> Iterator[tuple[Value, list[_Pair]]]:

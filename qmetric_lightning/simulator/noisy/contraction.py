@@ -13,11 +13,9 @@ from itertools import groupby, product
 
 import numpy as np
 
-from qmetric_lightning.simulator.circuit.expressions import ONE
-from qmetric_lightning.simulator.circuit.job import SimulationJob
+from qmetric_lightning.simulator.circuit.expressions import Form
 from qmetric_lightning.simulator.noisy.factors import Block, Factor
-from qmetric_lightning.simulator.noisy.step_code import DOT, MIX, DensityStep
-from qmetric_lightning.simulator.noisy.vector_code import LANES
+from qmetric_lightning.simulator.noisy.step_code import DOT, LANES, MIX, DensityStep
 
 _GROUND = np.array([1.0, 0, 0, 1])  # |0⟩⟨0| = (I + Z) / 2
 _NO_GRADIENT = -1
@@ -57,19 +55,16 @@ class Contraction:
 
     Attributes:
         steps: Those that all rows share, under False, and each row's own.
+        angles: That of each `MIX` among them.
         size: How many numbers the memory holds.
     """
 
-    def __init__(self, job: SimulationJob, wanted: frozenset[str]) -> None:
+    def __init__(self, wanted: frozenset[str]) -> None:
         self.steps: dict[bool, list[DensityStep]] = {False: [], True: []}
         self.constants: list[tuple[int, np.ndarray]] = []
         self.indices: list[np.ndarray] = []
-        self.slopes: list[float] = []
+        self.angles: dict[bool, list[Form]] = {False: [], True: []}
         self.size, self._num_indices, self._wanted = 0, 0, wanted
-        self._columns = [
-            {term: at for at, term in enumerate(table.columns())}
-            for table in (job.shared, job.per_row)
-        ]
         self._free: dict[tuple[int, bool, bool], list[int]] = defaultdict(list)
         self._tables: dict[tuple[int, ...], int] = {}
         self._identity = self.constant(np.eye(LANES))
@@ -134,13 +129,9 @@ class Contraction:
             return parts
         is_wanted = ("per_row" if factor.per_row else "shared") in self._wanted
         matrix = self._new(parts.size // 3, factor.per_row, is_wanted)
-        terms = {term: slope for term, slope in factor.angle.items() if term != ONE}
-        columns = self._index([self._columns[factor.per_row][term] for term in terms])
-        operands = parts.start, 0, len(self.slopes), len(terms), matrix.start, matrix.gradient
-        self.steps[factor.per_row].append(
-            DensityStep(MIX, matrix.size // LANES, columns, 0, *operands)
-        )
-        self.slopes += [*terms.values(), factor.angle.get(ONE, 0.0)]
+        operands = parts.start, 0, 0, 0, matrix.start, matrix.gradient
+        self.steps[factor.per_row].append(DensityStep(MIX, matrix.size // LANES, 0, 0, *operands))
+        self.angles[factor.per_row].append(factor.angle)
         return matrix
 
     def _then(self, first: Operand, second: Operand) -> Operand:

@@ -5,7 +5,9 @@ observables, which are carried back once through the gates after the last that r
 the circuit is multiplied as a `Network`.
 """
 
+from bisect import bisect
 from collections import defaultdict
+from functools import partial
 from itertools import accumulate
 from math import inf
 from operator import or_
@@ -17,9 +19,13 @@ import torch
 from qmetric_lightning.errors import MemoryBudgetError
 from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator.circuit.job import PauliTerm, SimulationJob
+from qmetric_lightning.simulator.compiled.columns import Columns
+from qmetric_lightning.simulator.compiled.compiled_executor import CompiledExecutor
+from qmetric_lightning.simulator.compiled.machine_code import Target
+from qmetric_lightning.simulator.compiled.passes import PassSettings
 from qmetric_lightning.simulator.method import Precision
 from qmetric_lightning.simulator.noisy.contraction import Contraction, Operand
-from qmetric_lightning.simulator.noisy.density_executor import DensityExecutor
+from qmetric_lightning.simulator.noisy.density_passes import DensityPasses, DensityTables
 from qmetric_lightning.simulator.noisy.factors import (
     Block,
     as_blocks,
@@ -27,8 +33,11 @@ from qmetric_lightning.simulator.noisy.factors import (
     split_at_last_inputs,
 )
 from qmetric_lightning.simulator.noisy.network import cheaper_network
+from qmetric_lightning.simulator.openmp import MICROSECONDS_TO_START
 
 WIDEST_DENSITY_MATRIX = 11
+_USUAL_ROWS = 1, 4, 32, 256  # a plan serves all batches of about its size
+_VECTOR_MICROSECONDS = 2e-3  # at least, for each vector that a step gives
 
 
 class DensityMethod:
@@ -59,13 +68,33 @@ class DensityMethod:
         """Without noise, a state of 2ⁿ amplitudes always serves better."""
         return 0.01 * len(self.job.gates) * 4**self.num_qubits if "noise" in self.job.needs else inf
 
-    def executor(self, precision: Precision) -> DensityExecutor:
-        return DensityExecutor(self.job, self.plan, precision.real, self.memory_budget)
+    def executor(self, precision: Precision) -> CompiledExecutor:
+        outputs = self.width * (self.job.measurand.kind != "paulis")
+        return CompiledExecutor(self.job, precision.real, partial(self._passes, {}), outputs)
+
+    def _passes(
+        self, known: dict[Any, DensityTables], columns: Columns, target: Target, call: PassSettings
+    ) -> DensityPasses:
+        wanted, rows = (
+            frozenset(call.wanted),
+            _USUAL_ROWS[bisect(_USUAL_ROWS, call.rows // 2, 0, 3)],
+        )
+        if columns.is_fused and self.job.per_row.has_weights and "shared" in wanted:
+            wanted |= {"per_row"}
+        if (key := (rows, wanted)) not in known:
+            known[key] = DensityTables(*self.plan(*key, target.real_bytes), target.real_bytes)
+        tables = known[key]
+        shared, own = (sum(step.count for step in each) for each in tables.steps.values())
+        # Each team runs the shared steps itself.
+        is_worth = call.rows * own > max(MICROSECONDS_TO_START / _VECTOR_MICROSECONDS, shared / 2)
+        teams = min(call.teams, call.rows, self.memory_budget // tables.bytes) if is_worth else 1
+        call = call._replace(teams=teams)
+        return DensityPasses(tables, self.job.measurand, columns, target, call)
 
     def plan(self, rows: int, wanted: frozenset[str], itemsize: int) -> tuple[Contraction, Operand]:
         """The steps for so many rows, and the array that they end with."""
         self._factors = factors = self._factors or list(as_factors(self.job))
-        plan, n = Contraction(self.job, wanted), self.num_qubits
+        plan, n = Contraction(wanted), self.num_qubits
         blocks, (head, tail) = as_blocks(factors, n), split_at_last_inputs(factors)
         front, back = as_blocks(head, n), as_blocks([f.transposed() for f in reversed(tail)], n)
         held = self.width * itemsize * 4**n * (6 + len(back) * bool(wanted))
@@ -79,6 +108,8 @@ class DensityMethod:
             meets = meeting < forward
             state = plan.evolve(plan.constant(np.ones(1)), front if meets else blocks)
             self._read(plan, state, back if meets else None, itemsize)
+        if self.job.measurand.kind == "paulis":  # those that are read come first
+            state = plan.reordered(state, tuple(range(n)))
         work = f"Training {len(factors)} gates and channels on a density matrix of {n} qubits"
         require_memory(plan.size * itemsize, self.memory_budget, work)
         return plan, state

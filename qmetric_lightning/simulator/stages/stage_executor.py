@@ -5,6 +5,7 @@ amount of states is kept to save that work, and memory does not grow with the ci
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise, starmap
@@ -131,7 +132,7 @@ class StageExecutor:
         rows, real = per_row.shape[0], self._precision.real
         dtype = real.to_complex() if type(self._readout) is readouts.Readout else real
         outputs = per_row.new_empty(rows, self._readout.width, dtype=dtype)
-        with torch.inference_mode():
+        with torch.inference_mode(), self._without_autocast():
             coefficients = Coefficients(
                 self._phases(self._assembly.per_row_map, per_row.T),
                 self._phases(self._assembly.shared_map, shared[:, None]),
@@ -153,6 +154,14 @@ class StageExecutor:
                 if keeps_traces:
                     tape.traces.append(trace)
         return outputs, tape
+
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        kind = self._precision.device.type
+        return (
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext()
+        )
 
     def _phases(self, linear: LinearMap, terms: Tensor) -> Tensor:
         # Wrapped while still in float64, so that angles of many turns keep their precision.
@@ -182,7 +191,7 @@ class StageExecutor:
 
     def backward(self, tape: _StageTape, by_output: Tensor) -> list[Tensor | None]:
         assembly, wanted = self._assembly, tape.wanted
-        with torch.inference_mode():
+        with torch.inference_mode(), self._without_autocast():
             values = tape.coefficients
             gradients = Coefficients(
                 torch.zeros_like(values.per_row), torch.zeros_like(values.shared), {}

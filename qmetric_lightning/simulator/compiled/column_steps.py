@@ -1,34 +1,20 @@
-"""The steps around the sweeps: from tensors to angles and first states, and from totals back."""
+"""The steps from tensors to columns and angles, and from totals back. An *axis* has one of each."""
 
 from collections.abc import Iterator
 from math import factorial, tau
 
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.emitter import (
+from qmetric_lightning.simulator.compiled.emitter import (
     DOUBLE,
     FLOAT,
     INT,
-    WORD,
     Array,
-    IntegerFields,
     Value,
     Variable,
     size_of,
 )
-from qmetric_lightning.simulator.kernel.steps import StepWriter
-from qmetric_lightning.simulator.kernel.sweep_steps import FEWEST_VECTOR_BITS, AxisLine
-
-
-def _each_row(w: StepWriter) -> Iterator[tuple[Value, Value]]:
-    """The lane and the number of each of the group's rows. The last group may be short."""
-    first = w.group * w.args.group_rows
-    with w.loop(0, w.args.group_rows.at_most(w.args.rows - first)) as lane:
-        yield lane, first + lane
-
-
-def _tensor(w: StepWriter) -> Value:
-    return w.args.items[w.step.tensor]
+from qmetric_lightning.simulator.compiled.steps import StepWriter
 
 
 def _each_cell(
@@ -37,7 +23,7 @@ def _each_cell(
     """A lane of the step's columns, a row of its tensor in either precision, and each index."""
     count = w.step.stop - w.step.first
     start = w.room + getattr(w.args, name) + (w.step.first * w.lanes + lane) * 8
-    columns, tensor = Array(start, DOUBLE, size_of(w.wide)), _tensor(w)
+    columns, tensor = Array(start, DOUBLE, size_of(w.wide)), w.tensor()
     for is_single in w.both_ways(w.step.is_double.equals(0)):
         real = FLOAT if is_single else DOUBLE
         with w.loop(0, count) as at:
@@ -55,7 +41,7 @@ def clear_columns(w: StepWriter) -> None:
 
 
 def read_rows(w: StepWriter) -> None:
-    for lane, row in _each_row(w):
+    for lane, row in w.each_row():
         for columns, cells, at in _each_cell(w, "values", lane, row):
             columns[at] = cells[at].to(DOUBLE)
 
@@ -67,7 +53,7 @@ def read_shared(w: StepWriter) -> None:
 
 def write_rows(w: StepWriter) -> None:
     """From the columns' sums, which are outputs or gradients."""
-    for lane, row in _each_row(w):
+    for lane, row in w.each_row():
         for columns, cells, at in _each_cell(w, "by_values", lane, row):
             cells[at] = columns[at].to(cells.kind)
 
@@ -77,15 +63,13 @@ def write_shared(w: StepWriter) -> None:
     for columns, cells, at in _each_cell(w, "by_values", w.constant(0), w.team):
         sums = Array(columns.address, w.wide)[at]
         sums = w.args.group_rows.equals(1).choose(sums, sums.across_lanes())
-        cells[at] = sums.emit("extract_element", INT(0)).to(cells.kind)
+        cells[at] = sums.lane(0).to(cells.kind)
 
 
 def _each_summand(w: StepWriter, axis: Value) -> Iterator[tuple[Value, Value, Value]]:
-    first, stop = (
-        IntegerFields(w.args.axes, AxisLine._fields, axis + n).first_summand for n in (0, 1)
-    )
+    firsts = Array(w.args.first_summands, INT)
     columns, factors = Array(w.args.summands, INT), Array(w.args.factors, DOUBLE)
-    with w.loop(first, stop) as at:
+    with w.loop(firsts[axis], firsts[axis + 1]) as at:
         yield columns[at * 2], columns[at * 2 + 1], factors[at].spread(w.wide)
 
 
@@ -135,78 +119,3 @@ def share_totals(w: StepWriter) -> None:
             by_values[left] += factor * total * values[right]
             with w.when(right >= 1):
                 by_values[right] += factor * total * values[left]
-
-
-def _state_or_adjoint(w: StepWriter) -> Value:
-    return w.step.on_adjoint.equals(0).choose(w.state(), w.adjoint())
-
-
-def start_state(w: StepWriter) -> None:
-    """|0…0⟩ or, for the adjoint, zeros. This fills the step's height, or the least there is."""
-    state, size = _state_or_adjoint(w), size_of(w.vector)
-    with w.loop(0, w.step.height.at_least(size << FEWEST_VECTOR_BITS), size) as offset:
-        Array(state, w.vector, 1)[offset] = None
-    with w.when(w.step.on_adjoint.equals(0)), w.loop(0, w.args.group_rows) as lane:
-        Array(state, w.target.real)[lane] = 1.0
-
-
-def _each_lane(w: StepWriter, state: Value) -> Iterator[tuple[Array, Array]]:
-    """A row's entries in a state, and its `stop` numbers in the step's tensor."""
-    real, size = w.target.real, w.target.real_bytes
-    for lane, row in _each_row(w):
-        entries = Array(state + lane * size, real, w.args.group_rows * size)
-        yield entries, Array(_tensor(w) + row * w.step.stop * size, real)
-
-
-def _each_place(w: StepWriter) -> Iterator[tuple[Value, Value, Value]]:
-    """Each of the `first` entries that is in the result, its place there, and its sign."""
-    places, width = Array(w.args.places, WORD), w.step.stop
-    signs = w.table(w.target.real, [1.0, -1.0])
-    with w.loop(0, w.step.first) as entry:
-        code = places[entry].emit("zext", INT)
-        with w.when(code >> 1 < width):
-            yield entry, code >> 1, signs[code & 1]
-
-
-def read_amplitudes(w: StepWriter) -> None:
-    for entries, cells in _each_lane(w, w.state()):
-        with w.loop(0, w.step.stop) as at:
-            entries[at] = cells[at]
-
-
-def write_by_amplitudes(w: StepWriter) -> None:
-    for entries, cells in _each_lane(w, w.adjoint()):
-        with w.loop(0, w.step.stop) as at:
-            cells[at] = entries[at]
-
-
-def write_state(w: StepWriter) -> None:
-    for entries, cells in _each_lane(w, w.state()):
-        for entry, place, sign in _each_place(w):
-            cells[place] = entries[entry] * sign
-
-
-def seed_from_state(w: StepWriter) -> None:
-    for entries, cells in _each_lane(w, w.adjoint()):
-        for entry, place, sign in _each_place(w):
-            entries[entry] = cells[place] * sign
-
-
-def write_probabilities(w: StepWriter) -> None:
-    sums = w.in_room("sums", DOUBLE)  # in float32, a million small squares would not add up
-    for entries, cells in _each_lane(w, w.state()):
-        with w.loop(0, w.step.stop) as at:
-            sums[at] = 0.0
-        for entry, place, _ in _each_place(w):
-            value = entries[entry].to(DOUBLE)
-            sums[place] += value * value
-        with w.loop(0, w.step.stop) as at:
-            cells[at] = sums[at].to(cells.kind)
-
-
-def seed_from_probabilities(w: StepWriter) -> None:
-    distance = w.state() - w.adjoint()
-    for entries, cells in _each_lane(w, w.adjoint()):
-        own = entries.moved(distance)
-        for entry, place, _ in _each_place(w):
-            entries[entry] = own[entry] * cells[place] * 2.0

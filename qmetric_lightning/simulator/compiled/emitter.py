@@ -23,9 +23,10 @@ def size_of(kind: ir.Type) -> int:
 def _operator(name: str) -> Callable[["Value", Any], "Value"]:
     def emit(self: "Value", other: Any) -> "Value":
         b, operands = self.b, (self.ir, self.like(other).ir)
+        is_integer = isinstance(_scalar(self.ir.type), ir.IntType)
         if not name.isidentifier():
-            return Value(b, b.icmp_signed(name, *operands))
-        if isinstance(_scalar(self.ir.type), ir.IntType):
+            return Value(b, (b.icmp_signed if is_integer else b.fcmp_ordered)(name, *operands))
+        if is_integer:
             return Value(b, getattr(b, name)(*operands))
         return Value(b, getattr(b, f"f{name}")(*operands, flags=("contract",)))
 
@@ -64,18 +65,27 @@ class Value:
         """In another precision."""
         return self.emit("fpext" if size_of(real) > size_of(self.ir.type) else "fptrunc", real)
 
+    def lane(self, number: int) -> "Value":
+        return self.emit("extract_element", WORD(number))
+
+    def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        """These of the lanes of both vectors."""
+        return self.emit("shuffle_vector", other.ir, ir.VectorType(WORD, len(lanes))(list(lanes)))
+
+    def alone(self, vector: ir.VectorType) -> "Value":
+        """In the first lane, with zeros in the others."""
+        return Value(self.b, self.b.insert_element(vector(None), self.ir, INT(0)))
+
     def spread(self, vector: ir.VectorType) -> "Value":
         """In each lane."""
-        first = self.b.insert_element(vector(ir.Undefined), self.ir, INT(0))
-        lanes = ir.VectorType(WORD, vector.count)(None)
-        return Value(self.b, self.b.shuffle_vector(first, first, lanes))
+        first = self.alone(vector)
+        return first.shuffled(first, [0] * vector.count)
 
     def across_lanes(self) -> "Value":
         """The sum of all lanes, in each lane."""
         total, count = self, self.ir.type.count
         for bit in range(count.bit_length() - 1):
-            lanes = ir.VectorType(WORD, count)([lane ^ 1 << bit for lane in range(count)])
-            total += total.emit("shuffle_vector", total.ir, lanes)
+            total += total.shuffled(total, [lane ^ 1 << bit for lane in range(count)])
         return total
 
 

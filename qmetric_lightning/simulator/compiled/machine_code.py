@@ -1,4 +1,4 @@
-"""Turns the kernel's functions into machine code for this CPU, each when it is first needed.
+"""Turns functions into machine code for this CPU, each when it is first needed.
 
 LLVM is used directly since that compiles a function in milliseconds, where Numba takes seconds.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.emitter import DOUBLE, FLOAT, WORD, Value
+from qmetric_lightning.simulator.compiled.emitter import DOUBLE, FLOAT, WORD, Value
 
 _BYTE = ir.IntType(8)
 # By a CPU's feature: the bytes of a vector, the instruction that reorders one, and what it moves.

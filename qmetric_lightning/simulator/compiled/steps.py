@@ -1,4 +1,4 @@
-"""The kernel is a list of steps, each a compiled function, that is run for each group of rows.
+"""A pass is a list of steps, each a compiled function, that is run for each group of rows.
 
 A group is as many rows as a vector has lanes if the state is small, and then entry i of row r is
 number i · lanes + r of the state. Otherwise it is one row, and a vector holds successive entries.
@@ -7,13 +7,13 @@ its *parts*, which each take a share of the state's blocks.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from qmetric_lightning.simulator.kernel.emitter import (
+from qmetric_lightning.simulator.compiled.emitter import (
     DOUBLE,
     INT,
     Array,
@@ -21,16 +21,13 @@ from qmetric_lightning.simulator.kernel.emitter import (
     IntegerFields,
     Value,
 )
-from qmetric_lightning.simulator.kernel.machine_code import Target, function_address
-
-FIRST_GROUP, LAST_GROUP, FIRST_PART = 1, 2, 4
-"""When a step runs: all of the conditions that it names must hold."""
+from qmetric_lightning.simulator.compiled.machine_code import Target, function_address
 
 ARGUMENTS = (
     *("rows", "group_rows", "groups", "teams", "parts"),
     *("first_group", "stop_group", "steps", "first_step", "stop_step"),  # what this call runs
     "next_task",  # starts at 0; each thread takes the next part of a team until none is left
-    *("axes", "summands", "factors", "places"),  # the circuit's tables
+    *("first_summands", "summands", "factors", "axes", "places"),  # the circuit's tables
     # A team's room is at memory + team · room_bytes, and a group's state at
     # memory + states + team · team_stride + group · group_stride.
     *("memory", "room_bytes", "states", "team_stride", "group_stride"),
@@ -44,16 +41,18 @@ ARGUMENTS = (
 
 
 class Arguments(ctypes.Structure):
-    """What a call of the kernel takes."""
+    """What a call of the machine code takes."""
 
     _fields_ = tuple((name, ctypes.c_int64) for name in ARGUMENTS)
+    stamp: object
+    """A method may tell one forward pass from another by this."""
 
 
-class KernelStep(NamedTuple):
+class StepLine(NamedTuple):
     """One line of the list. Each function reads only the fields that it needs."""
 
     function: int
-    when: int = FIRST_PART
+    in_all_parts: int = 0
     first: int = 0
     stop: int = 0
     """With `first`, a range of axes, columns or entries."""
@@ -68,9 +67,16 @@ class KernelStep(NamedTuple):
     block_bytes: int = 0
     block_mask: int = 0
     """The bits of an offset in the state that are 0 at a block's start."""
-    walk: int = 0
-    """The address of a table: what to xor to the offset of a block's vector j - 1 to find that of
-    vector j, by the trailing zeros of j."""
+    table: int = 0
+    """The address of further numbers for the function."""
+
+
+class StepCounts(NamedTuple):
+    """What precedes the list. A team runs each step that is not repeated only once."""
+
+    first_repeated: int
+    stop_repeated: int
+    stop: int
 
 
 class StepWriter(Emitter):
@@ -81,11 +87,20 @@ class StepWriter(Emitter):
         arguments, step, self.team, self.part, self.group, self.room = self.parameters
         self.args, self.step = (
             IntegerFields(arguments, ARGUMENTS),
-            IntegerFields(step, KernelStep._fields),
+            IntegerFields(step, StepLine._fields),
         )
         self.target, self.lanes = target, target.lanes
         self.vector = ir.VectorType(target.real, target.lanes)
         self.wide = ir.VectorType(DOUBLE, target.lanes)
+
+    def each_row(self) -> Iterator[tuple[Value, Value]]:
+        """The lane and the number of each of the group's rows. The last group may be short."""
+        first = self.group * self.args.group_rows
+        with self.loop(0, self.args.group_rows.at_most(self.args.rows - first)) as lane:
+            yield lane, first + lane
+
+    def tensor(self) -> Value:
+        return self.args.items[self.step.tensor]
 
     def in_room(self, name: str, kind: ir.Type, stride: Value | None = None) -> Array:
         return Array(self.room + getattr(self.args, name), kind, stride)
@@ -138,12 +153,13 @@ def write_driver() -> ir.Module:
         part, room = task - team * args.parts, args.memory + team * args.room_bytes
         first, stop = (end * args.groups // args.teams for end in (team, team + 1))
         with w.loop(first.at_least(args.first_group), stop.at_most(args.stop_group)) as group:
-            holding = group.equals(first).choose(w.constant(FIRST_GROUP), 0)
-            holding |= group.equals(stop - 1).choose(w.constant(LAST_GROUP), 0)
-            holding |= part.equals(0).choose(w.constant(FIRST_PART), 0)
-            with w.loop(args.first_step, args.stop_step) as index:
-                step = IntegerFields(args.steps, KernelStep._fields, index)
-                with w.when((step.when | holding).equals(holding)):
+            counts = IntegerFields(args.steps, StepCounts._fields)
+            start = group.equals(first).choose(w.constant(0), counts.first_repeated)
+            end = group.equals(stop - 1).choose(counts.stop, counts.stop_repeated)
+            lines = args.steps + 8 * len(StepCounts._fields)
+            with w.loop(start.at_least(args.first_step), end.at_most(args.stop_step)) as index:
+                step = IntegerFields(lines, StepLine._fields, index)
+                with w.when(part.equals(0) | (step.in_all_parts >= 1)):
                     given = address, step.items.address, team, part, group, room
                     b.call(step.function.emit("inttoptr", kind).ir, [value.ir for value in given])
     b.ret_void()

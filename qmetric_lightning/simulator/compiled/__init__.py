@@ -1,0 +1,1 @@
+"""What the methods that run in machine code share: from tensors to angles, and back."""
