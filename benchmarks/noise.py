@@ -21,6 +21,7 @@ from qiskit_machine_learning.connectors import TorchConnector
 
 from benchmarks.engines import Step, _torch_step
 from benchmarks.families import FAMILIES, Workload
+from benchmarks.timing import LARGEST_BYTES, in_own_process, median_seconds
 from qmetric_lightning import accelerate
 
 BATCH = 32
@@ -101,7 +102,7 @@ def _time_here(engine: Any, family: str, noise: str, qubits: int) -> dict[str, A
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--full", action="store_true", help="compiles for about half an hour")
+    parser.add_argument("--full", action="store_true", help="compiles for about 20 minutes")
     parser.add_argument("--case", nargs=3, action="append", metavar=("FAMILY", "NOISE", "QUBITS"))
     options = parser.parse_args()
     cases = options.case or (product(FAMILIES, ERRORS, (4, 6, 8, 10)) if options.full else QUICK)

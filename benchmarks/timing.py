@@ -18,7 +18,7 @@ import pooch
 import psutil
 import torch
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, Step
 from benchmarks.families import FAMILIES, Workload
 from qmetric_lightning.simulator import compile_expectations
 
@@ -52,6 +52,15 @@ class Timing(NamedTuple):
     gradients: np.ndarray
 
 
+def median_seconds(step: Step) -> float:
+    seconds: list[float] = []
+    while sum(seconds) < TIMED_SECONDS or (len(seconds) < 3 and sum(seconds) < 3):
+        start = perf_counter()
+        step()
+        seconds.append(perf_counter() - start)
+    return median(seconds)
+
+
 def _time_here(engine: str, case: Case) -> Timing:
     work, process, done = case.workload(), psutil.Process(), Event()
     sizes = [process.memory_info().rss]
@@ -71,15 +80,11 @@ def _time_here(engine: str, case: Case) -> Timing:
     first = perf_counter() - start
     sizes.append(process.memory_info().rss)
     done.set()
-    seconds: list[float] = []
-    while sum(seconds) < TIMED_SECONDS or (len(seconds) < 3 and sum(seconds) < 3):
-        start = perf_counter()
-        step()
-        seconds.append(perf_counter() - start)
-    return Timing(first, median(seconds), max(sizes) - sizes[0], gradients)
+    return Timing(first, median_seconds(step), max(sizes) - sizes[0], gradients)
 
 
-def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """None if it runs out of time."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.timing"])
     with context.Pool(1) as pool:
@@ -92,7 +97,7 @@ def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 @cache
 def measure(engine: str, case: Case) -> Timing | None:
     """None if the engine ran out of time or memory."""
-    timing = _in_own_process(_time_here, engine, case)
+    timing = in_own_process(_time_here, engine, case)
     found = f"{timing.step * 1e3:.4g} ms, after {timing.first:.1f} s" if timing else "gave up"
     print(f"{case}: {engine}: {found}", file=sys.stderr)
     return timing
@@ -123,4 +128,4 @@ def _time_python(case: Case) -> tuple[float, float]:
 
 def measure_python(case: Case) -> tuple[float, float]:
     """Seconds of a program's step with its machine code left out, and of an empty Function's."""
-    return _in_own_process(_time_python, case)
+    return in_own_process(_time_python, case)
