@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 
 _KEPT_BYTES = 2**27
+_END = object()
 
 
 class Feed:
@@ -57,9 +58,11 @@ class Feed:
             batches = iter(self._loader)
         for index in range(2**31):
             with isolated_rng((seed + 7919 * index) % 2**32):
-                batch = next(batches, None)
-            if batch is None:
+                batch = next(batches, _END)
+            if batch is _END:
                 break
+            if batch is None:  # a loader's way to have Lightning skip a step
+                continue
             if self._bytes < _KEPT_BYTES:
                 apply_to_collection(batch, Tensor, self._count)
                 kept.append(batch)

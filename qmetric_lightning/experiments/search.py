@@ -234,9 +234,8 @@ class Search:
         )
         rows = None
         if task and val.outputs is not None and val.targets is not None:
-            outputs, targets = val.outputs[self.checking], val.targets[self.checking]
-            rows = task.row_scores(val.as_read(task).read(outputs, targets), targets)
-            rows = rows.nan_to_num(-1).clamp(min=-4)  # one wild prediction is one bad row
+            # One wild prediction is one bad row.
+            rows = val.row_scores(task, self.checking).nan_to_num(-1).clamp(min=-4)
         choice, check = (bench.score(val, half) for half in (self.choosing, self.checking))
         return bench.score(train), choice, check, rows
 

@@ -58,7 +58,13 @@ def troubleshoot(
     module = as_lightning(module, loss, optimizer)
     with progress_bar("Troubleshooting", max_trials, progress) as advance:
         bench = Workbench(
-            module, train, val, max_epochs=max_epochs, targets=targets, **trainer_options
+            module,
+            train,
+            val,
+            max_epochs=max_epochs,
+            targets=targets,
+            noisy=True,
+            **trainer_options,
         )
         search = Search(bench, lambda: advance(1), max_trials)
         watcher = QMetric(targets=targets, verbose=False, html=False)

@@ -44,6 +44,17 @@ class Predictions:
     comparison: str
     """The name of the torch loss that compared them, if one did."""
 
+    def row_scores(self, task: Task, rows: Rows = slice(None)) -> Tensor:
+        """Each of these rows' part in their score."""
+        outputs, targets = self.compared(rows)
+        return task.row_scores(self.as_read(task).read(outputs, targets), targets)
+
+    def compared(self, rows: Rows = slice(None)) -> tuple[Tensor, Tensor]:
+        """The outputs and the targets of these rows."""
+        if self.outputs is None or self.targets is None:
+            raise NotMeasurableError("The module's loss no longer compares it with the targets.")
+        return self.outputs[rows], self.targets[rows]
+
     def as_read(self, task: Task) -> Task:
         """The task, with a single output changing class where the loss takes it to."""
         cuts = {"binary_cross_entropy_with_logits": 0.0, "binary_cross_entropy": 0.5}
@@ -63,6 +74,7 @@ class Workbench:
         val: A loader. Without one, scores are of training rows.
         max_epochs: The length of a trial.
         targets: Where a batch holds its targets, as for `QMetric`.
+        noisy: Whether the simulated layers keep their shots and noise. By default they are ideal.
         **trainer_options: Those of `TRAINER_OPTIONS` that the user's run has.
     """
 
@@ -74,6 +86,7 @@ class Workbench:
         *,
         max_epochs: int,
         targets: TargetPointer = None,
+        noisy: bool = False,
         **trainer_options: Any,
     ) -> None:
         if not hasattr(module, "automatic_optimization"):
@@ -98,7 +111,7 @@ class Workbench:
             own = replica.layers
             self.unsimulated = replica.simulate(lambda m: self.step(m, self.batches["train"][0]))
             """Why a layer runs as it is, and not on the simulator; by name."""
-            self.noiseless = replica.restore_noise()
+            self.noiseless = replica.restore_noise() if noisy else {}
             """Why a layer runs without its device's noise; by name."""
         self.bare = [name for name in replica.layers if name not in own]
         """The layers that stand for a QNode which is no module."""
@@ -188,9 +201,7 @@ class Workbench:
         found = model if isinstance(model, Predictions) else self.predict(model)
         if self.task is None:
             return -math.inf if math.isnan(found.loss) else -found.loss
-        if found.outputs is None or found.targets is None:
-            raise NotMeasurableError("The model's loss no longer compares it with the targets.")
-        return found.as_read(self.task).score(found.outputs[rows], found.targets[rows])
+        return found.as_read(self.task).score(*found.compared(rows))
 
 
 def _task_of(train: Predictions, val: Predictions) -> Task | None:

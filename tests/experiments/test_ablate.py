@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from qmetric_lightning import ablate
+from qmetric_lightning import ablate, accelerate
 from qmetric_lightning.experiments.ablation import seed_trials
 from qmetric_lightning.experiments.workbench import Predictions, Workbench
 from qmetric_lightning.task import Task
@@ -162,6 +162,29 @@ def test_choosing_among_many_rates_gains_nothing_on_noise(monkeypatch):
     assert bench.task == Task.of(targets)
     runs = [seed_trials._tuned(bench, bench.model, 0, range(1, 21)).rows for _ in range(30)]
     assert np.mean(runs) == pytest.approx(0.5, abs=0.04)  # the best of 20 would have 0.65
+
+
+def test_a_logit_changes_class_at_zero_although_another_cut_would_score_better():
+    def shifted(outputs, targets):
+        return F.binary_cross_entropy_with_logits(0.5 - 0.25 * outputs, targets)
+
+    data, quantum = corners(first), one_qubit_readout(entangles=False)
+    nn.init.zeros_(quantum.weight)
+    bench = Workbench(Net(quantum.requires_grad_(False), loss=shifted), *data, max_epochs=1)
+    # The logits are about 0.25 for one class and 0.75 for the other, so all predict class 1.
+    assert np.mean(seed_trials._tuned(bench, bench.model, 0, [1]).rows) == pytest.approx(0.5)
+
+
+def test_a_layers_shots_do_not_count_against_it():
+    data, scores = (
+        corners(lambda bits: 0.9 - 1.7 * bits[:, 0] + 0.1 * bits[:, 1], rows=(32, 20)),
+        [],
+    )
+    for shots in (None, 2):
+        torch.manual_seed(0)
+        module = accelerate(Net(one_qubit_readout(), loss=F.mse_loss), shots=shots)
+        scores.append(ablate(module, *data, **QUICK | {"seeds": 2, "max_epochs": 1}).scores)
+    assert scores[0] == scores[1]
 
 
 def test_pennylane_with_two_layers_and_a_regression():

@@ -11,6 +11,7 @@ import torch
 from qiskit.primitives import StatevectorEstimator
 from sklearn.metrics import balanced_accuracy_score
 from torch import nn
+from torch.utils.data import DataLoader
 
 from qmetric_lightning import accelerate
 from qmetric_lightning.experiments.feed import Feed
@@ -71,6 +72,16 @@ def test_trials_leave_no_trace(kind, tmp_path, monkeypatch, capfd):
     assert state() == before
     assert not list(tmp_path.iterdir())
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_batch_of_none_is_skipped_as_a_trainer_skips_it():
+    first, *others = loaders()[1]
+    train = [first, None, *others]
+    bench = Workbench(Plain(), train, max_epochs=2)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer, own = L.Trainer(max_epochs=2, accelerator="cpu", **quiet), accelerate(Plain())
+    trainer.fit(own, DataLoader(train, batch_size=None))
+    torch.testing.assert_close(weights(bench.fit(bench.model)), weights(own))
 
 
 def test_a_seed_gives_the_same_trial_after_pickling():

@@ -68,7 +68,9 @@ def ablate(
             f"rate_factors must be positive numbers, such as {RATE_FACTORS}, not {rate_factors!r}."
         )
     module = as_lightning(module, loss, optimizer)
-    bench = Workbench(module, train, val, max_epochs=max_epochs, targets=targets, **trainer_options)
+    bench = Workbench(
+        module, train, val, max_epochs=max_epochs, targets=targets, noisy=False, **trainer_options
+    )
     require_ablatable(bench)
     finished = []
     with progress_bar("Ablating", seeds) as advance:

@@ -68,7 +68,7 @@ def score_seed(
     scores = SeedScores(
         seed=seed,
         metric=task.metric,
-        constant=task.constant_on(_targets(bench.predict(start))),
+        constant=task.constant_on(bench.predict(start).compared()[1]),
         epochs=bench.max_epochs,
         rate_factors=list(rate_factors),
         split=_checksum(bench.batches["val"][0]),
@@ -144,8 +144,8 @@ def _tuned(
     factors = sorted(factors, key=lambda factor: abs(math.log(factor)))
     trials = [_trial(bench, model, seed, f) for f in factors] if size else [bench.predict(model)]
     assert task is not None
-    targets = _targets(trials[0])
-    rows = torch.stack([_row_scores(task, trial) for trial in trials])
+    _, targets = trials[0].compared()
+    rows = torch.stack([_floored(trial.row_scores(task)) for trial in trials])
     # Every other row in the targets' order, so that both halves hold every class.
     order = task.encode(targets).argmax(1) if task.width > 1 else targets[:, 0]
     is_odd = order.argsort(stable=True).argsort() % 2 == 1
@@ -166,21 +166,8 @@ def _trial(bench: Workbench, model: LightningModule, seed: int, factor: float) -
     try:
         return bench.predict(bench.fit(scaled, seed))
     except (RuntimeError, ValueError):  # a rate that the user never chose made the loss refuse NaN
-        untrained = bench.predict(model)
-        assert untrained.outputs is not None
-        return Predictions(untrained.outputs * math.nan, untrained.targets, math.nan, "")
-
-
-def _row_scores(task: Task, found: Predictions) -> Tensor:
-    targets = _targets(found)
-    assert found.outputs is not None
-    return _floored(task.row_scores(task.read(found.outputs, targets), targets))
-
-
-def _targets(found: Predictions) -> Tensor:
-    if found.targets is None:
-        raise NotMeasurableError("The module's loss no longer compares it with the targets.")
-    return found.targets
+        outputs, targets = bench.predict(model).compared()
+        return Predictions(outputs * math.nan, targets, math.nan, "")
 
 
 def _floored(rows: Tensor) -> Tensor:
@@ -202,7 +189,7 @@ def _add_baselines(bench: Workbench, task: Task, scores: SeedScores) -> None:
 
 def _table(bench: Workbench, split: Split) -> tuple[Tensor, Tensor]:
     """The inputs, and the targets in the form in which the module's loss gets them."""
-    targets = _targets(bench.predict(bench.model, split))
+    _, targets = bench.predict(bench.model, split).compared()
     parts = [split_batch(batch, bench.targets_of)[0] for batch in bench.batches[split]]  # type: ignore[arg-type]
     found = [part for part in parts if part is not None]
     if sum(map(len, found)) != len(targets) or len({part.shape[1] for part in found}) > 1:
