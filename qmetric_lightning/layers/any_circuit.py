@@ -19,7 +19,7 @@ from qmetric_lightning.layers.parameter_roles import assign_roles
 from qmetric_lightning.layers.pennylane.bare_qnode import BareQNodeLayer
 from qmetric_lightning.layers.pennylane.quantum_call import QuantumCall
 from qmetric_lightning.layers.pennylane.torch_layer import PennyLaneLayer
-from qmetric_lightning.layers.qiskit.fitted_estimator import is_estimator
+from qmetric_lightning.layers.qiskit.fitted_estimator import fitted_weights, is_estimator
 from qmetric_lightning.layers.qiskit.networks import describe_network
 from qmetric_lightning.simulator import logical_qubits
 
@@ -56,8 +56,7 @@ def circuit_and_weights(source: Any, *example: Any) -> tuple[LayerCircuit, Tenso
     if isinstance(source, NeuralNetwork):
         return describe_network(source), None
     if is_estimator(source):
-        weights = None if source._fit_result is None else torch.tensor(source.weights)
-        return describe_network(source.neural_network), weights
+        return describe_network(source.neural_network), fitted_weights(source)
     if isinstance(source, nn.Module):
         return _of_module(source, example)
     if callable(source) and "pennylane" in sys.modules:

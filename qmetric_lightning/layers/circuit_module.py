@@ -17,7 +17,7 @@ from qmetric_lightning.layers.description import (
     outputs_of_any_shape,
 )
 from qmetric_lightning.layers.engine import Engine
-from qmetric_lightning.layers.layer import QuantumLayer, call_input
+from qmetric_lightning.layers.layer import QuantumLayer, call_input, shared_state
 from qmetric_lightning.layers.noise.noisy_outputs import NoisyOutputs
 from qmetric_lightning.layers.output_noise import NO_NOISE, OutputNoise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
@@ -60,13 +60,12 @@ class CircuitModule(nn.Module):
         weights: Weights,
         convention: CallConvention | None = None,
         *,
-        method: str | None = None,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
         own_noise: OutputNoise = NO_NOISE,
     ) -> None:
         super().__init__()
         self.convention = convention or CallConvention()
-        self.engine, self.own_noise = Engine(memory_budget, method, ignore_noise=True), own_noise
+        self.engine, self.own_noise = Engine(memory_budget, ignore_noise=True), own_noise
         self.set_circuit(circuit, weights)
 
     def quantum_circuit(self) -> LayerCircuit:
@@ -139,7 +138,7 @@ class CircuitModuleLayer(QuantumLayer):
 
     def accelerated(self, engine: Engine) -> nn.Module:
         twin = copy(self.module)
-        twin._modules = dict(twin._modules)
+        vars(twin).update(shared_state(self.module))
         twin.set_engine(engine.after(twin.engine))
         return twin
 

@@ -6,7 +6,7 @@ trained or starting values over.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 
 import torch
 from qiskit.circuit import CircuitInstruction, Parameter, ParameterExpression, QuantumCircuit
@@ -19,6 +19,7 @@ from qmetric_lightning.simulator import flatten, is_gate, logical_qubits
 
 # Added gates start near the identity, but not on it, where most of their gradients vanish.
 _NEW_WEIGHT_SPREAD = 0.3
+_Gates = list[CircuitInstruction]
 
 
 def rescaling(inputs: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
@@ -50,9 +51,7 @@ def with_angle_encoding(layer: LayerCircuit) -> LayerCircuit:
     for index, parameter in enumerate(layer.input_params):
         turn, place = divmod(index, len(qubits))
         (circuit.rz if turn % 2 else circuit.ry)(parameter, qubits[place])
-    gates = _gates(layer)
-    trained = [index for index, gate in enumerate(gates) if _uses(gate, layer.weight_params)]
-    for gate in gates[min(trained, default=len(gates)) :]:
+    for gate in _split_at_ansatz(layer)[1]:
         if not _uses(gate, layer.input_params):
             circuit.append(gate)
     return replace(layer, circuit=circuit)
@@ -84,12 +83,9 @@ def with_more_depth(layer: LayerCircuit, blocks: int = 2) -> LayerCircuit:
 
 def without_ansatz(layer: LayerCircuit) -> LayerCircuit:
     """From the first trainable gate on, only the gates that take inputs, and only their weights."""
-    gates = _gates(layer)
-    first = next(
-        (i for i, gate in enumerate(gates) if _uses(gate, layer.weight_params)), len(gates)
-    )
-    later = [gate for gate in gates[first:] if _uses(gate, layer.input_params)]
-    circuit = _circuit_of(layer, [*gates[:first], *later])
+    before, ansatz = _split_at_ansatz(layer)
+    uploads = [gate for gate in ansatz if _uses(gate, layer.input_params)]
+    circuit = _circuit_of(layer, [*before, *uploads])
     weights = [weight for weight in layer.weight_params if weight in circuit.parameters]
     return replace(layer, circuit=circuit, weight_params=weights)
 
@@ -154,7 +150,7 @@ def padded_weights(variant: LayerCircuit, weights: Tensor, generator: torch.Gene
     return torch.cat([weights, _NEW_WEIGHT_SPREAD * added.to(weights)])
 
 
-def _gates(layer: LayerCircuit) -> list[CircuitInstruction]:
+def _gates(layer: LayerCircuit) -> _Gates:
     """Opened down to standard gates, but for amplitude encoding, which has none until bound."""
     gates = []
     for item in filter(is_gate, layer.circuit.data):
@@ -170,7 +166,14 @@ def _gates(layer: LayerCircuit) -> list[CircuitInstruction]:
     return gates
 
 
-def _circuit_of(layer: LayerCircuit, gates: Sequence[CircuitInstruction]) -> QuantumCircuit:
+def _split_at_ansatz(layer: LayerCircuit) -> tuple[_Gates, _Gates]:
+    """The gates before the first trainable one, and the rest."""
+    gates = _gates(layer)
+    before = list(takewhile(lambda gate: not _uses(gate, layer.weight_params), gates))
+    return before, gates[len(before) :]
+
+
+def _circuit_of(layer: LayerCircuit, gates: _Gates) -> QuantumCircuit:
     circuit = layer.circuit.copy_empty_like()
     for gate in gates:
         circuit.append(gate)

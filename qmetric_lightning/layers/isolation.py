@@ -44,6 +44,18 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
             random.setstate(python_state)
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module is back in its own."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 class StayInTorch(TorchFunctionMode):
     """A job for an estimator or a sampler needs numbers, so none can start while these stay in."""
 

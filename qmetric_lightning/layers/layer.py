@@ -1,7 +1,7 @@
 """One view of a quantum layer, whichever framework it comes from."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from itertools import product
 from typing import Any
@@ -27,6 +27,8 @@ class QuantumLayer:
     def __init__(self, name: str, module: nn.Module) -> None:
         self.name = name
         self.module = module
+        self.owner = module
+        """The module that holds the weights."""
         self._description: LayerCircuit | str | None = None  # a str is why there is none
         self._called_with: tuple[torch.device, torch.dtype] | None = None
 
@@ -66,17 +68,13 @@ class QuantumLayer:
 
     def weights(self) -> Tensor:
         """A detached, flat copy of the weights, in the order of the circuit's `weight_params`."""
-        parts = [parameter.detach().flatten() for parameter in self.parameters()]
-        return torch.cat(parts) if parts else torch.zeros(0)
+        return flat_copy(self.parameters())
 
     def weight_names(self) -> list[str]:
         """A name for each component of `parameters()`, flattened in order."""
-        names = {id(parameter): name for name, parameter in self.module.named_parameters()}
-        return [
-            component
-            for parameter in self.parameters()
-            for component in component_names(names[id(parameter)], parameter.shape)
-        ]
+        names = {parameter: name for name, parameter in self.owner.named_parameters()}
+        shapes = [(names.get(p, "weights"), p.shape) for p in self.parameters()]
+        return [component for entry in shapes for component in component_names(*entry)]
 
     def rows(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         """A forward call's input, detached, as (rows, n_in); (1, 0) for a call without one."""
@@ -211,6 +209,11 @@ def call_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
     if args and isinstance(args[0], Tensor):
         return args[0]
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+
+
+def flat_copy(tensors: Iterable[Tensor]) -> Tensor:
+    """The values of all, in order and detached; empty if there are none."""
+    return torch.cat([tensor.detach().flatten() for tensor in tensors] or [torch.zeros(0)])
 
 
 def component_names(name: str, shape: Sequence[int]) -> list[str]:

@@ -19,7 +19,7 @@ from qmetric_lightning.layers.discovery import (
     find_quantum_layers,
     replace_module,
 )
-from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
+from qmetric_lightning.layers.isolation import evaluating, isolated_copy, isolated_rng
 from qmetric_lightning.layers.layer import QuantumLayer, call_input
 from qmetric_lightning.layers.noise.draws import Draws
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
@@ -49,13 +49,7 @@ class Replica(Generic[ModuleT]):
         """The copy's quantum layers as they are now, by name."""
         return {layer.name: layer for layer in find_nested_layers(self.model)}
 
-    def replace(self, name: str, module: nn.Module) -> None:
-        """Put `module`, which may hold the old one, in the place of a layer or any other module."""
-        layer = self.layers.get(name)
-        old = layer.module if layer else self.model.get_submodule(name)
-        self.model = cast(ModuleT, replace_module(self.model, old, module))
-
-    def restore_noise(self, seed: int = 0) -> dict[str, str]:
+    def restore_noise(self) -> dict[str, str]:
         """After `simulate`: give each layer the shots and noise that it had, still simulated.
 
         Returns:
@@ -64,7 +58,7 @@ class Replica(Generic[ModuleT]):
         reasons = {}
         for stream, (name, layer) in enumerate(self.layers.items()):
             if isinstance(module := layer.module, CircuitModule):
-                engine = replace(module.engine, shots="own", draws=Draws(seed, stream))
+                engine = replace(module.engine, shots="own", draws=Draws(0, stream))
                 try:
                     module.own_noise = replace(module.own_noise, is_hardware=False)
                     module.set_engine(replace(engine, ignore_noise=False))
@@ -125,9 +119,7 @@ class Replica(Generic[ModuleT]):
             return layer.module.forward(*args, **kwargs)
 
         intercept(self.model)
-        with isolated_rng(), torch.no_grad(), ExitStack() as undo:
-            for module in self.model.modules():
-                undo.callback(setattr, module, "training", module.training)
+        with isolated_rng(), torch.no_grad(), evaluating(self.model), ExitStack() as undo:
             if "pennylane" in sys.modules:
                 from qmetric_lightning.layers.pennylane.stand_ins import simulated_qnodes
 
@@ -135,7 +127,7 @@ class Replica(Generic[ModuleT]):
                 undo.enter_context(simulated_qnodes(self.model, bare, memory_budget, reasons))
             if call is not None:
                 with self.kept_apart(), torch.compiler.set_stance("force_eager"):
-                    call(self.model.eval())
+                    call(self.model)
             while waiting:
                 settle(next(iter(waiting)), (), {})
         for layer, stand_in in stand_ins.items():

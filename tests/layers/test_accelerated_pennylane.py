@@ -181,6 +181,19 @@ def test_a_change_of_python_state_is_followed(monkeypatch, caplog):
     assert not caplog.messages
 
 
+def test_a_variable_that_was_never_set_stays_so():
+    def make(is_shifted):
+        if is_shifted:
+            shift = 1.0
+        return rotation(lambda x: x + shift if is_shifted else x), lambda: shift
+
+    circuit, read = make(is_shifted=False)
+    stock = qnode(circuit)
+    assert_same(accelerate(stock), stock, draw(3))
+    with pytest.raises(NameError):
+        read()
+
+
 def rotation(angle):
     def circuit(x):
         qml.RX(angle(x), 0)

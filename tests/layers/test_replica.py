@@ -17,7 +17,7 @@ from torch import nn
 from qmetric_lightning import accelerate, effective_dimension
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit_module import CircuitModule
-from qmetric_lightning.layers.discovery import find_quantum_layers
+from qmetric_lightning.layers.discovery import find_quantum_layers, replace_module
 from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.layers.replica import Replica
 from tests.callbacks import runs
@@ -213,7 +213,7 @@ def test_a_layer_is_replaced_under_all_its_names():
     model = nn.Sequential(shared, nn.Linear(1, 2), nn.Sequential(shared))
     replica = Replica(model)
     wrapped = nn.Sequential(nn.Tanh(), replica.model[0])
-    replica.replace("0", wrapped)
+    replace_module(replica.model, replica.model[0], wrapped)
     assert replica.model[0] is replica.model[2][0] is wrapped
     assert list(replica.layers) == ["0.1"]
     assert model[0] is shared

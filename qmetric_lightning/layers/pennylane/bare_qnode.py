@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.engine import Engine
-from qmetric_lightning.layers.layer import QuantumLayer, component_names
-from qmetric_lightning.layers.output_noise import OutputNoise
+from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.layers.pennylane import interception
 from qmetric_lightning.layers.pennylane.call_site import CallSite
-from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer, simulator_of
+from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer
 from qmetric_lightning.layers.pennylane.quantum_call import QuantumCall, Roles
 from qmetric_lightning.layers.pennylane.reached_weights import ReachedWeights, watched_roles
 
@@ -54,8 +53,8 @@ class BareQNodeLayer(QNodeLayer):
         self._failure: str | None = None
 
     @property
-    def is_stock(self) -> bool:
-        return not (interception.route_of(self.owner) or simulator_of(self.qnode))
+    def simulator(self) -> Any:
+        return interception.route_of(self.owner) or super().simulator
 
     @property
     def is_guess(self) -> bool:
@@ -100,11 +99,6 @@ class BareQNodeLayer(QNodeLayer):
     def weights(self) -> Tensor:
         return self._reached.weights()
 
-    def weight_names(self) -> list[str]:
-        known = {id(parameter): name for name, parameter in self.owner.named_parameters()}
-        shapes = [(known.get(id(p), "weights"), p.shape) for p in self.parameters()]
-        return [component for entry in shapes for component in component_names(*entry)]
-
     def rows(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         if self._failure:
             raise NotMeasurableError(self._failure)
@@ -119,14 +113,6 @@ class BareQNodeLayer(QNodeLayer):
             )
         self._compare(call.again(), roles)
         return QuantumLayer.describe(self, inputs)
-
-    def noise(self) -> OutputNoise:
-        if self.qnode is None:
-            return OutputNoise()
-        return self._noise_of(self.qnode, interception.route_of(self.owner))
-
-    def configured_noise(self) -> OutputNoise:
-        return OutputNoise() if self.qnode is None else self._own_noise(self.qnode)
 
     def accelerate_owner(self, engine: Engine) -> None:
         """Run the owner's calls of any QNode on the simulator. Other callers keep the device."""
@@ -167,13 +153,11 @@ class BareQNodeLayer(QNodeLayer):
 
     def _follow(self, call: QuantumCall) -> Tensor:
         """Learn from the call, and give its rows of input."""
-        roles = self._roles.get(call.key)
-        if is_new := roles is None:
-            roles = watched_roles(call, self._last)
-        assert roles is not None
+        known = self._roles.get(call.key)
+        roles = known or watched_roles(call, self._last)
         self._reached.note([call.tensors[index] for index in roles.weights])
         self._last = call, roles
-        if is_new and len(self._roles) < _MOST_FORMS:
+        if known is None and len(self._roles) < _MOST_FORMS:
             self._roles[call.key] = roles
             with suppress(NotMeasurableError):
                 QuantumLayer.describe(self)

@@ -27,15 +27,10 @@ def qnode_noise(qnode: Any, has_channels: bool | None = None) -> OutputNoise:
         has_channels: Whether its quantum function applies channels; None if it was not read.
     """
     name = getattr(qnode.device, "short_name", qnode.device.name)
-    bias = _bias(qnode, has_channels) if is_simulated(qnode) else f"it runs on the device {name}"
-    shots = qnode.shots.total_shots
+    is_hardware, shots = name not in _EXACT_DEVICES, qnode.shots.total_shots
+    bias = f"it runs on the device {name}" if is_hardware else _bias(qnode, has_channels)
     parts = 0.0, shots, bias, None, 0.0, shots, _gain(qnode)
-    return OutputNoise(*parts, is_hardware=not is_simulated(qnode), shares_shots=True)
-
-
-def is_simulated(qnode: Any) -> bool:
-    """Whether the QNode's device is one of PennyLane's own simulators."""
-    return getattr(qnode.device, "short_name", qnode.device.name) in _EXACT_DEVICES
+    return OutputNoise(*parts, is_hardware=is_hardware, shares_shots=True)
 
 
 def transform_names(qnode: Any) -> set[str]:

@@ -29,10 +29,16 @@ class Route:
 
     def __init__(self, answer: Any) -> None:
         self.answer = answer
-        _INTERCEPTION.hold(self)
+        _ROUTES.add(self)
+        _switch()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Route, (None,), {"answer": self.answer}
+
+
+_ROUTES: WeakSet[Route] = WeakSet()
+_LISTENERS: WeakSet[CallListener] = WeakSet()
+_stock_call: Any = None
 
 
 def set_route(module: nn.Module, answer: Callable[..., Any]) -> None:
@@ -41,7 +47,8 @@ def set_route(module: nn.Module, answer: Callable[..., Any]) -> None:
 
 
 def remove_route(module: nn.Module) -> None:
-    _INTERCEPTION.release(vars(module).pop(_ROUTE))
+    _ROUTES.discard(vars(module).pop(_ROUTE))
+    _switch()
 
 
 def route_of(module: nn.Module) -> Any:
@@ -50,42 +57,31 @@ def route_of(module: nn.Module) -> Any:
 
 
 def start_listening(listener: CallListener) -> None:
-    _INTERCEPTION.listeners.add(listener)
-    _INTERCEPTION.hold(listener)
+    _LISTENERS.add(listener)
+    _switch()
 
 
 def stop_listening(listener: CallListener) -> None:
-    """The last one to go leaves PennyLane as it was."""
-    _INTERCEPTION.listeners.discard(listener)
-    _INTERCEPTION.release(listener)
+    _LISTENERS.discard(listener)
+    _switch()
 
 
-class _Interception:
-    def __init__(self) -> None:
-        self.listeners: WeakSet[CallListener] = WeakSet()
-        self.stock_call: Any = None
-        self._users: WeakSet[object] = WeakSet()
-
-    def hold(self, user: object) -> None:
+def _switch() -> None:
+    """Intercept while there is a route or a listener. The last to go leaves PennyLane as it was."""
+    global _stock_call
+    if bool(_ROUTES or _LISTENERS) != bool(_stock_call):
         from pennylane import QNode
 
-        self._users.add(user)
-        if self.stock_call is None:
-            self.stock_call, QNode.__call__ = QNode.__call__, _call
-
-    def release(self, user: object) -> None:
-        self._users.discard(user)
-        if self.stock_call and not self._users:
-            sys.modules["pennylane"].QNode.__call__, self.stock_call = self.stock_call, None
-
-
-_INTERCEPTION = _Interception()
+        if _stock_call:
+            QNode.__call__, _stock_call = _stock_call, None
+        else:
+            QNode.__call__, _stock_call = _call, QNode.__call__
 
 
 def _call(qnode: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_call)(qnode, *args, **kwargs)
-    stock_call = _INTERCEPTION.stock_call or type(qnode).__call__
+    stock_call = _stock_call or type(qnode).__call__
     answer, listeners, is_fresh = _caller(qnode)
     told = [listener.before_call(qnode, args, kwargs, is_fresh) for listener in listeners]
     results = (
@@ -98,7 +94,7 @@ def _call(qnode: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _caller(qnode: Any) -> tuple[Any, list[CallListener], bool]:
     """The nearest calling module's route and listeners, and whether the call made the function."""
-    everyone = list(_INTERCEPTION.listeners) if _INTERCEPTION.listeners else []
+    everyone = list(_LISTENERS) if _LISTENERS else []
     code = getattr(qnode.func, "__closure__", None) and qnode.func.__code__
     frame: Any = sys._getframe(2)
     listeners: list[CallListener] = []

@@ -17,23 +17,44 @@ if TYPE_CHECKING:
     from qmetric_lightning.layers.pennylane.tape_reader import Reading
 
 
-def simulator_of(qnode: Any) -> Any:
-    """The `QNodeSimulator` of an accelerated QNode, or None."""
-    return qnode.simulator if getattr(type(qnode), "is_accelerated", False) else None
-
-
 class QNodeLayer(QuantumLayer):
     """A layer whose circuit is read from a QNode's call, and given up if a later one differs."""
+
+    qnode: Any
+    """None until one that is made for each call has been seen."""
 
     def __init__(self, name: str, module: nn.Module) -> None:
         super().__init__(name, module)
         self._reading: Reading | None = None
         self._compared: Hashable = None
 
+    @property
+    def simulator(self) -> Any:
+        """The `QNodeSimulator` that answers the layer's calls, or None."""
+        return self.qnode.simulator if getattr(type(self.qnode), "is_accelerated", False) else None
+
+    @property
+    def is_stock(self) -> bool:
+        return self.simulator is None
+
     def describe(self, inputs: Tensor | None = None) -> LayerCircuit:
         if self._reading:
             self._compare(self._reading.call.again(), self._reading.roles)
         return super().describe(inputs)
+
+    def noise(self) -> OutputNoise:
+        own = self.configured_noise()
+        if self.qnode is not None and self.simulator and not self.simulator.has_declined:
+            with suppress(NotMeasurableError):  # its channels are not read yet
+                return self.simulator.engine.simulated(own)
+        return own
+
+    def configured_noise(self) -> OutputNoise:
+        if self._reading is None:
+            return OutputNoise() if self.qnode is None else qnode_noise(self.qnode)
+        from qmetric_lightning.layers.pennylane.noisy_tape import reading_noise
+
+        return reading_noise(self._reading, self.qnode)
 
     def _read(self, call: QuantumCall, roles: Roles) -> "Reading":
         from qmetric_lightning.layers.pennylane.tape_reader import read_call
@@ -56,19 +77,3 @@ class QNodeLayer(QuantumLayer):
 
     def _refusal(self, reason: str) -> str:
         return f"The PennyLane circuit of layer {self.name!r} cannot be read: {reason.rstrip('.')}."
-
-    def _noise_of(self, qnode: Any, simulator: Any = None) -> OutputNoise:
-        """That of `qnode`, or of the `QNodeSimulator` that runs it."""
-        own = self._own_noise(qnode)
-        simulator = simulator or simulator_of(qnode)
-        if simulator and not simulator.has_declined:
-            with suppress(NotMeasurableError):  # its channels are not read yet
-                return simulator.engine.simulated(own)
-        return own
-
-    def _own_noise(self, qnode: Any) -> OutputNoise:
-        if self._reading is None:
-            return qnode_noise(qnode)
-        from qmetric_lightning.layers.pennylane.noisy_tape import reading_noise
-
-        return reading_noise(self._reading, qnode)

@@ -47,7 +47,7 @@ class Slot(NamedTuple):
     value: Any
 
 
-def cell_value(cell: CellType, name: str, default: Any) -> Any:
+def _cell_value(cell: CellType, name: str, default: Any) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -139,9 +139,7 @@ class Reach:
         elif "<locals>" not in code.co_qualname:  # else it may wrap a function of the user's
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            slot = Slot(cell_value, cell, name, cell_value(cell, name, MISSING))
-            self.slots.append(slot)
-            self.visit(slot.value, name, slot)
+            self.follow(_cell_value, cell, name)
 
     def _visit_object(self, value: Any, label: str) -> None:
         kind = value if isinstance(value, type) else type(value)

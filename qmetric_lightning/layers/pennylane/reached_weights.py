@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.layers.layer import flat_copy
 from qmetric_lightning.layers.pennylane.quantum_call import WEIGHT_NAME, QuantumCall, Roles
 from qmetric_lightning.layers.pennylane.weight_sources import source_parameters, source_positions
 
@@ -62,21 +63,21 @@ class ReachedWeights:
         """Whether the call gets the named parameter, or the weights that last came from it."""
         return self._named is None or any(
             any(p is self._named for p in source_parameters(tensor))
-            or (tensor.grad_fn is None and torch.equal(_flat([tensor]), self._values))
+            or (tensor.grad_fn is None and torch.equal(flat_copy([tensor]), self._values))
             for tensor in call.tensors
         )
 
     def weights(self) -> Tensor:
         """The last call's. Those that are views of a parameter have followed its steps since."""
-        return _flat(self.parameters if self._tensors is None else self._tensors)
+        return flat_copy(self.parameters if self._tensors is None else self._tensors)
 
     def note(self, tensors: Sequence[Tensor]) -> None:
         """Learn from a call's weights."""
         if is_first := self._tensors is None:
             self.components, self.is_untraced = {}, bool(tensors)
         self.is_untraced &= not torch.is_grad_enabled()
-        self._tensors, values = [tensor.detach() for tensor in tensors], _flat(tensors)
-        has_stepped = not _same(_flat(self.parameters), self._source_values)
+        self._tensors, values = [tensor.detach() for tensor in tensors], flat_copy(tensors)
+        has_stepped = not _same(flat_copy(self.parameters), self._source_values)
         is_other = not is_first and not has_stepped and not _same(values, self._values)
         self.has_several_sets |= is_other and bool(self.parameters)
         self._has_stepped |= has_stepped and not is_first
@@ -86,7 +87,7 @@ class ReachedWeights:
             # A view may move on at any time. The others cost a backward pass to look into.
             if sources and (not is_known or not self._has_stepped or tensor._is_view()):
                 self._add(tensor, sources)
-        self._values, self._source_values = values, _flat(self.parameters)
+        self._values, self._source_values = values, flat_copy(self.parameters)
 
     def _add(self, tensor: Tensor, sources: Sequence[nn.Parameter]) -> None:
         for source, positions in zip(sources, source_positions(tensor, sources), strict=True):
@@ -97,10 +98,6 @@ class ReachedWeights:
 
     def _index(self, parameter: nn.Parameter) -> int | None:
         return next((at for at, known in enumerate(self.parameters) if known is parameter), None)
-
-
-def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().flatten() for tensor in tensors] or [torch.zeros(0)])
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -48,7 +48,7 @@ class _CopySimulator(QNodeSimulator):
         self.was_called = True
         plan, tensors = self.plan(qnode, args, kwargs, is_fresh) if self.stand_ins else (None, ())
         given = {id(parameter) for tensor in tensors for parameter in parameter_of(tensor)}
-        for stand_in in self.stand_ins.values() if plan else ():
+        for stand_in in self.stand_ins.values():
             if plan and given == set(map(id, stand_in.parameters)):
                 if id(plan) not in self._matches:
                     self._matches[id(plan)] = plan, plan.reading.identity == stand_in.identity
@@ -100,7 +100,7 @@ def simulated_qnodes(
 
 def _add_stand_in(layer: BareQNodeLayer, memory_budget: int) -> None:
     circuit, owner, parameters = layer.describe(), layer.owner, layer.parameters()
-    simulator, places = interception.route_of(owner), layer.weight_places()
+    simulator, places = layer.simulator, layer.weight_places()
     call, _ = layer.last_call()
     plan, _ = simulator.plan(call.qnode, call.args, call.kwargs, call.is_fresh)
     if (
@@ -129,7 +129,5 @@ def _add_stand_in(layer: BareQNodeLayer, memory_budget: int) -> None:
             own_noise=own,
         )
     owner.add_module(name, module.train(owner.training))
-    simulator.owner, simulator.stand_ins[variable] = (
-        owner,
-        _StandIn(name, plan.reading.identity, parameters),
-    )
+    simulator.owner = owner
+    simulator.stand_ins[variable] = _StandIn(name, plan.reading.identity, parameters)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qmetric_lightning.layers.pennylane.channels import transform_names
-from qmetric_lightning.layers.pennylane.reach import CONTAINERS, PLAIN, Reach, Slot
+from qmetric_lightning.layers.pennylane.reach import CONTAINERS, MISSING, PLAIN, Reach, Slot
 
 
 class Surroundings(Reach):
@@ -48,7 +48,7 @@ class Surroundings(Reach):
     def hold(self) -> bool:
         """Whether all is as it was. This runs at every call of an accelerated layer."""
         for get, holder, name, value in self.slots:
-            now = get(holder, name, None)
+            now = get(holder, name, MISSING)
             if now is not value and not (type(now) is MethodType and now == value):
                 return False
         for attributes, size in self._sizes:
@@ -63,7 +63,7 @@ class Surroundings(Reach):
             yield
         finally:
             for get, holder, name, value in self.slots:
-                if get(holder, name, None) is not value and not isinstance(value, MethodType):
+                if get(holder, name, MISSING) is not value and not isinstance(value, MethodType):
                     _put(holder, name, value)
             for now, before in self._contents.values():
                 if not _is_unchanged(now, before):
@@ -79,7 +79,7 @@ class Surroundings(Reach):
             note((value.shots, *sorted(transform_names(value))))
             for name in ("func", "device"):
                 self.follow(getattr, value, name)
-            self.slots.append(Slot(getattr, value, "_shots", value.shots))
+            self.slots.append(Slot(getattr, value, "shots", value.shots))
         elif isinstance(value, qml.devices.Device):
             note((type(value), value.name, value.wires, getattr(value, "readout_err", None)))
         elif isinstance(value, qml.operation.Operator):

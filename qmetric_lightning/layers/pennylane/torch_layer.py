@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.description import CallConvention, LayerCircuit
 from qmetric_lightning.layers.engine import Engine
-from qmetric_lightning.layers.layer import call_input, component_names, offers_circuit
-from qmetric_lightning.layers.output_noise import OutputNoise
-from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer, simulator_of
+from qmetric_lightning.layers.layer import call_input, offers_circuit
+from qmetric_lightning.layers.pennylane.qnode_layer import QNodeLayer
 from qmetric_lightning.layers.pennylane.quantum_call import QuantumCall, Roles
 
 
@@ -40,18 +39,11 @@ class PennyLaneLayer(QNodeLayer):
         return type(self.module).forward not in stock
 
     @property
-    def is_stock(self) -> bool:
-        return simulator_of(self.module.qnode) is None
+    def qnode(self) -> Any:
+        return self.module.qnode
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.module.qnode_weights.values())
-
-    def weight_names(self) -> list[str]:
-        return [
-            component
-            for name, weight in self.module.qnode_weights.items()
-            for component in component_names(name, weight.shape)
-        ]
 
     def rows(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         inputs = call_input(args, kwargs)
@@ -70,12 +62,6 @@ class PennyLaneLayer(QNodeLayer):
             raise NotMeasurableError(f"Layer {self.name!r} has not been called yet.")
         return super().describe(inputs)
 
-    def noise(self) -> OutputNoise:
-        return self._noise_of(self.module.qnode)
-
-    def configured_noise(self) -> OutputNoise:
-        return self._own_noise(self.module.qnode)
-
     def accelerated(self, engine: Engine) -> nn.Module:
         from qmetric_lightning.layers.pennylane.accelerated_qnode import accelerated_torch_layer
 
@@ -88,7 +74,7 @@ class PennyLaneLayer(QNodeLayer):
         rows = inputs.flatten(0, -2) if inputs.ndim > 1 else inputs
         arguments = {module.input_arg: rows, **module.qnode_weights}
         with qml.queuing.AnnotatedQueue():
-            returned = module.qnode.func(**{k: v.to(rows, copy=True) for k, v in arguments.items()})
+            returned = self.qnode.func(**{k: v.to(rows, copy=True) for k, v in arguments.items()})
         readout = self.describe().readout
         if isinstance(returned, tuple) and len(returned) > 1 and isinstance(readout, Sequence):
             return CallConvention((len(returned), len(readout) // len(returned)), True, "inputs")
@@ -106,7 +92,7 @@ class PennyLaneLayer(QNodeLayer):
         module, errors = self.module, []
         weights = {name: w.detach().to(row) for name, w in module.qnode_weights.items()}
         for example in examples.get(self._input_ndim, [row[None]]):
-            call = QuantumCall(module.qnode, (), {module.input_arg: example, **weights})
+            call = QuantumCall(self.qnode, (), {module.input_arg: example, **weights})
             roles = Roles([0], range(1, len(weights) + 1), {0: 0} if example.ndim == 2 else {})
             try:
                 self._reading = self._read(call, roles)

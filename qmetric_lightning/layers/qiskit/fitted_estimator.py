@@ -29,12 +29,10 @@ class FittedEstimator(nn.Module):
 
     def __init__(self, estimator: Any, memory_budget: int = DEFAULT_MEMORY_BUDGET) -> None:
         super().__init__()
-        try:
-            weights = torch.tensor(estimator.weights, dtype=torch.float64).flatten()
-        except QiskitMachineLearningError:
+        if (weights := fitted_weights(estimator)) is None:
             raise ValueError(
                 f"The {type(estimator).__name__} has no weights yet. Call its fit(X, y) first."
-            ) from None
+            )
         circuit = describe_network(estimator.neural_network)
         self.quantum = CircuitModule(circuit, weights, memory_budget=memory_budget)
         is_classifier = isinstance(estimator, sys.modules[_ALGORITHMS].NeuralNetworkClassifier)
@@ -68,6 +66,14 @@ class FittedEstimator(nn.Module):
 def is_estimator(value: object) -> bool:
     """Whether it is one of Qiskit Machine Learning's classifiers or regressors on a network."""
     return _ALGORITHMS in sys.modules and isinstance(value, sys.modules[_ALGORITHMS].TrainableModel)
+
+
+def fitted_weights(estimator: Any) -> Tensor | None:
+    """A flat copy in float64, or None before its `fit`."""
+    try:
+        return torch.tensor(estimator.weights, dtype=torch.float64).flatten()
+    except QiskitMachineLearningError:
+        return None
 
 
 def _classes(classifier: Any) -> list[Any]:
