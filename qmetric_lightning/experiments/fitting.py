@@ -5,7 +5,7 @@ import logging
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from inspect import signature
@@ -118,11 +118,10 @@ def _plain_fit(
     max_epochs: int,
     gradient_clip_val: float | None = None,
 ) -> LightningModule:
-    numbered = takes_index(model)
+    loss_of = training_loss(model)
 
     def closure() -> Any:
-        result: Any = model.training_step(*(batch, index)[: 1 + numbered])
-        loss = result.get("loss") if isinstance(result, dict) else result
+        loss = loss_of(batch, index)
         optimizer.zero_grad()
         if loss is not None:
             loss.backward()
@@ -179,9 +178,15 @@ def _trainer_fit(
     return model
 
 
-def takes_index(model: LightningModule) -> bool:
-    """Whether `training_step` is to be given the batch's number."""
-    return len(signature(model.training_step).parameters) > 1
+def training_loss(model: LightningModule) -> Callable[[Any, int], Any]:
+    """The loss of `training_step`, in any of its forms, for a batch and its number."""
+    arguments = min(len(signature(model.training_step).parameters), 2)
+
+    def loss(batch: Any, index: int) -> Any:
+        result = model.training_step(*(batch, index)[:arguments])
+        return result.get("loss") if isinstance(result, dict) else result
+
+    return loss
 
 
 def own_methods(model: LightningModule) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from qmetric_lightning.experiments.fitting import (
     new_trainer,
     optimizers_of,
     overridden,
-    takes_index,
+    training_loss,
 )
+from qmetric_lightning.task import batch_fields
 
 _DIFFERENCES = {"sub", "subtract", "__sub__", "__rsub__"}
 _CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tensors"}
@@ -48,7 +49,7 @@ def watch_step(
 ) -> ObservedStep:
     """Run `training_step` on `batch`, which holds `targets`, up to its backward pass."""
     step, returned, forward = ObservedStep(), [], model.forward
-    watcher = _Watcher(step, targets)
+    watcher = _Watcher(step, batch, targets)
 
     def tapped(*args: Any, **kwargs: Any) -> Any:
         returned.append(forward(*args, **kwargs))
@@ -58,10 +59,9 @@ def watch_step(
         outside_a_fit(model, max_epochs),
         overridden(model, forward=tapped),
         suppress(_BackwardError),
+        watcher,
     ):
-        with watcher:
-            result: Any = model.training_step(*(batch, 0)[: 1 + takes_index(model)])
-        step.loss = result.get("loss") if isinstance(result, dict) else result
+        step.loss = training_loss(model)(batch, 0)
     if targets is not None and watcher.uses_targets and not step.comparison:
         # A loss written by hand may meet the targets with log(p), or with -y: the originals serve.
         step.targets = targets
@@ -81,10 +81,11 @@ class _BackwardError(BaseException):
 class _Watcher(TorchFunctionMode):
     """Follows all that is computed from the targets, to where it first meets something else."""
 
-    def __init__(self, step: ObservedStep, targets: Tensor | None) -> None:
+    def __init__(self, step: ObservedStep, batch: Any, targets: Tensor | None) -> None:
         super().__init__()
         self._step, self.uses_targets = step, False
         self._derived = {} if targets is None else {id(targets): targets}
+        self._of_batch = {id(tensor): tensor for tensor in batch_fields(batch).values()}
         self._rows = () if targets is None else targets.shape[:1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,21 +94,37 @@ class _Watcher(TorchFunctionMode):
             step.loss = args[0]
             raise _BackwardError
         result = func(*args, **(kwargs or {}))
-        if not step.comparison and isinstance(result, Tensor):
+        if not step.comparison:
             given = [*args, *(kwargs or {}).values()]
             given += [part for value in given if isinstance(value, tuple) for part in value]
             tensors = [value for value in given if isinstance(value, Tensor)]
-            derived = [t for t in tensors if id(t) in self._derived]
-            others = [t for t in tensors if id(t) not in self._derived and self._may_predict(t)]
-            self.uses_targets |= bool(derived)
-            if derived and others and name not in _CASTS:
-                if name in _DIFFERENCES or name.endswith(("_loss", "entropy", "logits", "kl_div")):
-                    step.comparison = "mse_loss" if name in _DIFFERENCES else name
-                if step.comparison or step.outputs is None:
-                    step.outputs, step.targets = others[0], derived[0]
-            elif derived and (name not in _CASTS or id(args[0]) in self._derived):
-                self._derived[id(result)] = result
+            if isinstance(result, Tensor):
+                self._follow_targets(name, tensors, result)
+            self._follow_batch(name, tensors, args[0] if name == "__setitem__" else result)
         return result
+
+    def _follow_targets(self, name: str, tensors: list[Tensor], result: Tensor) -> None:
+        step, derived = self._step, [t for t in tensors if id(t) in self._derived]
+        others = [t for t in tensors if id(t) not in self._derived and self._may_predict(t)]
+        if name in _DIFFERENCES:  # y - x[:, -1] is another target, and no error of a prediction
+            others = [t for t in others if id(t) not in self._of_batch]
+        self.uses_targets |= bool(derived)
+        if derived and others and name not in _CASTS:
+            if name in _DIFFERENCES or name.endswith(("_loss", "entropy", "logits", "kl_div")):
+                step.comparison = "mse_loss" if name in _DIFFERENCES else name
+            if step.comparison or step.outputs is None:
+                step.outputs, step.targets = others[0], derived[0]
+        elif derived and (name not in _CASTS or id(tensors[0]) in self._derived):
+            self._derived[id(result)] = result
+
+    def _follow_batch(self, name: str, tensors: list[Tensor], result: Any) -> None:
+        """Keep track of what is computed from the batch alone."""
+        sources = tensors[:1] if name in _CASTS else tensors
+        is_blank = name.startswith("new_") or name.endswith("_like")  # the model may fill it
+        if sources and not is_blank and all(id(t) in self._of_batch for t in sources):
+            self._of_batch[id(result)] = result
+        else:
+            self._of_batch.pop(id(result), None)  # it may have been changed in place
 
     def _may_predict(self, tensor: Tensor) -> bool:
         return tensor.is_floating_point() and tensor.shape[:1] == self._rows

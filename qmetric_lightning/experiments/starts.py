@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qmetric_lightning.layers.discovery import find_nested_layers
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
+from qmetric_lightning.layers.layer import flat_copy
 
 _REFERENCE_VALUES = 256
 
@@ -50,5 +51,5 @@ def _looks_default(module: nn.Module) -> bool:
 
 
 def _values(module: nn.Module) -> Tensor:
-    values = torch.cat([p.detach().flatten() for p in module.parameters(recurse=False)])
+    values = flat_copy(module.parameters(recurse=False))
     return values[:: 1 + len(values) // 4096].real.double()

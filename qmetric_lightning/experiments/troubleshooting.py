@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from qmetric_lightning.callbacks import QMetric
+from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.experiments import explanation
 from qmetric_lightning.experiments.plain_module import Loss, PlainModule, as_lightning
 from qmetric_lightning.experiments.remedies import Anatomy, Change, propose
@@ -14,11 +15,12 @@ from qmetric_lightning.experiments.remedies.device import without_noise
 from qmetric_lightning.experiments.search import SEEDS, RemedyTrial, Search
 from qmetric_lightning.experiments.troubleshooting_result import Troubleshooting
 from qmetric_lightning.experiments.workbench import Workbench
+from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.findings.diagnosis import likeliest_cause
 from qmetric_lightning.report.record import Finding
 from qmetric_lightning.report.report import Report
-from qmetric_lightning.task import TargetPointer, classical_reference, split_batch
+from qmetric_lightning.task import TargetPointer, classical_reference
 
 
 def troubleshoot(
@@ -53,8 +55,7 @@ def troubleshoot(
         **trainer_options: Those of your Trainer's arguments that change the training, such as
             ``gradient_clip_val`` or ``accumulate_grad_batches``.
     """
-    if isinstance(max_trials, bool) or not isinstance(max_trials, int) or max_trials < 1:
-        raise ValueError(f"max_trials must be a whole number from 1 up, not {max_trials!r}.")
+    require_count(max_trials, "max_trials", 1)
     module = as_lightning(module, loss, optimizer)
     with progress_bar("Troubleshooting", max_trials, progress) as advance:
         bench = Workbench(
@@ -70,7 +71,7 @@ def troubleshoot(
         watcher = QMetric(targets=targets, verbose=False, html=False)
         search.record((), 0, bench.fit(bench.model, callbacks=[watcher]))
         notes: list[str] = []
-        result = _investigate(search, watcher.report, _reference(bench, targets), notes)
+        result = _investigate(search, watcher.report, _reference(bench), notes)
     result.trials = search.trials
     for trial in result.trials:
         trial.model = None
@@ -150,18 +151,14 @@ def _other_start(search: Search, reference: float | None) -> RemedyTrial | None:
     return trial if has_trained and is_good and search.is_gain([trial], [search.run()]) else None
 
 
-def _reference(bench: Workbench, pointer: TargetPointer) -> float | None:
+def _reference(bench: Workbench) -> float | None:
     """A classical model's score on the validation rows."""
-    sets = []
-    for split, batches in bench.batches.items():
-        inputs = [x for batch in batches if (x := split_batch(batch, pointer)[0]) is not None]
-        targets = bench.predict(bench.model, split).targets
-        if targets is None or sum(map(len, inputs)) != len(targets):
-            return None
-        sets.append((inputs, targets))
-    if bench.task is None or len({x.shape[1] for inputs, _ in sets for x in inputs}) > 1:
+    try:
+        known, asked = bench.table("train"), bench.table("val")
+    except NotMeasurableError:
         return None
-    known, asked = ((torch.cat(inputs), targets) for inputs, targets in sets)
+    if bench.task is None or known[0].shape[1] != asked[0].shape[1]:
+        return None
     return classical_reference(bench.task, *known, asked if bench.has_validation else None).score
 
 

@@ -15,12 +15,13 @@ from qmetric_lightning.experiments.feed import Feed, fresh, loaders
 from qmetric_lightning.experiments.fitting import fit, quietly
 from qmetric_lightning.experiments.predictions import ObservedStep, watch_step
 from qmetric_lightning.experiments.starts import default_modules, redraw
-from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
+from qmetric_lightning.functional.arguments import require_count
+from qmetric_lightning.layers.isolation import evaluating, isolated_copy, isolated_rng
 from qmetric_lightning.layers.noise.draws import Draws
 from qmetric_lightning.layers.pennylane.torch_layer import PennyLaneLayer
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.recording.batches import batch_size
-from qmetric_lightning.task import TargetPointer, Task, find_targets
+from qmetric_lightning.task import TargetPointer, Task, find_targets, split_batch
 
 Split = Literal["train", "val"]
 Rows = slice | Tensor
@@ -89,10 +90,7 @@ class Workbench:
         noisy: bool = False,
         **trainer_options: Any,
     ) -> None:
-        if not hasattr(module, "automatic_optimization"):
-            raise TypeError(f"module must be a LightningModule, not a {type(module).__name__}.")
-        if isinstance(max_epochs, bool) or not isinstance(max_epochs, int) or max_epochs < 1:
-            raise ValueError(f"max_epochs must be a whole number from 1 up, not {max_epochs!r}.")
+        require_count(max_epochs, "max_epochs", 1)
         if unfit := trainer_options.keys() - TRAINER_OPTIONS:
             raise TypeError(
                 f"{min(unfit)} is no argument that a trial takes. Of the Trainer's it takes "
@@ -176,7 +174,7 @@ class Workbench:
     def predict(self, model: LightningModule, split: Split = "val") -> Predictions:
         """Outputs in evaluation mode, on the first 4096 validation or 512 training rows."""
         batches = self.batches[split]
-        with isolated_rng(0), quietly(), torch.no_grad(), evaluating(model):
+        with observing(model), torch.no_grad():
             steps = [self.step(model, batch) for batch in batches]
         losses = [
             (float(step.loss.detach().mean()), batch_size(batch))
@@ -194,7 +192,18 @@ class Workbench:
         if not pairs:
             return Predictions(None, None, loss, "")
         outputs, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
-        return Predictions(outputs, targets, loss, next(s.comparison for s in steps))
+        return Predictions(outputs, targets, loss, steps[0].comparison)
+
+    def table(self, split: Split) -> tuple[Tensor, Tensor]:
+        """The inputs, and the targets in the form in which the module's loss gets them."""
+        _, targets = self.predict(self.model, split).compared()
+        parts = [split_batch(batch, self._pointer)[0] for batch in self.batches[split]]
+        found = [part for part in parts if part is not None]
+        if sum(map(len, found)) != len(targets) or len({part.shape[1] for part in found}) > 1:
+            raise NotMeasurableError(
+                "The batches hold no table of inputs with a row for each target."
+            )
+        return torch.cat(found), targets
 
     def score(self, model: LightningModule | Predictions, rows: Rows = slice(None)) -> float:
         """`metric`, of which more is better, on these validation `rows`."""
@@ -216,15 +225,10 @@ def _task_of(train: Predictions, val: Predictions) -> Task | None:
 
 
 @contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each module is back in its own."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
+def observing(model: torch.nn.Module) -> Iterator[None]:
+    """A context to run a model just to see what it does: silently, and the same each time."""
+    with isolated_rng(0), quietly(), evaluating(model):
         yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _by_row(values: Tensor, rows: int) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from qiskit.primitives import StatevectorEstimator
-from sklearn.metrics import balanced_accuracy_score
+from sklearn.metrics import balanced_accuracy_score, r2_score
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -113,6 +113,23 @@ def test_a_module_without_forward_or_logging_is_scored():
     expected = balanced_accuracy_score(y, trained.head(trained.quantum(x))[:, 0] > 0)
     assert bench.score(trained) == pytest.approx(expected)
     assert expected > 0.8
+
+
+@pytest.mark.parametrize("baseline", [lambda x: x[:, 0], lambda x: 2 * x.mean(1)])
+def test_a_baseline_that_is_taken_from_the_targets_is_no_prediction(baseline):
+    class Residual(Plain):
+        def training_step(self, batch, batch_idx):
+            x, y = batch
+            outputs = torch.zeros_like(x[:, 0])
+            outputs += self(x)[:, 0]
+            return (outputs - (y - baseline(x))).square().mean()
+
+    train, val = loaders(label=lambda x: 3 * x[:, 0] - x[:, 1])
+    bench = Workbench(Residual(outputs=1), train, val, max_epochs=3)
+    trained = bench.fit(bench.model)
+    x, y = (torch.cat(parts) for parts in zip(*val, strict=True))
+    expected = r2_score(y - baseline(x), trained(x).detach()[:, 0])
+    assert bench.score(trained) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_data_module_and_a_loss_without_targets():

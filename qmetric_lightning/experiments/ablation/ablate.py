@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from qmetric_lightning.experiments.ablation.seed_trials import (
 from qmetric_lightning.experiments.jobs import finished_jobs
 from qmetric_lightning.experiments.plain_module import Loss, as_lightning
 from qmetric_lightning.experiments.workbench import Workbench
+from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.comparison.ablation_record import SeedScores
 from qmetric_lightning.report.comparison.ablation_result import (
@@ -59,8 +60,7 @@ def ablate(
         n_jobs: Seeds at once, as in joblib: -1 for all cores. The result does not depend on it.
         **trainer_options: Further arguments of `Trainer`, such as ``gradient_clip_val``.
     """
-    if not isinstance(seeds, Integral) or seeds < 2:
-        raise ValueError(f"seeds must be a whole number from 2 up, not {seeds!r}.")
+    require_count(seeds, "seeds", 2)
     checked_margin(margin)
     factors = list(rate_factors) if isinstance(rate_factors, Iterable) else []
     if not factors or not all(isinstance(f, Real) and 0 < f < math.inf for f in factors):

@@ -19,12 +19,12 @@ from qmetric_lightning.experiments.ablation.variants import (
     trainable_weights,
 )
 from qmetric_lightning.experiments.remedies.change import on_optimizer
-from qmetric_lightning.experiments.workbench import Predictions, Split, Workbench
+from qmetric_lightning.experiments.workbench import Predictions, Workbench
 from qmetric_lightning.layers.edits import entangling_gates
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.report.comparison.ablation_record import ORIGINAL, ModelScore, SeedScores
-from qmetric_lightning.task import Task, batch_fields, split_batch
+from qmetric_lightning.task import Task, batch_fields
 from qmetric_lightning.task.scoring import as_table
 
 RATE_FACTORS = (0.3, 1.0, 3.0, 10.0)
@@ -181,17 +181,7 @@ def _add_baselines(bench: Workbench, task: Task, scores: SeedScores) -> None:
 
     bench, count = copy(bench), math.ceil(_BASELINE_ROWS / batch_size(bench.batches["train"][0]))
     bench.batches = bench.batches | {"train": list(islice(bench.feed(0), count))}
-    (inputs, known), (asked, targets) = _table(bench, "train"), _table(bench, "val")
+    (inputs, known), (asked, targets) = bench.table("train"), bench.table("val")
     scores.training_rows = len(known)
     for name, reading in baseline_readings(task, inputs, known, asked):
         scores.models[name] = ModelScore(rows=_floored(task.row_scores(reading, targets)).tolist())
-
-
-def _table(bench: Workbench, split: Split) -> tuple[Tensor, Tensor]:
-    """The inputs, and the targets in the form in which the module's loss gets them."""
-    _, targets = bench.predict(bench.model, split).compared()
-    parts = [split_batch(batch, bench.targets_of)[0] for batch in bench.batches[split]]  # type: ignore[arg-type]
-    found = [part for part in parts if part is not None]
-    if sum(map(len, found)) != len(targets) or len({part.shape[1] for part in found}) > 1:
-        raise NotMeasurableError("The batches hold no table of inputs with a row for each target.")
-    return torch.cat(found), targets

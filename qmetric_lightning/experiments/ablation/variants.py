@@ -17,6 +17,7 @@ from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.description import Outputs
 from qmetric_lightning.layers.edits import entangling_gates, without_entanglement
+from qmetric_lightning.layers.layer import flat_copy
 from qmetric_lightning.quantities.frequencies import AllowedFrequencies
 
 
@@ -92,8 +93,7 @@ def classical(layer: CircuitModule, traffic: Traffic, seed: int) -> Iterator[str
 
 def surrogate(layer: CircuitModule, traffic: Traffic, seed: int) -> Iterator[str]:
     circuit = layer.quantum_circuit()
-    present = torch.cat([p.detach().flatten() for p in layer.parameters()] or [torch.zeros(0)])
-    allowed = AllowedFrequencies(circuit, present)
+    allowed = AllowedFrequencies(circuit, flat_copy(layer.parameters()))
     outputs, weights, is_sampled = fourier_surrogate(circuit, allowed, traffic.shape, seed)
     if is_sampled:
         yield (

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from qmetric_lightning.experiments.fitting import optimizers_of, overridden, quietly
 from qmetric_lightning.experiments.predictions import ObservedStep, outside_a_fit
 from qmetric_lightning.experiments.remedies.change import Edit, on_optimizer, statement
-from qmetric_lightning.experiments.workbench import Workbench, evaluating
+from qmetric_lightning.experiments.workbench import Workbench, observing
 from qmetric_lightning.layers.discovery import find_nested_layers
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 from qmetric_lightning.recording.batches import batch_size
@@ -32,6 +32,8 @@ class ModuleCall:
     module: nn.Module
     site: str
     """The module as source code, such as ``self.net[2]``."""
+    is_bare: bool
+    """Whether it stands for a QNode, which in the user's code is no module."""
     given: Tensor
     """The input in the first step, with its graph."""
     returned: Tensor
@@ -40,8 +42,6 @@ class ModuleCall:
     gradient: Tensor | None = None
     """Of the first step's loss by `returned`; None if the graph does not join them."""
     seen: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    is_bare: bool = False
-    """Whether it stands for a QNode, which in the user's code is no module."""
 
     @property
     def label(self) -> str:
@@ -82,12 +82,12 @@ class Anatomy:
         """The quantum layers and the modules with none inside, in the order of their calls."""
         self.quantum = [call for call in self.leaves if call.module in quantum]
         places = [self.leaves.index(call) for call in self.quantum] or [0]
-        self.front, self.head = self.leaves[: places[-1]], self.leaves[places[-1] + 1 :]
-        self.front = [call for call in self.front if call not in self.quantum]
+        self.front = [call for call in self.leaves[: places[-1]] if call not in self.quantum]
+        self.head = self.leaves[places[-1] + 1 :]
         self.fields = batch_fields(bench.batches["train"][0])
         once = [call for call in self.calls if call.times == 1]
         takers = [call for call in reversed(once) if self.field_of(call.given) is not None]
-        self.entry = max(takers, key=self._reach, default=None)
+        self.entry = max(takers, key=lambda call: len([*call.module.modules()]), default=None)
         """The outermost module that gets the batch's inputs as they are."""
         self.exit = once[-1] if once and once[-1] is self.calls[-1] else None
         """The module that returns last."""
@@ -123,9 +123,6 @@ class Anatomy:
     def own_name(self, name: str, call: ModuleCall) -> str:
         """A name for something that belongs to one of perhaps several quantum layers."""
         return name if len(self.quantum) < 2 else f"{name}_{self.leaves.index(call)}"
-
-    def _reach(self, call: ModuleCall) -> int:
-        return len(list(call.module.modules()))
 
     def _configure(self) -> tuple[list[torch.optim.Optimizer], list[dict[str, Any]], bool]:
         model, probe = self.model, nn.Parameter(torch.zeros(1))
@@ -179,11 +176,9 @@ def _trace(bench: Workbench, model: LightningModule) -> tuple[list[ModuleCall], 
             if not (isinstance(given, Tensor) and isinstance(output, Tensor)):
                 return
             if not steps:
-                calls.setdefault(
-                    name, ModuleCall(name, module, site_of(model, name), given, output)
-                )
+                site, is_bare = site_of(model, name), name in bench.bare
+                calls.setdefault(name, ModuleCall(name, module, site, is_bare, given, output))
                 calls[name].times += 1
-                calls[name].is_bare = name in bench.bare
             if (call := calls.get(name)) and len(call.seen) * given.numel() < _KEPT_VALUES:
                 # A module that is called row by row gives one row of a table.
                 is_row = call.given.ndim == 1 and len(call.given) != rows
@@ -204,7 +199,7 @@ def _trace(bench: Workbench, model: LightningModule) -> tuple[list[ModuleCall], 
         return output
 
     own_forward = model.forward
-    with ExitStack() as undo, isolated_rng(0), quietly(), evaluating(model):
+    with ExitStack() as undo, observing(model):
         for name, module in list(model.named_modules())[1:]:
             undo.enter_context(module.register_forward_hook(watching(name)))
         undo.enter_context(overridden(model, forward=forward))

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from textwrap import indent
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
 from qmetric_lightning.experiments.fitting import optimizers_of
 from qmetric_lightning.report.record import Stage
@@ -71,7 +71,7 @@ def source_of(changes: Iterable[Change]) -> str:
 
 def statement(lines: str) -> Edit:
     """Lines for the end of ``__init__``."""
-    return Edit(IN_INIT, lines, lambda model: _function(lines, "self")(model))
+    return Edit(IN_INIT, lines, partial(_run, lines, "self"))
 
 
 def around(call: "ModuleCall", side: Literal["inputs", "outputs"], expression: str) -> Edit:
@@ -81,13 +81,15 @@ def around(call: "ModuleCall", side: Literal["inputs", "outputs"], expression: s
     """
 
     def apply(model: LightningModule) -> None:
-        hook, module = _Hook(model, expression), model.get_submodule(call.name)
+        module = model.get_submodule(call.name)
+        change = partial(_run, f"return {expression}", "self, x", model)
         if module is model:
-            vars(model)["forward"] = _Forward(model.forward, hook, side)
+            steps = (change, model.forward) if side == "inputs" else (model.forward, change)
+            vars(model)["forward"] = partial(_in_turn, *steps)
         elif side == "inputs":
-            module.register_forward_pre_hook(hook)
+            module.register_forward_pre_hook(partial(_hook, change))
         else:
-            module.register_forward_hook(hook)
+            module.register_forward_hook(partial(_hook, change))
 
     site = call.site
     if call.is_bare:
@@ -107,7 +109,10 @@ def on_optimizer(lines: str) -> Edit:
     """Lines that change `optimizer`, or return something else in its place."""
 
     def apply(model: LightningModule) -> None:
-        vars(model)["configure_optimizers"] = _Configure(model, model.configure_optimizers, lines)
+        change = partial(_run, lines, "self, optimizer", model)
+        vars(model)["configure_optimizers"] = partial(
+            _configure, model.configure_optimizers, change
+        )
 
     return Edit("In configure_optimizers, right after `optimizer` is made", lines, apply)
 
@@ -116,7 +121,7 @@ def method(name: str, arguments: str, body: str) -> Edit:
     """A method in place of the module's own."""
 
     def apply(model: LightningModule) -> None:
-        vars(model)[name] = _Method(model, body, f"self, {arguments}")
+        vars(model)[name] = partial(_run, body, f"self, {arguments}", model)
 
     header = f"def {name}({', '.join(filter(None, ['self', arguments]))}):"
     return Edit(f"In place of your {name}", f"{header}\n{indent(body, '    ')}", apply)
@@ -147,63 +152,36 @@ def _function(body: str, arguments: str) -> Callable[..., Any]:
     return names["function"]
 
 
-# Objects stand in for the lambdas of the lines, so that a mended model can be copied and pickled.
+# Partials of these stand in for the lines' lambdas, so that a mended model can be pickled.
 
 
-@dataclass(eq=False)
-class _Hook:
-    model: nn.Module
-    expression: str
-
-    def __call__(self, module: object, args: tuple[Any, ...], *output: Any) -> Any:
-        return _function(f"return {self.expression}", "self, x")(self.model, (output or args)[0])
+def _run(body: str, arguments: str, *values: Any) -> Any:
+    return _function(body, arguments)(*values)
 
 
-@dataclass(eq=False)
-class _Forward:
-    inner: Callable[[Any], Any]
-    hook: _Hook
-    side: str
-
-    def __call__(self, x: Any) -> Any:
-        if self.side == "inputs":
-            return self.inner(self.hook(None, (x,)))
-        return self.hook(None, (self.inner(x),))
+def _hook(change: Callable[[Any], Any], module: object, args: Any, *output: Any) -> Any:
+    return change((output or args)[0])
 
 
-class _Method:
-    def __init__(self, model: nn.Module, body: str, arguments: str) -> None:
-        self.model, self.source = model, (body, arguments)
-
-    def __call__(self, *args: Any) -> Any:
-        return _function(*self.source)(self.model, *args)
-
-    @property
-    def __code__(self) -> Any:
-        """Lightning tells an overridden method by this."""
-        return _function(*self.source).__code__
+def _in_turn(first: Callable[[Any], Any], second: Callable[[Any], Any], x: Any) -> Any:
+    return second(first(x))
 
 
-class _Configure(_Method):
-    def __init__(self, model: nn.Module, inner: Callable[[], Any], lines: str) -> None:
-        super().__init__(model, lines, "self, optimizer")
-        self.inner = inner
-
-    def __call__(self, *args: Any) -> Any:
-        optimizers, schedules = optimizers_of(configured := self.inner())
-        for optimizer in optimizers:
-            # The user's lines run before a scheduler is made, which has by now set the rate.
-            groups = optimizer.param_groups
-            shares = [g["lr"] / (g.get("initial_lr") or g["lr"] or 1) for g in groups]
-            for group in groups:
-                group["lr"] = group.get("initial_lr", group["lr"])
-            if (other := super().__call__(optimizer)) is not None:
-                return other
-            for scheduler in (setting["scheduler"] for setting in schedules):
-                for part in (scheduler, *getattr(scheduler, "_schedulers", ())):
-                    if part.optimizer is optimizer and hasattr(part, "base_lrs"):
-                        part.base_lrs = [group["lr"] for group in groups]
-            for group, share in zip(groups, shares, strict=True):
-                if "initial_lr" in group:
-                    group["initial_lr"], group["lr"] = group["lr"], share * group["lr"]
-        return configured
+def _configure(own: Callable[[], Any], change: Callable[[Any], Any]) -> Any:
+    optimizers, schedules = optimizers_of(configured := own())
+    for optimizer in optimizers:
+        # The user's lines run before a scheduler is made, which has by now set the rate.
+        groups = optimizer.param_groups
+        shares = [g["lr"] / (g.get("initial_lr") or g["lr"] or 1) for g in groups]
+        for group in groups:
+            group["lr"] = group.get("initial_lr", group["lr"])
+        if (other := change(optimizer)) is not None:
+            return other
+        for scheduler in (setting["scheduler"] for setting in schedules):
+            for part in (scheduler, *getattr(scheduler, "_schedulers", ())):
+                if part.optimizer is optimizer and hasattr(part, "base_lrs"):
+                    part.base_lrs = [group["lr"] for group in groups]
+        for group, share in zip(groups, shares, strict=True):
+            if "initial_lr" in group:
+                group["initial_lr"], group["lr"] = group["lr"], share * group["lr"]
+    return configured

@@ -9,12 +9,13 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from qmetric_lightning.experiments.remedies import circuit_lines
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, site_of
 from qmetric_lightning.experiments.remedies.change import IN_INIT, Change, Edit, statement
+from qmetric_lightning.experiments.remedies.circuit_lines import Text, Writer
 from qmetric_lightning.layers import edits
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.layer import flat_copy
 from qmetric_lightning.simulator import logical_qubits
 
 _UPLOADS = 3
@@ -54,16 +55,14 @@ def _layer(model: nn.Module, call: ModuleCall) -> CircuitModule:
     return model.get_submodule(call.name)  # type: ignore[return-value]
 
 
-def _writer(anatomy: Anatomy, call: ModuleCall) -> circuit_lines.Writer:
+def _writer(anatomy: Anatomy, call: ModuleCall) -> Writer:
     layer = _layer(anatomy.model, call).quantum_circuit()
     wires = anatomy.bench.wires.get(call.name)
-    kind = circuit_lines.QiskitWriter if wires is None else circuit_lines.PennyLaneWriter
-    return kind(call.label, wires or list(logical_qubits(layer.circuit)), len(layer.input_params))
+    qubits = list(wires or logical_qubits(layer.circuit))
+    return Writer(call.label, qubits, len(layer.input_params), in_pennylane=wires is not None)
 
 
-def _edit(
-    call: ModuleCall, text: tuple[str, str], variant_of: Callable[[LayerCircuit], LayerCircuit]
-) -> Edit:
+def _edit(call: ModuleCall, text: Text, variant_of: Callable[[LayerCircuit], LayerCircuit]) -> Edit:
     def apply(model: LightningModule) -> None:
         module = _layer(model, call)
         old, named = module.quantum_circuit(), dict(module.named_parameters(remove_duplicate=False))
@@ -71,7 +70,7 @@ def _edit(
         if list(variant.weight_params) == list(old.weight_params):
             module.set_circuit(variant)
             return
-        flat = torch.cat([p.detach().flatten() for p in module.parameters()] or [torch.zeros(0)])
+        flat = flat_copy(module.parameters())
         places = {weight: place for place, weight in enumerate(old.weight_params)}
         kept = flat[[places[weight] for weight in variant.weight_params if weight in places]]
         values = edits.padded_weights(variant, kept, torch.default_generator)
@@ -116,7 +115,7 @@ def _with_new_ansatz(layer: LayerCircuit, blocks: int) -> LayerCircuit:
 
 
 def _starts(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
-    values = torch.cat([p.detach().flatten() for p in call.module.parameters()])
+    values = flat_copy(call.module.parameters())
     is_level = len(values) > 1 and values.std() < 1e-3
     loop, own = "for weight in {}:\n    weight.data.{}", f"{call.site}.parameters()"
     held = set(call.module.parameters())

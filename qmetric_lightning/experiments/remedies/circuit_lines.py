@@ -1,7 +1,5 @@
 """The edits of `layers/edits.py` as lines of Qiskit or PennyLane, each with the place for it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,47 +10,36 @@ _ANSATZ = "from the first trainable gate on, delete those that take no input, an
 
 
 @dataclass
-class Writer(ABC):
-    """For the layer at `site`, with these qubits or wires and so many inputs."""
+class Writer:
+    """For the layer at `site`, with these qubits or wires and so many inputs.
+
+    Qiskit's lines call the circuit `circuit`, and the lists of its parameters `inputs` and
+    `weights`. PennyLane's go into the quantum function, which takes `inputs`.
+    """
 
     site: str
-    qubits: Sequence[Any]
+    qubits: list[Any]
     inputs: int
-
-    @abstractmethod
-    def angle_encoding(self) -> Text: ...
-
-    @abstractmethod
-    def reuploading(self, uploads: int) -> Text: ...
-
-    @abstractmethod
-    def readouts(self, bases: str) -> Text: ...
-
-    @abstractmethod
-    def _depth(self, blocks: int) -> str: ...
-
-    def more_depth(self, blocks: int) -> Text:
-        return f"In the circuit of {self.site}, after the last gate", self._depth(blocks)
-
-    def new_ansatz(self, blocks: int) -> Text:
-        return f"In the circuit of {self.site}, {_ANSATZ}", self._depth(blocks)
-
-    def _added(self, blocks: int) -> int:
-        return 2 * len(self.qubits) * (blocks + 1) + 3 * (len(self.qubits) - 1) * blocks
-
-
-class QiskitWriter(Writer):
-    """The lines call the circuit `circuit`, and the lists of its parameters `inputs`, `weights`."""
+    in_pennylane: bool
 
     def angle_encoding(self) -> Text:
         count = len(self.qubits)
-        gate = (
-            "circuit.ry" if self.inputs <= count else f"(circuit.ry, circuit.rz)[i // {count} % 2]"
-        )
-        lines = f"for i, x in enumerate(inputs):\n    {gate}(x, {list(self.qubits)}[i % {count}])"
+        ry, rz = ("qml.RY", "qml.RZ") if self.in_pennylane else ("circuit.ry", "circuit.rz")
+        gate = ry if self.inputs <= count else f"({ry}, {rz})[i // {count} % 2]"
+        qubit = f"{self.qubits}[i % {count}]"
+        if self.in_pennylane:
+            lines = f"for i in range({self.inputs}):\n    {gate}(inputs[..., i], wires={qubit})"
+        else:
+            lines = f"for i, x in enumerate(inputs):\n    {gate}(x, {qubit})"
         return f"In the circuit of {self.site}, {_ENCODING}", lines
 
     def reuploading(self, uploads: int) -> Text:
+        if self.in_pennylane:
+            return (
+                f"Round all gates of {self.site}; put {uploads} before each shape in weight_shapes",
+                f"for upload in range({uploads}):  # start the later uploads at 0.3 * torch.randn\n"
+                "    ...  # your gates, with weights[upload] in place of weights",
+            )
         return (
             f"Once the circuit of {self.site} has all its gates",
             "once, own = circuit.copy(), list(weights)\n"
@@ -63,19 +50,45 @@ class QiskitWriter(Writer):
         )
 
     def readouts(self, bases: str) -> Text:
+        if self.in_pennylane:
+            names = ", ".join(f"qml.{basis}" for basis in bases)
+            return (
+                f"In the circuit of {self.site}, in place of its measurements",
+                f"return [qml.expval(p(wire)) for p in [{names}] for wire in {self.qubits}]",
+            )
         return (
             f"Make {self.site} of an EstimatorQNN with these observables",
             "from qiskit.quantum_info import SparsePauliOp\n"
             "observables = [\n"
             "    SparsePauliOp.from_sparse_list([(p, [q], 1)], circuit.num_qubits)\n"
-            f"    for p in {bases!r} for q in {list(self.qubits)}\n]",
+            f"    for p in {bases!r} for q in {self.qubits}\n]",
         )
 
+    def more_depth(self, blocks: int) -> Text:
+        return f"In the circuit of {self.site}, after the last gate", self._depth(blocks)
+
+    def new_ansatz(self, blocks: int) -> Text:
+        return f"In the circuit of {self.site}, {_ANSATZ}", self._depth(blocks)
+
     def _depth(self, blocks: int) -> str:
+        added = 2 * len(self.qubits) * (blocks + 1) + 3 * (len(self.qubits) - 1) * blocks
+        if self.in_pennylane:
+            return (
+                f'# A new argument, `added`: weight_shapes["added"] = {added}, '
+                "starting at 0.3 * torch.randn\n"
+                f"angles, wires = iter(added), {self.qubits}\n"
+                f"for block in range({blocks + 1}):\n"
+                "    for wire in wires:\n"
+                "        qml.RZ(next(angles), wire)\n"
+                "        qml.RY(next(angles), wire)\n"
+                f"    for pair in zip(wires, wires[1:]) if block < {blocks} else ():\n"
+                "        for gate in (qml.IsingXX, qml.IsingYY, qml.IsingZZ):\n"
+                "            gate(next(angles), pair)"
+            )
         return (
-            f'added = qiskit.circuit.ParameterVector("added", {self._added(blocks)})\n'
+            f'added = qiskit.circuit.ParameterVector("added", {added})\n'
             "weights = [*weights, *added]  # start the new weights at 0.3 * torch.randn\n"
-            f"angles, qubits = iter(added), {list(self.qubits)}\n"
+            f"angles, qubits = iter(added), {self.qubits}\n"
             f"for block in range({blocks + 1}):\n"
             "    for q in qubits:\n"
             "        circuit.rz(next(angles), q)\n"
@@ -83,43 +96,4 @@ class QiskitWriter(Writer):
             f"    for pair in zip(qubits, qubits[1:]) if block < {blocks} else ():\n"
             "        for gate in (circuit.rxx, circuit.ryy, circuit.rzz):\n"
             "            gate(next(angles), *pair)"
-        )
-
-
-class PennyLaneWriter(Writer):
-    """The lines go into the quantum function, which takes `inputs`."""
-
-    def angle_encoding(self) -> Text:
-        count = len(self.qubits)
-        gate = "qml.RY" if self.inputs <= count else f"(qml.RY, qml.RZ)[i // {count} % 2]"
-        wire = f"{list(self.qubits)}[i % {count}]"
-        lines = f"for i in range({self.inputs}):\n    {gate}(inputs[..., i], wires={wire})"
-        return f"In the circuit of {self.site}, {_ENCODING}", lines
-
-    def reuploading(self, uploads: int) -> Text:
-        return (
-            f"Round all gates of {self.site}; put {uploads} before each shape in weight_shapes",
-            f"for upload in range({uploads}):  # start the later uploads at 0.3 * torch.randn\n"
-            "    ...  # your gates, with weights[upload] in place of weights",
-        )
-
-    def readouts(self, bases: str) -> Text:
-        names = ", ".join(f"qml.{basis}" for basis in bases)
-        return (
-            f"In the circuit of {self.site}, in place of its measurements",
-            f"return [qml.expval(p(wire)) for p in [{names}] for wire in {list(self.qubits)}]",
-        )
-
-    def _depth(self, blocks: int) -> str:
-        return (
-            f'# A new argument, `added`: weight_shapes["added"] = {self._added(blocks)}, '
-            "starting at 0.3 * torch.randn\n"
-            f"angles, wires = iter(added), {list(self.qubits)}\n"
-            f"for block in range({blocks + 1}):\n"
-            "    for wire in wires:\n"
-            "        qml.RZ(next(angles), wire)\n"
-            "        qml.RY(next(angles), wire)\n"
-            f"    for pair in zip(wires, wires[1:]) if block < {blocks} else ():\n"
-            "        for gate in (qml.IsingXX, qml.IsingYY, qml.IsingZZ):\n"
-            "            gate(next(angles), pair)"
         )

@@ -8,6 +8,7 @@ from torch import nn
 
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, Edit, around, statement
+from qmetric_lightning.layers.layer import flat_copy
 from qmetric_lightning.report.record import Stage
 
 _RESHAPING = nn.Flatten, nn.Unflatten, nn.Identity
@@ -26,7 +27,7 @@ def layer_changes(anatomy: Anatomy, calls: list[ModuleCall], stage: Stage) -> It
     if odd:
         sites = ", ".join(call.site for call in odd)
         edits = [statement(f"{call.site}.reset_parameters()") for call in odd]
-        values = torch.cat([p.detach().flatten() for c in odd for p in c.module.parameters()])
+        values = flat_copy(p for call in odd for p in call.module.parameters())
         sign = f"The weights of {sites} start between {values.min():.3g} and {values.max():.3g}."
         is_odd = not 0.02 < values.abs().max() < 2.5
         action = f"start {sites} from torch's usual weights"

@@ -26,9 +26,9 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
     yield from bridges(anatomy)
     for call in anatomy.quantum:
         if call.given.numel() and call.given.is_floating_point():
-            is_fixed = not any(earlier.has_weights for earlier in anatomy.before(call))
-            yield from _new_front(anatomy, call)
-            yield from (_fixed_angles if is_fixed else _learned_angles)(anatomy, call)
+            has_front = any(earlier.has_weights for earlier in anatomy.before(call))
+            yield from _new_front(anatomy, call, has_front)
+            yield from (_learned_angles if has_front else _fixed_angles)(anatomy, call)
 
 
 def _shuffling(anatomy: Anatomy) -> Iterator[Change]:
@@ -90,6 +90,10 @@ def _model_inputs(anatomy: Anatomy) -> Iterator[Change]:
     )
 
 
+def _range_change(call: ModuleCall) -> partial[Change]:
+    return partial(Change, "input_range", "encoding", slots=[f"into {call.name}"], layer=call.name)
+
+
 def _fixed_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     table = _columns(call.inputs)
     table = table.nan_to_num(float(table.nanmean()))
@@ -99,9 +103,7 @@ def _fixed_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
         return
     is_odd = spans.max() > 3 * math.pi or spans.min() < 0.3
     sign = f"The inputs of {call.label} run from {table.min():.3g} to {table.max():.3g}."
-    change = partial(
-        Change, "input_range", "encoding", slots=[f"into {call.name}"], layer=call.name
-    )
+    change = _range_change(call)
     for rank, (low, high) in enumerate(_RANGES):
         scale, shift = rescaling(table, low, high)
         source = affine(scale, (-shift / scale).nan_to_num(0, 0, 0))
@@ -113,8 +115,8 @@ def _fixed_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
             sign=sign if is_odd else None,
         )
     deviations = (table - table.median(0).values).abs()
-    if (deviations.amax(0) > 15 * deviations.median(0).values.clamp(min=1e-30)).any():
-        usual = deviations.median(0).values
+    usual = deviations.median(0).values
+    if (deviations.amax(0) > 15 * usual.clamp(min=1e-30)).any():
         source = affine((1 / usual).nan_to_num(1, 1, 1), table.median(0).values)
         action = f"draw in the far values among the inputs of {call.label}"
         edit = around(call, "inputs", f"0.5 * torch.asinh({source})")
@@ -130,9 +132,7 @@ def _fixed_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
 def _learned_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     both = call.inputs, anatomy.trained_calls.get(call.name, call).inputs
     first, last = (float(x.reshape(-1, x.shape[-1]).std(0).mean()) for x in both)
-    change = partial(
-        Change, "input_range", "encoding", slots=[f"into {call.name}"], layer=call.name
-    )
+    change = _range_change(call)
     sign = f"The inputs of {call.label} have a standard deviation of {first:.2g}."
     if 0 < first < math.inf:
         for wanted in (0.5, 0.15):
@@ -150,7 +150,7 @@ def _learned_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
         yield change(f"normalize the inputs of {call.label} by batch", edits, 3.2)
 
 
-def _new_front(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
+def _new_front(anatomy: Anatomy, call: ModuleCall, has_front: bool) -> Iterator[Change]:
     """Passes by whatever `forward` does before the circuit, also where no module does it."""
     entry = anatomy.entry
     if entry is None or call.times > 1 or not entry.given.is_floating_point():
@@ -168,10 +168,9 @@ def _new_front(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
         edits.append(around(call, "inputs", f"{name}(vars(self).pop({key!r}))"))
     if not getattr(getattr(call.module, "convention", None), "input_gradients", True):
         edits.insert(0, input_gradients(call))
-    had_one = any(earlier.has_weights for earlier in anatomy.before(call))
     yield Change(
-        "weak_front" if had_one else "no_front",
-        "front" if had_one else "encoding",
+        "weak_front" if has_front else "no_front",
+        "front" if has_front else "encoding",
         f"feed {call.label} from a new linear layer on the standardized inputs",
         edits,
         4.5,

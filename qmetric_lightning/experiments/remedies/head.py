@@ -12,6 +12,7 @@ from qmetric_lightning.experiments.remedies.classical import layer_changes
 from qmetric_lightning.layers.circuit_module import CircuitModule
 
 TAKE_LOGITS = "cross_entropy", "binary_cross_entropy_with_logits"
+_SQUASHING = "Sigmoid", "Softmax", "LogSoftmax"
 _ADD_NOTHING = "View", "Squeeze", "Unsqueeze", "Select", "Slice", "Copy", "Alias", "Clone"
 
 
@@ -136,7 +137,7 @@ def _output_scale(anatomy: Anatomy) -> Iterator[Change]:
     scale, edits = anatomy.added("output_scale", f"torch.nn.Parameter(torch.tensor({start}))")
     shift, more = anatomy.added("output_shift", f"torch.nn.Parameter(torch.zeros({width}))")
     source = _to_targets(anatomy, call, f"x * {scale} + {shift}")
-    sign, code, action = None, "output_range", "give the outputs a trainable scale and shift"
+    sign, action = None, "give the outputs a trainable scale and shift"
     if is_regression:
         spread, offset = targets.float().std(0), targets.float().mean(0).abs()
         is_far = spread.max() > 4 or spread.min() < 0.05 or offset.max() > 4
@@ -148,18 +149,16 @@ def _output_scale(anatomy: Anatomy) -> Iterator[Change]:
         if outputs is not None and outputs.abs().max() <= 1:
             sign = "The loss takes logits, and the outputs cannot leave [-1, 1]."
     edits = [*edits, *more, around(call, "outputs", source)]
-    yield Change(code, "head", action, edits, 2.2, ["outputs"], sign)
+    yield Change("output_range", "head", action, edits, 2.2, ["outputs"], sign)
 
 
 def _is_free(anatomy: Anatomy, call: ModuleCall) -> bool:
     is_late = call is anatomy.exit or call in anatomy.head or call is anatomy.quantum[-1]
     if not is_late or call.times > 1:
         return False
-    if call is anatomy.exit or _maker(call.returned) in ("Sigmoid", "Softmax", "LogSoftmax"):
+    if call is anatomy.exit or _maker(call.returned) in _SQUASHING:
         return not squashing(anatomy, call)
-    is_squashed = anatomy.exit is not None and _maker(anatomy.exit.returned) in (
-        *("Sigmoid", "Softmax", "LogSoftmax"),
-    )
+    is_squashed = anatomy.exit is not None and _maker(anatomy.exit.returned) in _SQUASHING
     return call.has_weights and (is_squashed or call in anatomy.head)
 
 

@@ -5,21 +5,14 @@ from contextlib import suppress
 
 import torch
 
-from qmetric_lightning.experiments.fitting import quietly
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, around, method, number, statement
 from qmetric_lightning.experiments.remedies.head import TAKE_LOGITS, squashing
-from qmetric_lightning.experiments.workbench import evaluating
-from qmetric_lightning.layers.isolation import isolated_rng
+from qmetric_lightning.experiments.workbench import observing
 
 
 def changes(anatomy: Anatomy) -> Iterator[Change]:
-    task, last, step, batch = (
-        anatomy.task,
-        anatomy.exit,
-        anatomy.step,
-        anatomy.bench.batches["train"][0],
-    )
+    task, last, step = anatomy.task, anatomy.exit, anatomy.step
     if task is None or last is None or step.outputs is None or step.targets is None:
         return
     sign: str | None
@@ -36,6 +29,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
             "squashed_twice", "head", "leave the sigmoid out", [edit], 1, ["outputs"], sign
         )
         return
+    batch = anatomy.bench.batches["train"][0]
     own_targets, (site, given) = anatomy.bench.targets_of(batch), _predictor(anatomy, last)
     inputs, targets = (_item(batch, anatomy.field_of(t)) for t in (given, own_targets))
     if not (inputs and targets) or own_targets is None or not _agree(anatomy):
@@ -98,7 +92,7 @@ def _predictor(anatomy: Anatomy, last: ModuleCall) -> tuple[str, torch.Tensor | 
     entry, model = anatomy.entry, anatomy.model
     if entry is None or anatomy.field_of(last.given) is not None:
         return last.site, last.given
-    with suppress(Exception), isolated_rng(0), quietly(), evaluating(model):
+    with suppress(Exception), observing(model):
         if same(model(entry.given.clone()), last.returned):
             return "self", entry.given
     return "self", None
