@@ -10,13 +10,12 @@ from torch.nn import functional as F
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.rerun import StandIn, Variant
 from qmetric_lightning.inquiry.rows import Rows
-from qmetric_lightning.inquiry.subject import Subject
+from qmetric_lightning.inquiry.subject import DIAGONALISED_QUBITS, Subject
 from qmetric_lightning.layers.description import LayerCircuit, Outcomes
 from qmetric_lightning.task import Task, classical_reference
 from qmetric_lightning.task.scoring import as_table
 
 _HINTS, _HIDDEN = "hints", 24
-DIAGONALISED_QUBITS = 8
 # Turns the distance of a probability or an expectation value from its threshold into a logit.
 _MARGIN_SCALE = 4
 

@@ -116,8 +116,7 @@ def inquire(
     if task and step.prediction and subject.is_validated:
         try:
             with own_generator(seed):
-                replay = Rerun(subject, Variant(weights="final"))
-                replayed = score_variant(subject, replay)
+                replayed = score_variant(subject, Rerun(subject, Variant(weights="final")))
         except Exception as error:
             failed(error)
         else:
@@ -131,8 +130,10 @@ def inquire(
     real = [t.score for name, t in tried.results.items() if name not in _DIAGNOSTIC_TRIALS]
     if real and (task is None or not scores.is_signal(scores.ceiling)):
         scores = scores.model_copy(update={"best_trial": max(real)})
-        if task is None and scores.is_signal(max(*real, scores.model)):
-            scores.reference = None  # No circuit may be able to give the ideal outputs.
+        if not (task or subject.is_eigenproblem) and scores.is_signal(max(*real, scores.model)):
+            scores.reference = scores.objection = None  # No circuit may give the ideal outputs.
+        if scores.outcome == "learned" and not scores.is_clear(scores.model):
+            scores.objection = "That is no clear success."
     yield None, {"trials": tried.results, "scores": scores}
 
 

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from qmetric_lightning.inquiry.ideal_parts import DIAGONALISED_QUBITS
 from qmetric_lightning.inquiry.rows import input_key, output_key
 from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues
 from qmetric_lightning.inquiry.subject import Subject
-from qmetric_lightning.layers.description import Outcomes
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.findings.diagnosis import seen_fault
 from qmetric_lightning.report.findings.verdict import score_text
@@ -24,20 +22,17 @@ _RELAPSE, _RELAPSE_OF_FALL = 3, 0.1
 
 def second_look(subject: Subject, scores: Scores, report: Record) -> None:
     """Give the scores of a model that seems to have learned any objection, or open question."""
-    if scores.outcome == "learned":
-        scores.objection = _outdated(subject, scores)
-    if scores.outcome == "learned" and not scores.is_clear(scores.model):
+    if scores.outcome != "learned":
+        return
+    training = scores.training
+    if training is not None and not subject.is_validated and scores.share(training) < 0.5:
+        scores.objection = (
+            f"But training then went on, and ended at {score_text(scores, training)}."
+        )
+    elif not scores.is_clear(scores.model):
         signs = (sign(subject, scores, report) for sign in (_fault, _relapse, _other_scores))
         scores.objection = next(filter(None, signs), None)
-    if scores.outcome == "learned":
-        scores.open_question = _open_question(subject, scores, report)
-
-
-def _outdated(subject: Subject, scores: Scores) -> str | None:
-    if subject.is_validated or scores.training is None or scores.share(scores.training) > 0.5:
-        return None
-    training = score_text(scores, scores.training)
-    return f"But training went on after that validation, and ended at {training}."
+    scores.open_question = None if scores.objection else _open_question(subject, scores, report)
 
 
 def _fault(subject: Subject, scores: Scores, report: Record) -> str | None:
@@ -62,7 +57,7 @@ def _relapse(subject: Subject, scores: Scores, report: Record) -> str | None:
 def _other_scores(subject: Subject, scores: Scores, report: Record) -> str | None:
     """Scores which show that more is possible, or that this one is luck."""
     if subject.task is None:
-        return "A circuit could give those outputs." if _is_eigenproblem(subject) else None
+        return "A circuit could give those outputs." if subject.is_eigenproblem else None
     if (training := scores.training) is not None:
         is_luck = scores.rows < _LUCKY_ROWS and not scores.reaches(training)
         if is_luck or training - scores.model > _MEMORISED * (1 - scores.constant) + scores.error:
@@ -78,14 +73,6 @@ def _other_scores(subject: Subject, scores: Scores, report: Record) -> str | Non
     seen = f"On the circuit's own values, a classical model reaches {score_text(scores, best)}."
     raised = scores.model_copy(update={"best_trial": best - scores.error})
     return None if raised.reaches(scores.model) else seen
-
-
-def _is_eigenproblem(subject: Subject) -> bool:
-    """Whether the loss reads one observable, whose range is known, and the inputs never change."""
-    circuit, *others = subject.circuits.values()
-    readout, inputs = circuit.described.readout, subject.scored.inputs
-    is_one = not others and not isinstance(readout, Outcomes) and len(readout) == 1
-    return is_one and circuit.qubits <= DIAGONALISED_QUBITS and bool((inputs == inputs[0]).all())
 
 
 def _open_question(subject: Subject, scores: Scores, report: Record) -> str | None:

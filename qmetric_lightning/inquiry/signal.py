@@ -119,8 +119,8 @@ def circuit_clues(task: Task | None, rows: Rows, name: str, circuit: Circuit) ->
     clues |= {"output_count": len(varies), "constant_outputs": int((~varies).sum())}
     if not varies.any():
         every = replace(circuit, described=with_local_readouts(described))
-        clues["states_vary"] = bool(every.run(probe, 0).std(0).max() > _ROUNDING)
         qubits = every.run(probe, 0).std(0).reshape(3, -1).amax(0) > _ROUNDING
+        clues["states_vary"] = bool(qubits.any())
         read = _read_qubits(described).intersection(logical_qubits(described.circuit))
         places = [logical_qubits(described.circuit).index(qubit) for qubit in read]
         clues["reads_inputs_qubits"] = bool(qubits[places].any())

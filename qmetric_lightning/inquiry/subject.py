@@ -11,13 +11,19 @@ from torch import Tensor
 
 from qmetric_lightning.inquiry.rows import Rows
 from qmetric_lightning.inquiry.traced_step import TracedStep
-from qmetric_lightning.layers.description import LayerCircuit, Outputs, outputs_of_any_shape
+from qmetric_lightning.layers.description import (
+    LayerCircuit,
+    Outcomes,
+    Outputs,
+    outputs_of_any_shape,
+)
 from qmetric_lightning.quantities.shared_work import SharedWork
 from qmetric_lightning.quantities.snapshot import simulation_work
 from qmetric_lightning.simulator import logical_qubits
 from qmetric_lightning.task import Task
 
 T = TypeVar("T")
+DIAGONALISED_QUBITS = 8
 
 
 @dataclass(frozen=True)
@@ -82,3 +88,11 @@ class Subject:
     """By layer, in the order in which they run."""
     is_validated: bool = False
     """Whether `scored` is of a validation at the final weights."""
+
+    @property
+    def is_eigenproblem(self) -> bool:
+        """Whether one observable of a known range is read, and the inputs never change."""
+        circuit, *others = self.circuits.values()
+        readout, inputs = circuit.described.readout, self.scored.inputs
+        is_one = not others and not isinstance(readout, Outcomes) and len(readout) == 1
+        return is_one and circuit.qubits <= DIAGONALISED_QUBITS and not inputs.diff(dim=0).any()

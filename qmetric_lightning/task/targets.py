@@ -26,15 +26,12 @@ def batch_fields(batch: Any, path: str = "") -> dict[str, Tensor]:
     elif isinstance(batch, list | tuple):
         parts = zip(getattr(batch, "_fields", range(len(batch))), batch, strict=True)
     else:
-        parts = (item for item in getattr(batch, "__dict__", {}).items() if _is_tensor(item[1]))
+        attributes = getattr(batch, "__dict__", {}).items()
+        parts = (item for item in attributes if isinstance(item[1], Tensor))
     fields: dict[str, Tensor] = {}
     for key, part in parts:
         fields |= batch_fields(part, f"{path}.{key}" if path else str(key))
     return fields
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)
 
 
 def target_path(fields: Mapping[str, Tensor]) -> str | None:

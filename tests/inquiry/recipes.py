@@ -64,6 +64,7 @@ class Recipe:
     parts: object = field(default=lambda: [quantum(), nn.Linear(2, 1)])
     target: object = field(default=lambda x: x[:, 0] + 0.7 * x[:, 1] > 0)
     loss: object = logistic
+    rows: int = 320
     width: int = 2
     span: float = 1.0
     rate: float = 0.1
@@ -76,7 +77,7 @@ class Recipe:
 
     def fit(self):
         torch.manual_seed(0)
-        x = self.span * (2 * torch.rand(320, self.width) - 1)
+        x = self.span * (2 * torch.rand(self.rows, self.width) - 1)
         y, module = self.target(x).float(), Module(self)
         at = y[:192].argsort() if self.is_sorted else slice(192)
         out = self.held_out or slice(0)

@@ -66,6 +66,10 @@ OBJECTIONS = {
         ),
         "graph_cut",
     ),
+    "inputs that say very little": (
+        Recipe(target=lambda x: 0.75 * x[:, 0] + torch.randn(len(x)), loss=squared, rows=1200),
+        "no_signal",
+    ),
     "an energy that needs entanglement": (
         Recipe(bare(words="ry:x ry", readout=[ISING]), loss=lambda out, y: out.mean(), span=0),
         "A circuit could give",

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qmetric_lightning.report.findings.diagnosis import diagnose
-from qmetric_lightning.report.findings.rule import rules_table
+from qmetric_lightning.report.findings.rule import all_rules
 from qmetric_lightning.report.outcome import Scores
 from qmetric_lightning.report.record import Evidence
 from qmetric_lightning.report.report import Report
@@ -195,8 +195,18 @@ def test_an_observable_on_stray_qubits_is_told_to_apply_the_layout():
     assert "apply_layout" in finding.message
 
 
+def rules_table():
+    """The manual's table, in Markdown."""
+    lines = ["| Code | Stage | When | Early | What to do |", "| --- | --- | --- | --- | --- |"]
+    for each in all_rules():
+        when, early = " ".join((each.check.__doc__ or "").split()), "yes" if each.early else "no"
+        lines.append(f"| `{each.code}` | {each.stage} | {when} | {early} | {each.remedy} |")
+    return "\n".join(lines)
+
+
 def test_the_manual_lists_the_rules():
-    assert rules_table() in (Path(__file__).parents[2] / "docs/findings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/findings.md").read_text()
+    assert rules_table() in manual, rules_table()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from statistics import fmean, median
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.outcome import PARTLY_SHARE
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import name_classes
 
@@ -55,13 +56,12 @@ def overfitting(report: Record) -> Found | str | None:
     if train_best - train_last <= OVERFIT_TRAINING_FALL * abs(train_best):
         return None
     best_epoch = min(best, key=validation.__getitem__)
-    message = (
+    return (
         f"The validation loss rose from {val_best:.3g} around epoch {best_epoch} to "
         f"{val_last:.3g}, while the training loss fell from {train_best:.3g} to {train_last:.3g}. "
         f"Stop near epoch {best_epoch} with EarlyStopping, or use more data, weight decay or "
         "fewer parameters."
     )
-    return message
 
 
 @rule("data", Certainty.BROKEN, "Shuffle before splitting, or stratify")
@@ -132,15 +132,18 @@ def rows_sorted(failure: Failure) -> str | None:
 @rule("data", Certainty.SHOWN, "Let both steps call the same code")
 def validation_differs(failure: Failure) -> Found | None:
     """The trained weights do well on the validation rows when the training step runs them. With
-    dropout in the model, the stage is the dropout's.
+    batch normalisation or dropout in the model, the stage is that layer's.
     """
     is_noisy = any(e.device_noise or e.output_noise for x in failure.layers for e in x.evidence)
-    if is_noisy or failure.traced("batch_norm") or not failure.has_good_weights:
+    if not failure.has_good_weights or (is_noisy and not failure.traced("batch_norm")):
         return None
     seen = (
         f"Run as in training, the final weights reach {failure.text(failure.run.get('replayed'))} "
         f"on the validation rows, and in your validation {failure.text(failure.scores.model)}."
     )
+    if stage := failure.traced("batch_norm"):
+        remedy = "Raise BatchNorm's momentum, train for longer, or standardise the data instead."
+        return Found(f"{seen} The running statistics lag behind. {remedy}", stage=stage)
     if stage := failure.traced("dropout"):
         remedy = "Dropout may still be on: use nn.Dropout, or pass training=self.training."
         return Found(f"{seen} {remedy}", stage=stage)
@@ -151,10 +154,13 @@ def validation_differs(failure: Failure) -> Found | None:
 def no_signal(failure: Failure) -> Found | str | None:
     """No classical model and no trial predicts the targets from the inputs."""
     scores = failure.scores
-    if scores.metric == "loss" or scores.objection:
-        return None
     best, certainty = scores.ceiling, None
-    if scores.is_signal(best):
+    if scores.metric == "loss":
+        return None
+    if scores.objection:
+        if scores.share(max(best, scores.model), 1.0) > PARTLY_SHARE:
+            return None
+    elif scores.is_signal(best):
         # The best of several models on one split can be luck, if nothing else repeats it.
         if scores.within_training is None or scores.within_validation is None:
             return None
@@ -163,7 +169,7 @@ def no_signal(failure: Failure) -> Found | str | None:
         if any(map(scores.is_signal, (best, scores.model, *trials))):
             return None
     message = (
-        "No classical model predicts the targets from these inputs either: the best reaches "
+        "No classical model predicts the targets well from these inputs either: the best reaches "
         f"{failure.text(best)}{' in cross-validation' if certainty else ''}, and a constant "
         f"{failure.text(scores.constant)}. Check that inputs and targets were shuffled and "
         "reshaped together, and that the columns which you kept say something about the target."

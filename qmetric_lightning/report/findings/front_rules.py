@@ -130,20 +130,6 @@ def dropout_too_strong(failure: Failure) -> Found | None:
     return Found(message, stage=failure.traced("dropout"))
 
 
-@rule("front", Certainty.SHOWN, "Raise the momentum, or standardise the data instead")
-def stale_statistics(failure: Failure) -> Found | None:
-    """With batch normalisation, the model works in training mode only. The stage is the layer's."""
-    scores, stage = failure.scores, failure.traced("batch_norm")
-    if not (stage and failure.has_good_weights):
-        return None
-    message = (
-        f"The model reaches {failure.text(failure.run.get('replayed'))} in training mode and "
-        f"{failure.text(scores.model)} in validation, where BatchNorm uses its running statistics. "
-        "Raise its momentum, train for more steps, or standardise the data instead."
-    )
-    return Found(message, stage=stage)
-
-
 def _is_saturated(failure: Failure) -> bool:
     """Whether an activation saturates, unless a faulty loss may have driven it there."""
     is_squashed = not _SATURATING.isdisjoint(failure.traced("front_operations", []))

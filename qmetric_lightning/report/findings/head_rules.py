@@ -53,11 +53,10 @@ def graph_cut(failure: Failure) -> Found | None:
 )
 def head_cannot_fit(failure: Failure) -> Found | str | None:
     """The head fails even on ideal circuit outputs, or the circuit learns under a linear one."""
-    if failure.blames_loss or failure.is_drowned:
+    is_starved = starves_head(failure) and failure.mends("more_readouts")
+    if failure.blames_loss or failure.is_drowned or failure.is_only_undertrained or is_starved:
         return None
     advice = f"{_flaw(failure)}{failure.proof('own_head')}"
-    if failure.is_only_undertrained or (starves_head(failure) and failure.mends("more_readouts")):
-        return None
     if failure.fails("head_alone") and not failure.mends(*WITH_USERS_HEAD):
         score = failure.text(failure.run.trials["head_alone"].score)
         return f"Even on ideal outputs of the circuit, your head reaches only {score}. {advice}"

@@ -85,7 +85,6 @@ def loss_misleads(failure: Failure) -> Found | str | None:
     if not failure.blames_loss:
         return None
     least = failure.run.get("target_range", [0])[0]
-    trial = failure.run.trials.get("loss_alone")
     if broadcasts:
         cause = (
             f"It broadcasts a column against a row (shapes {' and '.join(map(str, shapes))}), and "
@@ -106,11 +105,12 @@ def loss_misleads(failure: Failure) -> Found | str | None:
         )
     if failure.needs_other_loss:
         return f"The loss does not reward good predictions.{failure.proof('usual_loss')} {cause}"
-    if trial is None or not failure.fails("loss_alone"):
+    if not failure.fails("loss_alone"):
         return f"The loss cannot be met. {cause}"
+    score = failure.text(failure.run.trials["loss_alone"].score)
     return (
         f"Given the answers of a classical model with {failure.text(failure.scores.reference)}, a "
-        f"linear layer trained on your loss reaches only {failure.text(trial.score)}. {cause}"
+        f"linear layer trained on your loss reaches only {score}. {cause}"
     )
 
 

@@ -27,13 +27,12 @@ def output_mismatch(report: Record, name: str) -> Found | str | None:
     circuit's layout. `info` with a noise model or on hardware.
     """
     if stray := latest_evidence(report, name).stray_qubits:
-        message = (
+        return (
             f"An observable reads {count_of(len(stray), 'qubit')} of the device on which "
             f"transpilation put none of yours: {list_names(list(map(str, stray)))}. EstimatorQNN's "
             "default observable ignores the layout. Pass "
             "observables=observable.apply_layout(circuit.layout)."
         )
-        return message
     for evidence in reversed(report.layers[name].evidence):
         error, explained = evidence.output_error, evidence.explained_error
         if not evidence.outputs_differ:
@@ -65,9 +64,7 @@ def collapsed_features(report: Record, name: str) -> Found | str | None:
     """The outputs vary across inputs by under 1% of their size."""
     evidence = latest_evidence(report, name)
     spread = evidence.output_spread
-    if spread is None or evidence.rows < SPREAD_ROWS:
-        return None
-    if not spread < COLLAPSED_SPREAD:
+    if spread is None or evidence.rows < SPREAD_ROWS or not spread < COLLAPSED_SPREAD:
         return None
     varies = f"varies by only {spread:.2g} of its size" if spread > _ROUNDING else "does not vary"
     message = f"Across {evidence.rows} inputs the layer's output {varies}. "

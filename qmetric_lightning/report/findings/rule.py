@@ -95,15 +95,6 @@ def all_rules() -> tuple[Rule, ...]:
     return tuple(sorted(found, key=lambda each: STAGES.index(each.stage)))
 
 
-def rules_table() -> str:
-    """The manual's table, in Markdown."""
-    lines = ["| Code | Stage | When | Early | What to do |", "| --- | --- | --- | --- | --- |"]
-    for each in all_rules():
-        when, early = " ".join((each.check.__doc__ or "").split()), "yes" if each.early else "no"
-        lines.append(f"| `{each.code}` | {each.stage} | {when} | {early} | {each.remedy} |")
-    return "\n".join(lines)
-
-
 def latest_evidence(report: Record, layer: str) -> Evidence:
     """What was last read off a layer; empty if nothing was."""
     evidence = report.layers[layer].evidence

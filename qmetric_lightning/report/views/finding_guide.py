@@ -26,7 +26,6 @@ GUIDES = {
     "unregistered_weights": Guide("Some layers are not part of the model", "trials"),
     "front_fades": Guide("The layers before the circuit give all rows alike", "angles"),
     "dropout_too_strong": Guide("The dropout is too strong", "trials"),
-    "stale_statistics": Guide("Batch normalisation fails outside training", "trials"),
     "encoding_wraps": Guide("The encoding's angles wrap round the circle", "angles"),
     "encoding_too_narrow": Guide("The encoding's angles hardly vary", "angles", ("qlad_across",)),
     "model_is_even": Guide("The circuit cannot tell x from −x", "trials"),
