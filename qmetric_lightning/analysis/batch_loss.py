@@ -15,7 +15,7 @@ from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.description import CallConvention
 from qmetric_lightning.layers.discovery import find_nested_layers
 from qmetric_lightning.layers.isolation import isolated_rng
-from qmetric_lightning.layers.layer import component_names
+from qmetric_lightning.layers.layer import component_names, flat_copy
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.progress_bar import progress_bar
 
@@ -42,7 +42,7 @@ class BatchLoss:
                 # Or the weights of a circuit that feeds this one would seem to do nothing.
                 layer.module.convention = replace(layer.module.convention, input_gradients=True)
                 self.parameters |= {p.requires_grad_(): None for p in layer.parameters()}
-        self.start = torch.cat([p.detach().flatten() for p in self.parameters] or [torch.zeros(0)])
+        self.start = flat_copy(self.parameters)
         returned = [getattr(m, "convention", None) for m in self._model.modules()]
         self.is_double = self.start.dtype == torch.float64 and not any(
             isinstance(each, CallConvention) and each.dtype == torch.float32 for each in returned

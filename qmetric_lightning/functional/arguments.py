@@ -83,7 +83,7 @@ def require_ones(values: Tensor, requirement: str, remedy: str) -> None:
 
 def require_count(value: int, name: str, minimum: int = 0) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
-    if not isinstance(value, Integral) or value < minimum:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}; got {value!r}")
 
 

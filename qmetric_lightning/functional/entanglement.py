@@ -16,6 +16,7 @@ _ROUNDING_ENTROPY = 1e-10
 _BLOCK_QUBITS = 3
 # A state is reordered in pieces that stay in the cache, unless its density matrix would not.
 _CACHED_QUBITS, _WIDEST_CACHED_MATRIX = 14, 6
+_BANDS = 8
 
 
 def eee(states: Values, subsystem: Sequence[int] | None = None) -> Tensor:
@@ -62,7 +63,7 @@ def eee_and_qmi(
     >>> [round(float(value), 6) for value in eee_and_qmi([0.5**0.5, 0, 0, 0.5**0.5])]
     [1.0, 2.0]
     """
-    rows = as_states(states)
+    rows = _as_rows(states)
     if not len(rows):
         return undefined(rows), undefined(rows)
     first, second = split_qubits(_count_qubits(rows), subsystem, other)
@@ -90,7 +91,7 @@ def pairwise_qmi(states: Values) -> Tensor:
     tensor([[0.0000, 2.0000],
             [2.0000, 0.0000]], dtype=torch.float64)
     """
-    rows = as_states(states)
+    rows = _as_rows(states)
     n_qubits = _count_qubits(rows)
     singles = [_drop_rounding(each.mean()) for each in _single_entropies(rows)]
     matrix = rows.new_zeros(n_qubits, n_qubits, dtype=torch.float64)
@@ -120,7 +121,7 @@ def vee(states: Values) -> Tensor:
     >>> vee([0.5**0.5, 0, 0, 0.5**0.5, 0, 0, 0, 0])
     tensor(1.0000, dtype=torch.float64)
     """
-    return _drop_rounding(_single_entropies(as_states(states)).amax(0).mean())
+    return _drop_rounding(_single_entropies(_as_rows(states)).amax(0).mean())
 
 
 def split_qubits(
@@ -149,6 +150,12 @@ def as_qubits(qubits: Sequence[int], name: str, n_qubits: float = math.inf) -> l
             f"{name} must be a list of different qubits from 0 {last}, such as [0]; got {qubits!r}"
         )
     return [int(qubit) for qubit in listed]
+
+
+def _as_rows(states: Values) -> Tensor:
+    """Many circuits have real amplitudes, on which all that follows is several times as fast."""
+    rows = as_states(states)
+    return rows if rows.imag[:1].any() or rows.imag.any() else rows.real.contiguous()
 
 
 def _count_qubits(states: Tensor) -> int:
@@ -184,10 +191,12 @@ def _axes(n_qubits: int, kept: list[int]) -> list[int]:
 
 
 def _reduced(states: Tensor, kept: list[int]) -> Tensor:
-    """Each state's density matrix of the `kept` qubits."""
+    """Each state's density matrix of the `kept` qubits. Of a wide one, only the lower triangle."""
     n_qubits = _count_qubits(states)
     split = states.reshape(len(states), *[2] * n_qubits).permute(0, *_axes(n_qubits, kept))
-    fixed = max(n_qubits - _CACHED_QUBITS, 0) if len(kept) <= _WIDEST_CACHED_MATRIX else 0
+    if len(kept) > _WIDEST_CACHED_MATRIX:
+        return _lower_triangles(split.reshape(len(states), 2 ** len(kept), -1))
+    fixed = max(n_qubits - _CACHED_QUBITS, 0)
     shape = 2 ** len(kept), 2 ** (n_qubits - len(kept) - fixed)
     whole: tuple[slice | int, ...] = (slice(None),) * len(kept)
     if not fixed:
@@ -197,6 +206,15 @@ def _reduced(states: Tensor, kept: list[int]) -> Tensor:
     for row, bits in product(range(len(states)), product((0, 1), repeat=fixed)):
         piece = split[row][whole + bits].reshape(shape)
         matrices[row].addmm_(piece, piece.mH)
+    return matrices
+
+
+def _lower_triangles(factors: Tensor) -> Tensor:
+    """Enough of `factors @ factors.mH` for its eigenvalues, in little more than half the time."""
+    side = factors.shape[1]
+    matrices, step = factors.new_zeros(len(factors), side, side), side // _BANDS
+    for end in range(step, side + 1, step):
+        matrices[:, end - step : end, :end] = factors[:, end - step : end] @ factors[:, :end].mH
     return matrices
 
 

@@ -154,6 +154,9 @@ def _gates(layer: LayerCircuit) -> _Gates:
     """Opened down to standard gates, but for amplitude encoding, which has none until bound."""
     gates = []
     for item in filter(is_gate, layer.circuit.data):
+        if item.is_standard_gate() and item.qubits:
+            gates.append(item)
+            continue
         alone = _circuit_of(layer, [item])
         try:
             opened = flatten(alone)

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from hashlib import blake2b
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.description import LayerCircuit, Outcomes, Outputs
 from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
+from qmetric_lightning.quantities.shared_work import SharedWork
 from qmetric_lightning.report.record import Evidence
 from qmetric_lightning.simulator import compile_angles, logical_qubits
 
@@ -30,6 +32,27 @@ _SUGGESTED_TURNS = 0.95
 _LOCAL_QUBITS = 4
 
 
+class _Probe:
+    def __init__(self, program: Outputs, seed: int, shared: SharedWork) -> None:
+        self.program, self._shared = program, shared
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def squared_derivatives(self, rows: Tensor, weights: Tensor, size: Tensor) -> Tensor:
+        """An unbiased estimate for each weight, summed over a row's outputs."""
+        signs = 2.0 * torch.randint(2, (len(rows), len(size)), generator=self.generator) - 1
+        arguments = rows, weights, signs / size
+        key = blake2b(b"".join(each.numpy().tobytes() for each in arguments)).digest()
+        return self._shared.once(key, lambda: self._gradient(*arguments)) ** 2 / len(rows)
+
+    def _gradient(self, rows: Tensor, weights: Tensor, factors: Tensor) -> Tensor:
+        weights = weights.clone().requires_grad_()
+        with torch.enable_grad():
+            total = (factors * self.program(rows, weights).reshape(len(rows), -1)).sum()
+        if not total.requires_grad:  # no weight lies in the light cone
+            return torch.zeros_like(weights)
+        return torch.autograd.grad(total, weights, materialize_grads=True)[0]
+
+
 def collect_evidence(
     epoch: int,
     inputs: Tensor,
@@ -42,6 +65,7 @@ def collect_evidence(
     angles: Outputs | None = None,
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    shared: SharedWork | None = None,
 ) -> Evidence:
     """Measure what the findings need to know about one layer, for `LayerRecord.evidence`.
 
@@ -60,6 +84,7 @@ def collect_evidence(
         noise: The sampling noise of the layer's primitive.
         program: ``circuit.compile_outputs()``, if it is at hand.
         angles: Likewise, the result of `compile_angles`.
+        shared: Keeps the derivatives at random weights, which the same inputs give again.
     """
     # Copies made outside inference mode can enter a backward pass.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
@@ -79,8 +104,9 @@ def collect_evidence(
                 fields |= _angle_fields(angles or compile_angles(*parts), inputs, weights)
             with suppress(NotMeasurableError):
                 program = program or circuit.compile_outputs(memory_budget)
+                probe = _Probe(program, seed, shared or SharedWork())
                 fields |= _output_fields(
-                    circuit, program, noise or OutputNoise(), inputs, real, weights, seed
+                    circuit, probe, noise or OutputNoise(), inputs, real, weights
                 )
     return Evidence(epoch=epoch, **fields)
 
@@ -138,15 +164,14 @@ def _widest_span(turns: Tensor) -> float:
 
 def _output_fields(
     circuit: LayerCircuit,
-    program: Outputs,
+    probe: _Probe,
     noise: OutputNoise,
     inputs: Tensor,
     real: Tensor | None,
     weights: Tensor,
-    seed: int,
 ) -> dict[str, Any]:
     with torch.no_grad():
-        exact = program(inputs, weights).reshape(len(inputs), -1)
+        exact = probe.program(inputs, weights).reshape(len(inputs), -1)
     if not exact.isfinite().all():
         return {}
     size, one_shot = _size_and_shot_deviation(circuit, exact)
@@ -168,7 +193,7 @@ def _output_fields(
         fields["output_error"] = _rms(real - exact)
         fields["explained_error"] = math.hypot(deviation, rounding)
     if len(weights):
-        fields |= _weight_fields(circuit, program, inputs, weights, size, seed)
+        fields |= _weight_fields(circuit, probe, inputs, weights, size)
     return fields
 
 
@@ -191,20 +216,15 @@ def _size_and_shot_deviation(circuit: LayerCircuit, exact: Tensor) -> tuple[Tens
 
 
 def _weight_fields(
-    circuit: LayerCircuit,
-    program: Outputs,
-    inputs: Tensor,
-    weights: Tensor,
-    size: Tensor,
-    seed: int,
+    circuit: LayerCircuit, probe: _Probe, inputs: Tensor, weights: Tensor, size: Tensor
 ) -> dict[str, Any]:
-    generator = torch.Generator().manual_seed(seed)
+    generator = probe.generator
     present, typical = torch.zeros_like(weights), torch.zeros_like(weights)
     for _ in range(_PROBES):
         rows = inputs[torch.randperm(len(inputs), generator=generator)[:_PROBE_ROWS]]
         drawn = math.tau * torch.rand(len(weights), generator=generator, dtype=torch.float64)
-        present += _squared_derivatives(program, rows, weights, size, generator) / _PROBES
-        typical += _squared_derivatives(program, rows, drawn, size, generator) / _PROBES
+        present += probe.squared_derivatives(rows, weights, size) / _PROBES
+        typical += probe.squared_derivatives(rows, drawn, size) / _PROBES
     if not (present + typical).isfinite().all():
         return {}
     is_dead = (present + typical).sqrt() < _DEAD_DERIVATIVE
@@ -221,20 +241,6 @@ def _weight_fields(
         "typical_sensitivity": typical_sensitivity,
         "derivative": max(sensitivity, typical_sensitivity) * _rms(size) / math.sqrt(len(size)),
     }
-
-
-def _squared_derivatives(
-    program: Outputs, rows: Tensor, weights: Tensor, size: Tensor, generator: torch.Generator
-) -> Tensor:
-    """An unbiased estimate of each weight's squared derivative, summed over a row's outputs."""
-    weights = weights.clone().requires_grad_()
-    with torch.enable_grad():
-        relative = program(rows, weights).reshape(len(rows), -1) / size
-        if not relative.requires_grad:  # no weight lies in the light cone
-            return torch.zeros_like(weights)
-        signs = 2.0 * torch.randint(2, relative.shape, generator=generator) - 1
-        (gradient,) = torch.autograd.grad((signs * relative).sum(), weights, materialize_grads=True)
-    return gradient**2 / len(rows)
 
 
 def _spread(relative: Tensor) -> float:

@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from qmetric_lightning import functional
@@ -52,8 +51,7 @@ def _cost(snapshot: Snapshot, rows: int) -> float:
 def _features(snapshot: Snapshot, rows: int) -> tuple[Tensor, float]:
     """The first rows' features, and the size that their rounding goes by."""
     if _of_states(snapshot):
-        states = snapshot.states(rows)
-        return torch.addcmul(states.real.square(), states.imag, states.imag), 0.0
+        return snapshot.probabilities(rows), 0.0
     if not (snapshot.is_opaque and snapshot.current):
         # Failing this, what the layer itself returned will do, sampling noise and all.
         with suppress(NotMeasurableError):
@@ -127,7 +125,7 @@ def projection(snapshot: Snapshot) -> Measurement:
     spectra = (functional.feature_spectrum(part, scale=scale) for part in (features[:2], features))
     if not (features.sum().isfinite() and any(spectrum.sum() > 0 for spectrum in spectra)):
         return Measurement()
-    points, targets = functional.feature_projection(features[order]), snapshot.sample.targets[order]
+    points, targets = functional.feature_projection(features)[order], snapshot.sample.targets[order]
     labels = targets.tolist() if targets.isfinite().all() else []
     return Measurement(
         details={"projection": [*map(tuple, points.tolist())], "projection_labels": labels}

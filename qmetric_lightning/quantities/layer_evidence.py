@@ -61,4 +61,5 @@ def _collect(snapshot: Snapshot, call: LayerCall) -> Evidence:
         angles=angles,
         seed=seed,
         memory_budget=budget,
+        shared=snapshot.shared,
     )

@@ -29,6 +29,7 @@ from qmetric_lightning.simulator import (
 T = TypeVar("T")
 
 _FEWEST_ROWS = 16
+_CACHED_AMPLITUDES = 2**17
 # From this width on simulating is the main cost, and single precision halves it.
 _SINGLE_PRECISION_QUBITS = 8
 # Its rounding would pass for sensitivity to a smaller perturbation than this.
@@ -73,6 +74,7 @@ class Snapshot:
     shared: SharedWork = field(default_factory=SharedWork)
     """What depends on the circuit alone. All snapshots of one circuit have the same."""
     _states: Tensor | None = None
+    _probabilities: Tensor | None = None
 
     def once(self, name: Hashable, make: Callable[[], T]) -> T:
         """Work out something about the circuit, or fail to, once for the whole run."""
@@ -170,6 +172,18 @@ class Snapshot:
             self._states = more if self._states is None else torch.cat([self._states, more])
         return self._states[:rows]
 
+    def probabilities(self, rows: int) -> Tensor:
+        """As `states`, of each outcome."""
+        if self._probabilities is None or len(self._probabilities) < rows:
+            states = self.states(rows)
+            self._probabilities = torch.empty_like(states, dtype=states.real.dtype)
+            step = max(_CACHED_AMPLITUDES // states.shape[1], 1)
+            for part, result in zip(
+                states.split(step), self._probabilities.split(step), strict=True
+            ):
+                torch.add(*torch.view_as_real(part).square().unbind(-1), out=result)
+        return self._probabilities[:rows]
+
     @property
     def program(self) -> Outputs:
         """The layer's exact outputs as a function of rows and weights."""
@@ -193,4 +207,4 @@ class Snapshot:
 
     def release(self) -> None:
         """Drop the states, which can be large; the snapshot is kept until the next one."""
-        self._states = None
+        self._states = self._probabilities = None
