@@ -25,6 +25,7 @@ from qmetric_lightning.simulator import (
     flatten,
     logical_qubits,
 )
+from qmetric_lightning.simulator.buffers import zeros
 
 T = TypeVar("T")
 
@@ -176,7 +177,7 @@ class Snapshot:
         """As `states`, of each outcome."""
         if self._probabilities is None or len(self._probabilities) < rows:
             states = self.states(rows)
-            self._probabilities = torch.empty_like(states, dtype=states.real.dtype)
+            self._probabilities = zeros(len(states), states.shape[1], states.real.dtype)
             step = max(_CACHED_AMPLITUDES // states.shape[1], 1)
             for part, result in zip(
                 states.split(step), self._probabilities.split(step), strict=True
