@@ -108,6 +108,6 @@ def running_circuit(layer: LayerCircuit, noise: OutputNoise) -> RunningCircuit:
         return RunningCircuit.ideal(layer.circuit)
     if callable(noise.source):
         return with_own_channels(layer, noise.source)
-    from qmetric_lightning.layers.noise.on_device import OnDevice
+    from qmetric_lightning.layers.noise.on_device import on_device
 
-    return OnDevice(layer.circuit, noise, read_qubits(layer)).running
+    return on_device(layer.circuit, noise, read_qubits(layer))

@@ -15,7 +15,6 @@ from qiskit.quantum_info import SparsePauliOp
 from qiskit_aer.noise import NoiseModel, ReadoutError, pauli_error
 from qiskit_aer.primitives import EstimatorV2
 from qiskit_ibm_runtime.fake_provider import FakeCairoV2, FakeLimaV2, FakeManilaV2
-from qiskit_machine_learning.circuit.library import raw_feature_vector
 from qiskit_machine_learning.neural_networks import SamplerQNN
 
 from benchmarks.families import su2_circular
@@ -179,6 +178,3 @@ def test_wrong_arguments_fail_before_anything_changes():
     ):
         with pytest.raises(ValueError, match=words):
             accelerate(layer_of(), **options)
-    encoding = raw_feature_vector(4)
-    with pytest.raises(UnsupportedCircuitError, match="amplitude encoding"):
-        accelerate(layer_of((encoding, encoding.parameters, [])), noise=depolarizing())

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from math import pi
+from typing import Any
 
 import numpy as np
 from qiskit import QuantumCircuit, transpile
@@ -14,14 +16,26 @@ from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.layers.noise.gate_noise import GateNoise
 from qmetric_lightning.layers.noise.model_channels import ModelChannels
 from qmetric_lightning.layers.noise.noisy_circuit import Translation
-from qmetric_lightning.layers.noise.placed_gates import PlacedGate, assemble, moved, unroll
+from qmetric_lightning.layers.noise.placed_gates import (
+    PlacedGate,
+    assemble,
+    encodes_amplitudes,
+    moved,
+    unroll,
+    working_qubits,
+)
 from qmetric_lightning.layers.noise.routing import STANDARD_GATES
 from qmetric_lightning.layers.noise.running_circuit import TURNS, RunningCircuit
 from qmetric_lightning.layers.output_noise import OutputNoise
-from qmetric_lightning.simulator import is_reset
+from qmetric_lightning.simulator import is_barrier, is_reset
 from qmetric_lightning.simulator.circuit.channel import Channel
+from qmetric_lightning.simulator.circuit.gates import is_encoding
 
 _NATIVE_TURNS = {"X": [RZGate(pi / 2), SXGate()], "Y": [SXGate()], "Z": []}
+_GATES_DIFFER = (
+    "An amplitude encoding has other gates for each row, so one circuit cannot hold their errors "
+    "or their routing. Encode the inputs in angles, or train under noise that spares those gates."
+)
 
 
 class OnDevice:
@@ -37,10 +51,7 @@ class OnDevice:
         noise = GateNoise(under.source, is_own=under.runs_as_written)
         translated = Translation(circuit, noise).unbound
         if translated is None:
-            raise UnsupportedCircuitError(
-                "An amplitude encoding has other gates for each row, so one circuit cannot hold "
-                "their noise. Encode the inputs in angles, or pass ignore_noise=True."
-            )
+            raise UnsupportedCircuitError(_GATES_DIFFER)
         self._circuit, self._noise, self._measures = circuit, noise, under.measures
         self.gates, self.is_routed = translated.gates, translated.is_routed
         self._moves = translated.moves
@@ -123,6 +134,26 @@ class OnDevice:
             for qubit, gate in zip(places, self._measurements(), strict=True)
         }
         return RunningCircuit(circuit, places, turns, misreadings)
+
+
+def on_device(circuit: QuantumCircuit, under: OutputNoise, read: Iterable[int]) -> RunningCircuit:
+    """As `OnDevice.running`, and also after an amplitude encoding whose gates get no error."""
+    if not encodes_amplitudes(circuit):
+        return OnDevice(circuit, under, read).running
+    first, rest, touched = QuantumCircuit(circuit.qubits), circuit.copy_empty_like(), set[Any]()
+    for item in circuit.data:
+        is_first = is_encoding(item.operation) and touched.isdisjoint(item.qubits)
+        (first if is_first else rest).append(item)
+        touched.update(() if is_barrier(item) else item.qubits)
+    encodings = list(unroll(first, is_encoding))
+    device = OnDevice(rest, under, {*read, *working_qubits(encodings)})
+    usual_row = first.assign_parameters(1 + np.arange(first.num_parameters) ** 0.5)
+    preparation = OnDevice(assemble(unroll(usual_row), first.num_qubits), under, ())
+    if device.is_routed or preparation.is_routed or preparation.running.has_noise:
+        raise UnsupportedCircuitError(_GATES_DIFFER)
+    running = device.running
+    start = assemble(moved(encodings, dict(running.places)), running.circuit.num_qubits)
+    return replace(running, circuit=start.compose(running.circuit))
 
 
 def with_errors(

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from qiskit import QuantumCircuit
+from qiskit.circuit import Operation
+from qiskit.circuit.library import StatePreparation
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.layers.description import LayerCircuit
@@ -22,6 +24,7 @@ from qmetric_lightning.layers.noise.placed_gates import (
 from qmetric_lightning.layers.noise.running_circuit import RunningCircuit
 from qmetric_lightning.layers.output_noise import Channels
 from qmetric_lightning.simulator.circuit.channel import Channel, transfer_matrix
+from qmetric_lightning.simulator.circuit.gates import is_encoding
 
 _TOLERANCE = 1e-4  # the quantum function computes in the model's precision
 _REMEDY = "Pass an Aer NoiseModel or a backend as noise, or ignore_noise=True."
@@ -29,20 +32,17 @@ _REMEDY = "Pass an Aer NoiseModel or a backend as noise, or ignore_noise=True."
 
 def with_own_channels(layer: LayerCircuit, channels: Channels) -> RunningCircuit:
     """The layer's circuit with the channels that it runs under."""
-    if encodes_amplitudes(layer.circuit):
-        raise UnsupportedCircuitError(
-            "Noise is not simulated together with an amplitude encoding. Encode the inputs in "
-            "angles, or pass ignore_noise=True."
-        )
     parameters, generator = [*layer.input_params, *layer.weight_params], torch.Generator()
-    free, readings = list(unroll(layer.circuit)), []
+    free, readings = list(unroll(layer.circuit, _prepares)), []
     for seed in range(2):
         values = 0.1 + 0.8 * torch.rand(len(parameters), generator=generator.manual_seed(seed))
+        if encodes_amplitudes(layer.circuit):  # PennyLane may insist on a norm of 1
+            values[: len(layer.input_params)] /= values[: len(layer.input_params)].norm()
         inputs, weights = values.double().tensor_split([len(layer.input_params)])
         pair = channels(inputs, weights, measured=True)
         numbers = dict(zip(parameters, values.tolist(), strict=True))
         bound = assemble(free, layer.circuit.num_qubits).assign_parameters(numbers, strict=False)
-        readings.append(list(_aligned(pair.noisy, list(unroll(bound)), free)))
+        readings.append(list(_aligned(pair.noisy, list(unroll(bound, _prepares)), free)))
     if len(readings[0]) != len(readings[1]) or not all(map(_is_same, *readings)):
         raise UnsupportedCircuitError(f"Its noise depends on the inputs or the weights. {_REMEDY}")
     gates = [as_channel(gate) for gate in readings[0]]
@@ -61,11 +61,15 @@ def as_channel(gate: PlacedGate) -> PlacedGate:
     return gate._replace(operation=Channel(transfer_matrix(gate.operation.params)))
 
 
+def _prepares(step: Operation) -> bool:
+    return is_encoding(step) or isinstance(step, StatePreparation)
+
+
 def _aligned(
     noisy: QuantumCircuit, bound: list[PlacedGate], free: list[PlacedGate]
 ) -> Iterator[PlacedGate]:
     found = 0
-    for gate in unroll(noisy, lambda step: step.name == "kraus"):
+    for gate in unroll(noisy, lambda step: step.name == "kraus" or _prepares(step)):
         is_own = found < len(bound) and _is_same(gate, bound[found])
         yield free[found] if is_own else gate
         found += is_own
@@ -76,6 +80,8 @@ def _aligned(
 
 
 def _is_same(one: PlacedGate, other: PlacedGate) -> bool:
+    if is_encoding(other.operation):  # which a circuit with numbers has as a fixed preparation
+        return _prepares(one.operation) and one.qubits == other.qubits
     ours, theirs = one.operation.params, other.operation.params
     return one is other or (
         one[1:] == other[1:]

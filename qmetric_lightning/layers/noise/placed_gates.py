@@ -8,9 +8,9 @@ import numpy as np
 from qiskit import QuantumCircuit
 from qiskit.circuit import Instruction, Operation
 from qiskit.circuit.library import StatePreparation
-from qiskit_machine_learning.circuit.library.raw_feature_vector import ParameterizedInitialize
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.simulator.circuit.gates import is_encoding
 from qmetric_lightning.simulator.circuit.instructions import is_delay, is_gate, walk
 
 
@@ -33,7 +33,7 @@ def unroll(
             continue
         stretch = QuantumCircuit.from_instructions(run, qubits=circuit.qubits)
         for item, qubits in walk(stretch, lambda gate: is_encoding(gate) or keep(gate)):
-            if is_encoding(item.operation):
+            if is_encoding(item.operation) and not keep(item.operation):
                 yield from moved(unroll(_preparation(item.operation), keep), qubits)
             # The simulator took the circuit, so its measurements are final and its resets first.
             elif qubits and is_gate(item):
@@ -68,10 +68,6 @@ def has_parameters(gate: Instruction) -> bool:
 def encodes_amplitudes(circuit: QuantumCircuit) -> bool:
     """Whether the circuit's gates themselves, and not only their angles, depend on parameters."""
     return any(is_encoding(item.operation) for item, _ in walk(circuit, is_encoding))
-
-
-def is_encoding(operation: Operation) -> bool:
-    return isinstance(operation, ParameterizedInitialize)
 
 
 def _preparation(encoding: Instruction) -> QuantumCircuit:

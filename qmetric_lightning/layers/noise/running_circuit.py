@@ -12,11 +12,11 @@ from qmetric_lightning.layers.noise.placed_gates import (
     PlacedGate,
     assemble,
     has_parameters,
-    is_encoding,
     moved,
 )
 from qmetric_lightning.simulator import is_gate
 from qmetric_lightning.simulator.circuit.channel import Channel
+from qmetric_lightning.simulator.circuit.gates import is_encoding
 from qmetric_lightning.simulator.circuit.instructions import walk
 
 Bases = Mapping[int, str]

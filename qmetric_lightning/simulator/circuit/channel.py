@@ -5,7 +5,8 @@ numbered in base 4, with I, X, Y, Z as digits and the first qubit lowest.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
+from math import isqrt
 
 import numpy as np
 from qiskit.circuit import Instruction
@@ -41,6 +42,13 @@ def transfer_matrix(operators: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
     strings = pauli_strings(size.bit_length() - 1)
     images = sum(operator @ strings @ operator.conj().T for operator in operators)
     return (strings.reshape(size**2, -1).conj() @ np.reshape(images, (size**2, -1)).T).real / size
+
+
+@lru_cache(maxsize=256)
+def unitary_transfer(matrix: bytes) -> np.ndarray:
+    """That of the complex matrix with these bytes."""
+    entries = np.frombuffer(matrix, complex)
+    return transfer_matrix(entries.reshape(1, isqrt(len(entries)), -1))
 
 
 def kraus_operators(transfer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -72,6 +72,11 @@ class Phase:
     """Whether the angle depends on an input, and so differs between the rows of a batch."""
     feature = "gates"
 
+    @property
+    def matrix(self) -> np.ndarray:
+        """At an angle of 1."""
+        return np.diag(np.exp(1j * self.generator))
+
 
 @dataclass(frozen=True, eq=False)
 class Amplitudes:
@@ -120,7 +125,7 @@ def lower(circuit: QuantumCircuit, inputs: Set[Parameter]) -> list[Lowered]:
     measured: set[int] = set()
     for instruction, qubits in walk(circuit, _needs_own_lowering):
         name, operation = instruction.name, instruction.operation
-        is_encoding, count = _is_amplitude_encoding(operation), len(gates)
+        encodes, count = is_encoding(operation), len(gates)
         if is_measurement(operation):
             measured.update(qubits)
         elif measured.intersection(qubits):
@@ -128,12 +133,12 @@ def lower(circuit: QuantumCircuit, inputs: Set[Parameter]) -> list[Lowered]:
                 f"The circuit measures a qubit and then applies {name!r} to it, so it has no "
                 "single final state. Move the measurement to the end."
             )
-        elif (is_encoding or is_reset(operation)) and touched.intersection(qubits):
+        elif (encodes or is_reset(operation)) and touched.intersection(qubits):
             raise UnsupportedCircuitError(
                 f"The circuit resets a qubit that is in use ({name!r}), so it has no single "
                 "final state. Use a fresh qubit instead."
             )
-        elif is_encoding:
+        elif encodes:
             gates.append(Amplitudes(qubits, tuple(instruction.params)))
         elif isinstance(operation, Channel):
             gates.append(Noise(qubits, operation.transfer))
@@ -149,10 +154,10 @@ def _needs_own_lowering(operation: Operation) -> bool:
         paulis = _hamiltonian(operation).paulis
         commute = len(paulis.commutes_with_all(paulis)) == len(paulis)
         return not (commute and isinstance(operation.synthesis, SuzukiTrotter))
-    return isinstance(operation, Channel) or _is_amplitude_encoding(operation)
+    return isinstance(operation, Channel) or is_encoding(operation)
 
 
-def _is_amplitude_encoding(operation: Operation) -> bool:
+def is_encoding(operation: Operation) -> bool:
     if "Initialize" not in type(operation).__name__:  # spares most circuits a slow import
         return False
     from qiskit_machine_learning.circuit.library.raw_feature_vector import ParameterizedInitialize

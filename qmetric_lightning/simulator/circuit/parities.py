@@ -1,6 +1,6 @@
 """A diagonal gate's phase as a sum of ±coefficient, each signed by the parity of some bits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -21,13 +21,11 @@ def _walsh_transform(num_bits: int) -> np.ndarray:
     return signs(num_bits, np.arange(2**num_bits)) / 2**num_bits
 
 
-def parity_terms(
-    gate: Phase, wires: Sequence[Wire] | Mapping[int, Wire]
-) -> Iterator[tuple[int, float]]:
-    """The gate's generator as (mask, coefficient) terms, given its qubits' wires."""
+def parity_terms(gate: Phase, wires: Sequence[Wire] = ()) -> Iterator[tuple[int, float]]:
+    """The gate's generator as (mask, coefficient) terms. Without `wires`, bit i is its qubit i."""
     subsets = [(0, 0)]
-    for qubit in gate.qubits:
-        mask, flip = wires[qubit]
+    for at, qubit in enumerate(gate.qubits):
+        mask, flip = wires[qubit] if wires else (1 << at, 0)
         subsets += [(mask ^ other_mask, flip ^ other_flip) for other_mask, other_flip in subsets]
     coefficients = _walsh_transform(len(gate.qubits)) @ gate.generator
     for (mask, flip), coefficient in zip(subsets, coefficients.tolist(), strict=True):

@@ -14,10 +14,11 @@ import numpy as np
 from qiskit.synthesis import OneQubitEulerDecomposer
 
 from qmetric_lightning.errors import UnsupportedCircuitError
+from qmetric_lightning.simulator.circuit.channel import unitary_transfer
 from qmetric_lightning.simulator.circuit.expressions import ONE, Form, combine
 from qmetric_lightning.simulator.circuit.gates import BasisChange, Flip, Gate, Phase
 from qmetric_lightning.simulator.circuit.job import SimulationJob
-from qmetric_lightning.simulator.circuit.parities import parity_terms, signs
+from qmetric_lightning.simulator.circuit.parities import parity_terms
 
 _WIDEST_CLIFFORD = 2
 _CONSTANT = {ONE: 1.0}
@@ -95,9 +96,7 @@ class RotationCircuit:
             return
         if isinstance(gate, Phase):
             angle = self._angles.get(gate, _CONSTANT)
-            for mask, factor in parity_terms(
-                gate, {q: (1 << at, 0) for at, q in enumerate(gate.qubits)}
-            ):
+            for mask, factor in parity_terms(gate):
                 if mask:
                     self._rotate(Axis(0, mask), gate.qubits, factor, angle, gate.per_row)
                 else:
@@ -127,15 +126,14 @@ class RotationCircuit:
         qubits = gate.qubits
         if len(qubits) > _WIDEST_CLIFFORD or (isinstance(gate, Phase) and gate.angle is not None):
             return False
-        matrix = np.diag(np.exp(1j * gate.generator)) if isinstance(gate, Phase) else gate.matrix
-        if not (images := _images_under(matrix.astype(complex).tobytes(), len(qubits))):
+        if not (images := _images_under(gate.matrix.astype(complex).tobytes(), len(qubits))):
             return False
         if self._keeps_basis and not isinstance(gate, BasisChange | Flip):
             if any(z.x for _, z in images):
                 return False
             # C|0…0⟩ is a basis state, so the gate multiplies it by one entry of its matrix.
             column = sum((self.frame[q][1].sign < 0) << at for at, q in enumerate(qubits))
-            self._phases[False].append((np.angle(matrix[:, column].sum()), _CONSTANT))
+            self._phases[False].append((np.angle(gate.matrix[:, column].sum()), _CONSTANT))
         new = [(self.renamed(x, qubits), self.renamed(z, qubits)) for x, z in images]
         for qubit, pair in zip(qubits, new, strict=True):
             self.frame[qubit] = pair
@@ -165,24 +163,14 @@ def _late_single_qubit_gates(gates: Sequence[Gate]) -> Iterator[Gate]:
 @lru_cache(maxsize=256)
 def _images_under(matrix: bytes, num_qubits: int) -> list[tuple[Axis, Axis]] | None:
     """U† X U and U† Z U for each qubit, if they are all Pauli strings."""
-    unitary = np.frombuffer(matrix, complex).reshape(2**num_qubits, -1)
-    axes, matrices = _all_axes(num_qubits)
-    images = []
-    for qubit in range(num_qubits):
-        for axis in (Axis(1 << qubit, 0), Axis(0, 1 << qubit)):
-            image = unitary.conj().T @ matrices[axes.index(axis)] @ unitary
-            distances = np.abs(matrices - image).max(axis=(1, 2))
-            if distances.min() > 1e-14:
-                return None
-            images.append(axes[distances.argmin()])
+    transfer, images = unitary_transfer(matrix), []
+    for row in (digit * 4**qubit for qubit in range(num_qubits) for digit in (1, 3)):
+        string, *others = np.flatnonzero(abs(transfer[row]) > 1e-14).tolist()
+        if others:
+            return None
+        letters = [string >> 2 * qubit & 3 for qubit in range(num_qubits)]  # I, X, Y or Z
+        x, z = (
+            sum((own in each) << at for at, own in enumerate(letters)) for each in ((1, 2), (2, 3))
+        )
+        images.append(Axis(x, z, ((x & z).bit_count() + 2 * bool(transfer[row, string] < 0)) % 4))
     return list(zip(images[::2], images[1::2], strict=True))
-
-
-@lru_cache
-def _all_axes(num_qubits: int) -> tuple[list[Axis], np.ndarray]:
-    index = np.arange(2**num_qubits)
-    axes = [Axis(*map(int, parts)) for parts in np.ndindex(len(index), len(index), 4)]
-    matrices = [
-        1j**turns * (index[:, None] == index ^ x) * signs(num_qubits, z).T for x, z, turns in axes
-    ]
-    return axes, np.array(matrices)

@@ -15,7 +15,7 @@ import numpy as np
 
 from qmetric_lightning.simulator.circuit.expressions import Form
 from qmetric_lightning.simulator.noisy.factors import Block, Factor
-from qmetric_lightning.simulator.noisy.step_code import DOT, LANES, MIX, DensityStep
+from qmetric_lightning.simulator.noisy.step_code import DOT, ENCODE, LANES, MIX, DensityStep
 
 _GROUND = np.array([1.0, 0, 0, 1])  # |0⟩⟨0| = (I + Z) / 2
 _NO_GRADIENT = -1
@@ -73,6 +73,18 @@ class Contraction:
         self.constants.append((self.size, values.ravel()))
         start, self.size = self.size, self.size + -(-values.size // LANES) * LANES
         return Operand(start, values.size, is_kept=True, legs=legs)
+
+    def start(self, encoded: Sequence[int]) -> Operand:
+        """The first state. Its legs are the qubits whose amplitudes each row gives."""
+        if not encoded:
+            return self.constant(np.ones(1))
+        legs = *encoded, *[None] * (len(encoded) == 1)
+        state = self._new(4 ** len(legs), True, "amplitudes" in self._wanted)
+        places = self._index([int(f"{at:b}", 4) for at in range(2 ** len(encoded))])
+        self.steps[True].append(
+            DensityStep(ENCODE, 2 ** len(encoded), places, *[0] * 5, state.start, state.gradient)
+        )
+        return replace(state, legs=legs)
 
     def block_matrix(self, block: Block, used: Container[int | None]) -> Operand:
         """The block's product, as `_apply` reads it. A qubit that is not yet `used` is in |0⟩."""

@@ -43,7 +43,10 @@ _VECTOR_MICROSECONDS = 2e-3  # at least, for each vector that a step gives
 class DensityMethod:
     """Runs gates and channels as blocks of 16 × 16 on the 4ⁿ Pauli coefficients."""
 
-    supports: ClassVar = {"expectations", "probabilities", "paulis", "gates", "noise", "cpu"}
+    supports: ClassVar = {
+        *("expectations", "probabilities", "paulis"),
+        *("gates", "amplitude encoding", "noise", "cpu"),
+    }
 
     def __init__(self, job: SimulationJob, memory_budget: int) -> None:
         self.job, self.memory_budget, self.num_qubits = job, memory_budget, max(2, job.num_qubits)
@@ -89,24 +92,25 @@ class DensityMethod:
         is_worth = call.rows * own > max(MICROSECONDS_TO_START / _VECTOR_MICROSECONDS, shared / 2)
         teams = min(call.teams, call.rows, self.memory_budget // tables.bytes) if is_worth else 1
         call = call._replace(teams=teams)
-        return DensityPasses(tables, self.job.measurand, columns, target, call)
+        return DensityPasses(tables, self.job, columns, target, call)
 
     def plan(self, rows: int, wanted: frozenset[str], itemsize: int) -> tuple[Contraction, Operand]:
         """The steps for so many rows, and the array that they end with."""
         self._factors = factors = self._factors or list(as_factors(self.job))
-        plan, n = Contraction(wanted), self.num_qubits
+        plan, n, encoded = Contraction(wanted), self.num_qubits, self.job.encoded_qubits
         blocks, (head, tail) = as_blocks(factors, n), split_at_last_inputs(factors)
         front, back = as_blocks(head, n), as_blocks([f.transposed() for f in reversed(tail)], n)
         held = self.width * itemsize * 4**n * (6 + len(back) * bool(wanted))
-        forward, meeting = rows * _work(blocks), inf
+        forward, meeting = rows * _work(blocks, encoded), inf
         if self._terms and held < self.memory_budget:
-            meeting = rows * _work(front) + self.width * 4**n * (len(back) + 2 + rows / 4)
+            meeting = rows * _work(front, encoded) + self.width * 4**n * (len(back) + 2 + rows / 4)
         room = self.memory_budget // itemsize
-        if network := cheaper_network(blocks, self._terms, rows, min(forward, meeting), room):
+        terms = [] if encoded else self._terms  # a network starts from single qubits
+        if network := cheaper_network(blocks, terms, rows, min(forward, meeting), room):
             state = network.write(plan)
         else:
             meets = meeting < forward
-            state = plan.evolve(plan.constant(np.ones(1)), front if meets else blocks)
+            state = plan.evolve(plan.start(encoded), front if meets else blocks)
             self._read(plan, state, back if meets else None, itemsize)
         if self.job.measurand.kind == "paulis":  # those that are read come first
             state = plan.reordered(state, tuple(range(n)))
@@ -133,7 +137,7 @@ class DensityMethod:
             plan.read(state, plan.reordered(carried, state.legs))
 
 
-def _work(blocks: list[Block]) -> int:
+def _work(blocks: list[Block], encoded: list[int]) -> int:
     """The products of vectors that one state takes. It grows as the qubits come into use."""
-    used = accumulate((set(block[0].qubits) for block in blocks), or_)
+    used = accumulate(({*encoded, *block[0].qubits} for block in blocks), or_)
     return sum(4 ** len(qubits) for qubits in used)

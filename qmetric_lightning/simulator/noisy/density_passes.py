@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qmetric_lightning.simulator.circuit.job import Measurand
+from qmetric_lightning.simulator.circuit.job import SimulationJob
 from qmetric_lightning.simulator.compiled import column_steps
 from qmetric_lightning.simulator.compiled.columns import Columns, summand_tables
 from qmetric_lightning.simulator.compiled.machine_code import Target
@@ -74,7 +74,7 @@ class DensityPasses(Passes):
     def __init__(
         self,
         tables: DensityTables,
-        measurand: Measurand,
+        job: SimulationJob,
         columns: Columns,
         target: Target,
         call: PassSettings,
@@ -85,9 +85,9 @@ class DensityPasses(Passes):
             for angle in angles
         ]
         arrays = summand_tables(axes) | {"places": tables.indices}
-        super().__init__(columns, target, call, arrays, {}, {})
+        super().__init__(columns, target, call, arrays, {"sums": 8 << len(job.encoded_qubits)}, {})
         self.arguments.team_stride = tables.bytes
-        self._tables, self._measurand = tables, measurand
+        self._tables, self._measurand = tables, job.measurand
         count = len(tables.angles[False])
         self._axes = {False: range(count), True: range(count, len(axes))}
 

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from qmetric_lightning.errors import UnsupportedCircuitError
-from qmetric_lightning.simulator.circuit.channel import transfer_matrix
+from qmetric_lightning.simulator.circuit.channel import transfer_matrix, unitary_transfer
 from qmetric_lightning.simulator.circuit.expressions import Form, combine
 from qmetric_lightning.simulator.circuit.gates import Noise, Phase
 from qmetric_lightning.simulator.circuit.job import SimulationJob
@@ -59,20 +59,12 @@ def as_factors(job: SimulationJob) -> Iterator[Factor]:
         if isinstance(gate, Noise):
             yield Factor(gate.qubits, gate.transfer[None])
         elif turns:
-            wires = {qubit: (1 << at, 0) for at, qubit in enumerate(gate.qubits)}
-            for mask, coefficient in parity_terms(gate, wires):
+            for mask, coefficient in parity_terms(gate):
                 if mask:
                     angle = combine([(2 * coefficient, job.angles[gate])])
                     yield Factor(gate.qubits, _turning_parts(width, mask), angle, gate.per_row)
         else:
-            is_phase = isinstance(gate, Phase)
-            matrix = np.diag(np.exp(1j * gate.generator)) if is_phase else gate.matrix
-            yield Factor(gate.qubits, _unitary_part(matrix.astype(complex).tobytes(), 2**width))
-
-
-@lru_cache(maxsize=256)
-def _unitary_part(matrix: bytes, size: int) -> np.ndarray:
-    return transfer_matrix(np.frombuffer(matrix, complex).reshape(1, size, size))[None]
+            yield Factor(gate.qubits, unitary_transfer(gate.matrix.astype(complex).tobytes())[None])
 
 
 @cache

@@ -3,7 +3,7 @@
 Gradients are added to their places, which the backward pass clears again as it reads them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from qmetric_lightning.simulator.compiled.emitter import (
 from qmetric_lightning.simulator.compiled.steps import StepWriter, Writer
 
 LANES = 16
-MIX, DOT = -1, -2
+MIX, DOT, ENCODE = -1, -2, -3
 
 
 class DensityStep(NamedTuple):
@@ -34,6 +34,7 @@ class DensityStep(NamedTuple):
     | 1, 4, 16 | c[i] = Σ a[bases[i] + offsets[j]] · b[j] over so many j. `adds` makes it += |
     | `MIX` | c[i] = a[i] + cos · a[count + i] + sin · a[2 · count + i], of the step's axis |
     | `DOT` | Output number `c` += a[bases[i]] · b[i] |
+    | `ENCODE` | c is the row's `count` amplitudes as a state. `bases[i]` is i's bits in base 4 |
 
     `by_a`, `by_b` and `by_c` are where the gradients lie, or -1.
     """
@@ -184,15 +185,59 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def to_probabilities(w: StepWriter) -> None:
-    """From the expectations of all strings of Z, by the Walsh transform: its own transpose."""
-    count, room = w.step.stop - w.step.first, w.args
-    sums = _outputs(w, w.step.on_adjoint.equals(0).choose(room.by_values, room.values))
+def _walsh_transform(w: StepWriter, sums: Array, count: Value, scale: float = 1.0) -> None:
+    """In place. It is its own transpose."""
     with w.loop(1, count, lambda bit: bit * 2) as bit, w.loop(0, count >> 1) as pair:
         at = pair + (pair & (bit * -1))  # with a 0 put in at the bit
         low, high = sums[at], sums[at + bit]
-        sums[at], sums[at + bit] = (low + high) * 0.5, (low - high) * 0.5
-    with w.when(w.step.on_adjoint.equals(0)), w.loop(0, count) as at, w.when(sums[at] < 0.0):
+        sums[at], sums[at + bit] = (low + high) * scale, (low - high) * scale
+
+
+def _each_flip(w: StepWriter, o: _Operands) -> Iterator[tuple[Value, Array, Array, Callable]]:
+    """Each mask x, the row's amplitudes, room for as many, and a function of a mask z.
+
+    That gives the place of the Pauli string i^|x & z| · X^x · Z^z, and its factor's real part.
+    """
+    s, powers = o.s, w.table(o.real, [1.0, 0.0, -1.0, 0.0])
+    amplitudes = Array(w.args.amplitudes + w.group * s.count * size_of(o.real), o.real)
+
+    def string(z: Value) -> tuple[Value, Value]:
+        return o.index(s.bases, x) ^ o.index(s.bases, z) * 3, powers[(x & z).emit("ctpop") & 3]
+
+    with w.loop(0, s.count) as x:
+        yield x, amplitudes, w.in_room("sums", o.real), string
+
+
+def encode(w: StepWriter) -> None:
+    o = _Operands(w)
+    for x, amplitudes, sums, string in _each_flip(w, o):
+        with w.loop(0, o.s.count) as i:
+            sums[i] = amplitudes[i] * amplitudes[i ^ x]
+        _walsh_transform(w, sums, o.s.count)
+        with w.loop(0, o.s.count) as z:
+            place, factor = string(z)
+            o.at(o.s.c, o.real)[place] = sums[z] * factor
+
+
+def encode_back(w: StepWriter) -> None:
+    o = _Operands(w)
+    for x, amplitudes, sums, string in _each_flip(w, o):
+        with w.loop(0, o.s.count) as z:
+            (place, factor), by_c = string(z), o.at(o.s.by_c, o.real)
+            sums[z], by_c[place] = by_c[place] * factor, 0.0
+        _walsh_transform(w, sums, o.s.count)
+        by_amplitudes = amplitudes.moved(w.args.by_amplitudes - w.args.amplitudes)
+        with w.loop(0, o.s.count) as i:
+            part = sums[i] * amplitudes[i ^ x] * 2.0
+            by_amplitudes[i] = x.equals(0).choose(part, by_amplitudes[i] + part)
+
+
+def to_probabilities(w: StepWriter) -> None:
+    """From the expectations of all strings of Z; or, `on_adjoint`, back."""
+    count, is_forward = w.step.stop - w.step.first, w.step.on_adjoint.equals(0)
+    sums = _outputs(w, is_forward.choose(w.args.by_values, w.args.values))
+    _walsh_transform(w, sums, count, 0.5)
+    with w.when(is_forward), w.loop(0, count) as at, w.when(sums[at] < 0.0):
         sums[at] = 0.0
 
 
@@ -203,7 +248,10 @@ def write_paulis(w: StepWriter) -> None:
         Array(w.tensor(), real)[w.group * width + at] = Array(w.state(), real)[w.step.first + at]
 
 
-WRITERS: dict[int, tuple[Writer, Writer]] = {MIX: (mix, mix_back), DOT: (dot, dot_back)} | {
-    n: (partial(_apply, terms=n), partial(_apply_back, terms=n)) for n in (1, 4, LANES)
+WRITERS: dict[int, tuple[Writer, Writer]] = {
+    MIX: (mix, mix_back),
+    DOT: (dot, dot_back),
+    ENCODE: (encode, encode_back),
+    **{n: (partial(_apply, terms=n), partial(_apply_back, terms=n)) for n in (1, 4, LANES)},
 }
 """Forward and backward, by the kind of step."""

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import require_memory
 from qmetric_lightning.simulator.circuit.channel import kraus_operators
-from qmetric_lightning.simulator.circuit.gates import Noise, Phase
+from qmetric_lightning.simulator.circuit.gates import Amplitudes, Noise, Phase
 from qmetric_lightning.simulator.circuit.job import RowExpressions
 
 _BLOCK_QUBITS = 4
@@ -27,6 +28,11 @@ class Trajectories:
     def __init__(
         self, gates: Sequence[Any], roles: Sequence[Any], qubits: Sequence[int], memory_budget: int
     ) -> None:
+        if any(isinstance(gate, Amplitudes) for gate in gates):
+            raise UnsupportedCircuitError(
+                "Noise after an amplitude encoding needs a density matrix, and not trajectories: "
+                "at most 11 qubits, and the memory for them."
+            )
         self._read, self._memory_budget, self._blocks = qubits, memory_budget, _as_blocks(gates)
         self._qubits = list(dict.fromkeys([*qubits, *(q for gate in gates for q in gate.qubits)]))
         varying = [gate for gate in gates if isinstance(gate, Phase) and gate.angle is not None]
@@ -82,9 +88,9 @@ class Trajectories:
         if isinstance(gate, Noise):
             shares, operators = self._channels[gate]
             return torch.from_numpy(operators[rng.choice(len(shares), len(angles), p=shares)])
-        if not isinstance(gate, Phase):
+        if gate not in self._columns:
             return torch.tensor(gate.matrix, dtype=torch.complex128)[None]
-        angle = angles[:, self._columns[gate], None] if gate in self._columns else torch.ones(1, 1)
+        angle = angles[:, self._columns[gate], None]
         return torch.diag_embed(torch.exp(1j * angle * torch.tensor(gate.generator)))
 
 
