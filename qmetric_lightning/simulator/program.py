@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from qiskit.circuit import Parameter, QuantumCircuit
 from qiskit.quantum_info import SparsePauliOp
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from qmetric_lightning.errors import UnsupportedCircuitError
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET, require_memory
@@ -57,7 +58,7 @@ class Program:
         return sum(getattr(part, "work", 0) for part in self._parts)
 
     def __call__(self, inputs: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():  # the circuit is compiled already
+        if is_dynamo_compiling():  # the circuit is compiled already
             return torch.compiler.disable(self.__call__)(inputs, weights)
         if weights is None:
             weights = torch.zeros(0, dtype=torch.float64) if inputs is None else inputs.new_zeros(0)
@@ -68,7 +69,7 @@ class Program:
             inputs.shape, inputs.dtype, inputs.is_cpu, inputs.requires_grad,
             weights.shape, weights.dtype, weights.is_cpu, weights.requires_grad,
             inputs.is_inference() or weights.is_inference(),
-            torch.is_grad_enabled(), torch.get_num_threads(),
+            is_grad_enabled(), torch.get_num_threads(),
         )  # fmt: skip
         last, run = self._last
         if kind != last:  # which is quicker to see than to look up

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Set
 from ctypes import addressof
 from itertools import accumulate, chain
 from math import ceil
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,10 +39,6 @@ class PassSettings(NamedTuple):
     """How much of a state is worth a thread of its own."""
     keeps_states: bool = False
     """Whether each row's final state waits for the backward pass, which else simulates again."""
-
-
-class Runnable(Protocol):
-    def run(self, arguments: Arguments) -> None: ...
 
 
 class Pass:
@@ -87,8 +83,8 @@ class Passes:
         height: The bytes of a group's state.
     """
 
-    forward: Runnable
-    backward: Runnable
+    forward: Pass
+    backward: Pass
 
     def __init__(
         self,

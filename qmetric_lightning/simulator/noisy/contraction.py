@@ -81,9 +81,8 @@ class Contraction:
         legs = *encoded, *[None] * (len(encoded) == 1)
         state = self._new(4 ** len(legs), True, "amplitudes" in self._wanted)
         places = self._index([int(f"{at:b}", 4) for at in range(2 ** len(encoded))])
-        self.steps[True].append(
-            DensityStep(ENCODE, 2 ** len(encoded), places, *[0] * 5, state.start, state.gradient)
-        )
+        operands = 0, 0, 0, 0, state.start, state.gradient
+        self.steps[True].append(DensityStep(ENCODE, 2 ** len(encoded), places, 0, *operands))
         return replace(state, legs=legs)
 
     def block_matrix(self, block: Block, used: Container[int | None]) -> Operand:

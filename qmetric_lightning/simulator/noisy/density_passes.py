@@ -1,7 +1,7 @@
 """A `Contraction` as a forward and a backward pass. The backward one runs each row again."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,24 +47,27 @@ class DensityTables:
         return _Workspace(memory, memory.data_ptr())
 
 
-class _BorrowingPass:
+class _BorrowingPass(Pass):
     """Holds a workspace only while it runs, so memory does not grow with the calls that wait."""
 
-    def __init__(self, steps: Pass, tables: DensityTables, teams: int, is_backward: bool) -> None:
-        self._steps, self._tables, self._teams = steps, tables, teams
-        self._idle, self._is_backward = tables.idle[teams], is_backward
+    def __init__(
+        self, passes: "DensityPasses", *steps: Iterable[StepLine], is_forward: bool
+    ) -> None:
+        super().__init__(passes, *steps)
+        self._tables, self._is_forward = passes.tables, is_forward
+        self._idle = passes.tables.idle[passes.call.teams]
 
     def run(self, arguments: Arguments) -> None:
         try:
             space = self._idle.pop()
         except IndexError:
-            space = self._tables.new_workspace(self._teams)
-        if not self._is_backward:
+            space = self._tables.new_workspace(arguments.teams)
+        if self._is_forward:
             arguments.stamp = object()
         is_known, space.stamp = space.stamp is arguments.stamp, arguments.stamp
-        arguments.first_step = self._steps.counts.first_repeated if is_known else 0
+        arguments.first_step = self.counts.first_repeated if is_known else 0
         arguments.states = space.address - arguments.memory
-        self._steps.run(arguments)
+        Pass.run(self, arguments)
         self._idle.append(space)
 
 
@@ -87,22 +90,22 @@ class DensityPasses(Passes):
         arrays = summand_tables(axes) | {"places": tables.indices}
         super().__init__(columns, target, call, arrays, {"sums": 8 << len(job.encoded_qubits)}, {})
         self.arguments.team_stride = tables.bytes
-        self._tables, self._measurand = tables, job.measurand
+        self.tables, self._measurand = tables, job.measurand
         count = len(tables.angles[False])
         self._axes = {False: range(count), True: range(count, len(axes))}
 
         angles = self.step(column_steps.find_angles, self._axes[False])
-        steps = Pass(self, [*self.read_shared(), angles, *self._multiply(False)], self._read())
-        self.forward = _BorrowingPass(steps, tables, call.teams, is_backward=False)
+        before = *self.read_shared(), angles, *self._multiply(False)
+        self.forward = _BorrowingPass(self, before, self._read(), is_forward=True)
         if call.wanted:
             totals = self.step(column_steps.share_totals, self._varied(False))
             after = *self._multiply(False, is_backward=True), totals, *self.write_by_shared()
-            steps = Pass(self, self._multiply(False), self._differentiate(), after)
-            self.backward = _BorrowingPass(steps, tables, call.teams, is_backward=True)
+            steps = self._multiply(False), self._differentiate(), after
+            self.backward = _BorrowingPass(self, *steps, is_forward=False)
 
     def _varied(self, per_row: bool) -> range:
         """The axes that get a total: all of a kind, or none."""
-        steps = self._tables.steps[per_row]
+        steps = self.tables.steps[per_row]
         return (
             self._axes[per_row] if any(s.kind == MIX and s.by_c >= 0 for s in steps) else range(0)
         )
@@ -110,9 +113,9 @@ class DensityPasses(Passes):
     def _multiply(
         self, per_row: bool, is_backward: bool = False, reads: bool = False
     ) -> list[StepLine]:
-        lines, axes, found = self._tables.lines[per_row], iter(self._axes[per_row]), []
+        lines, axes, found = self.tables.lines[per_row], iter(self._axes[per_row]), []
         start, stride = lines.ctypes.data, lines.strides[0]
-        for at, step in enumerate(self._tables.steps[per_row]):
+        for at, step in enumerate(self.tables.steps[per_row]):
             first = next(axes) if step.kind == MIX else self.columns.outputs.start
             if step.by_c >= 0 if is_backward else (reads or step.kind != DOT):
                 write = WRITERS[step.kind][is_backward]
@@ -127,7 +130,7 @@ class DensityPasses(Passes):
         if kind == "probabilities":
             yield self.step(step_code.to_probabilities, outputs)
         if kind == "paulis":
-            start = self._tables.last.start
+            start = self.tables.last.start
             yield self.step(step_code.write_paulis, range(start, start + width), "outputs")
         else:
             yield self.on_outputs(column_steps.write_rows)
