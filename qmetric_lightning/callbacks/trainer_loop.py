@@ -73,7 +73,7 @@ class TrainerLoop(Loop):
 
     def may_end_with(self, epoch: int) -> bool:
         trainer = self._trainer
-        is_counted = trainer.max_steps < 0 and epoch < trainer.max_epochs
+        is_counted = trainer.max_steps < 0 and epoch < (trainer.max_epochs or 0)
         return not is_counted or any(map(_may_stop, trainer.callbacks))
 
     def logged(self) -> Mapping[str, Any]:
