@@ -1,11 +1,9 @@
-"""What can be told about a batch of unknown layout."""
+"""The size of a batch of unknown layout."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-
-_TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 
 
 def batch_size(batch: Any) -> int:
@@ -29,14 +27,3 @@ def _first_length(batch: Any) -> int:
         if length := _first_length(part):
             return length
     return 0
-
-
-def batch_targets(batch: Any, rows: int) -> Tensor | None:
-    """The batch's targets as (rows,), if it has one real number for each row."""
-    if isinstance(batch, Mapping):
-        targets = next((batch[key] for key in _TARGET_KEYS if key in batch), None)
-    else:
-        targets = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
-    if isinstance(targets, Tensor) and targets.numel() == rows and not targets.is_complex():
-        return targets.detach().flatten()
-    return None

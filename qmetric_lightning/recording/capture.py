@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.quantities.sample import LayerCall, Sample, choose, most_rows
-from qmetric_lightning.recording.batches import batch_targets
+from qmetric_lightning.quantities.settings import Settings
 from qmetric_lightning.recording.forward_tap import listen, unlisten
 from qmetric_lightning.recording.ledger import explain
+from qmetric_lightning.task import find_targets
 
 # Calls and values that may wait before they are thinned out, which bounds the memory held.
 _WAITING_CALLS = 256
@@ -25,11 +27,8 @@ class Capture:
     Between batches a hook may call the layer on anything, such as the grid of a plot.
     """
 
-    def __init__(
-        self, layer: QuantumLayer, max_samples: int | None, seed: int, rank: int, ranks: int
-    ) -> None:
-        self._layer = layer
-        self._max_samples, self._seed = max_samples, seed
+    def __init__(self, layer: QuantumLayer, settings: Settings, rank: int, ranks: int) -> None:
+        self._layer, self._settings = layer, settings
         self._rank, self._ranks = rank, ranks
         self._in_batch = False
         self.reset()
@@ -61,7 +60,10 @@ class Capture:
     def end_batch(self, batch: Any) -> None:
         """Pair the batch's targets with its rows, if it made one call with a row for each."""
         if self._calls_in_batch == 1 and self._inputs:
-            self._targets[-1] = batch_targets(batch, len(self._inputs[-1]))
+            with suppress(Exception):  # the verdict says what is wrong with `targets=`
+                targets = find_targets(batch, self._settings.targets)
+                if targets is not None and targets.numel() == len(self._inputs[-1]):
+                    self._targets[-1] = targets.detach().flatten()
         self._calls_in_batch, self._in_batch = 0, False
 
     def take(self) -> Sample | str | None:
@@ -118,9 +120,9 @@ class Capture:
         waiting = torch.arange(self._rows_seen - self._waiting_rows, self._rows_seen)
         positions = torch.cat([self._kept_positions, waiting * self._ranks + self._rank])
         columns = [torch.cat(parts) for parts in (self._inputs, self._outputs, targets)]
-        count = most_rows(self._max_samples, columns[0].shape[1] + columns[1].shape[1])
+        count = most_rows(self._settings.max_samples, columns[0].shape[1] + columns[1].shape[1])
         if len(positions) > count:
-            chosen = choose(positions, count, self._seed)
+            chosen = choose(positions, count, self._settings.seed)
             positions = positions[chosen]
             # Only CUDA keeps the source of such a copy alive until it is done.
             chosen = chosen.to(device, non_blocking=device.type == "cuda")

@@ -47,7 +47,7 @@ class LayerWatcher(Watcher):
             and (self.settings.every_epoch or followed.intersection(each.keys))
         }
         self.keys = [key for quantity in self._quantities for key in quantity.keys]
-        where = self.settings.max_samples, self.settings.seed, self.loop.rank, self.loop.ranks
+        where = self.settings, self.loop.rank, self.loop.ranks
         self._validation = {layer.name: Capture(layer, *where) for layer in self.layers}
         self._training = {layer.name: Capture(layer, *where) for layer in self.layers}
         self._circuits = KnownCircuits()

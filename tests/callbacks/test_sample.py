@@ -8,6 +8,7 @@ from torch import nn
 
 from qmetric_lightning.layers.layer import QuantumLayer
 from qmetric_lightning.quantities.sample import merge
+from qmetric_lightning.quantities.settings import Settings
 from qmetric_lightning.recording.capture import Capture
 
 
@@ -15,7 +16,7 @@ def sample(rows, batch_size, count, seed, processes):
     parts = []
     for rank in range(processes):
         layer = QuantumLayer("layer", nn.ReLU())
-        capture = Capture(layer, count, seed, rank, processes)
+        capture = Capture(layer, Settings(max_samples=count, seed=seed), rank, processes)
         capture.start()
         for batch in rows[rank::processes].split(batch_size):
             capture.start_batch()

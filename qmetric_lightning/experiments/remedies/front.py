@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, Edit, affine, around
 from qmetric_lightning.experiments.remedies.circuit import input_gradients
-from qmetric_lightning.experiments.remedies.classical import bridges, layer_changes
+from qmetric_lightning.experiments.remedies.classical_parts import bridges, layer_changes
 from qmetric_lightning.layers.edits import rescaling
 
 # More columns than this share one scale, as an image's pixels do.

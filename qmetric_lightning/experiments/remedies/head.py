@@ -8,7 +8,7 @@ from torch import Tensor
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
 from qmetric_lightning.experiments.remedies.change import Change, Edit, around, number
 from qmetric_lightning.experiments.remedies.circuit import local_readouts
-from qmetric_lightning.experiments.remedies.classical import layer_changes
+from qmetric_lightning.experiments.remedies.classical_parts import layer_changes
 from qmetric_lightning.layers.circuit_module import CircuitModule
 
 TAKE_LOGITS = "cross_entropy", "binary_cross_entropy_with_logits"
