@@ -104,13 +104,17 @@ def ideal_outputs(subject: Subject) -> Variant:
         for node in nodes:
             by_row = node.shape[:1] == (subject.step.rows,) and bool(node.parents)
             size = math.prod(node.shape[1:] if by_row else node.shape)
+            is_state = subject.task is None and subject.is_eigenproblem
+            size = 2 * 2**circuit.qubits if is_state else size
             network = _network(subject.training.columns[_HINTS].shape[1], size)
-            stand_ins[node] = _within_range(network, circuit.described, by_row)
+            stand_ins[node] = _within_range(network, circuit.described, by_row, is_state)
             parameters += network.parameters()
     return Variant(stand_ins=stand_ins, parameters=parameters, rate=0.1)
 
 
-def _within_range(network: nn.Module, circuit: LayerCircuit, by_row: bool) -> StandIn:
+def _within_range(
+    network: nn.Module, circuit: LayerCircuit, by_row: bool, is_state: bool
+) -> StandIn:
     readout = circuit.readout
 
     def free(rows: Rows) -> Tensor:
@@ -122,6 +126,17 @@ def _within_range(network: nn.Module, circuit: LayerCircuit, by_row: bool) -> St
             readout.shape or (max(readout.columns or [2 ** len(readout.qubits) - 1]) + 1,)
         )
         return lambda rows: free(rows).reshape(-1, width).softmax(1)
+    if is_state:  # Observables that do not commute cannot all be at their lowest at once.
+        matrices = torch.stack(
+            [torch.tensor(each.to_matrix().astype("complex64")) for each in readout]
+        )
+
+        def expectations(rows: Rows) -> Tensor:
+            parts = free(rows)
+            state = torch.complex(*F.normalize(parts[0], dim=0).chunk(2))
+            return (matrices @ state @ state.conj()).real.expand(len(parts), -1)
+
+        return expectations
     ends = []
     for observable in readout:
         if len(observable) > 1 and observable.num_qubits <= DIAGONALISED_QUBITS:

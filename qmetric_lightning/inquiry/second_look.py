@@ -16,6 +16,8 @@ from qmetric_lightning.task import classical_reference
 _LUCKY_ROWS = 64
 # Of the way from the constant to a perfect score.
 _MEMORISED = 0.4
+# In R². Where a classical model fits so well, a score near the mark gets no benefit of the doubt.
+_NOISELESS, _POOR_FIT = 0.95, 0.8
 # A loss has relapsed if it rose by these multiples of its lowest value, and of its whole fall.
 _RELAPSE, _RELAPSE_OF_FALL = 3, 0.1
 
@@ -62,6 +64,8 @@ def _other_scores(subject: Subject, scores: Scores, report: Record) -> str | Non
         is_luck = scores.rows < _LUCKY_ROWS and not scores.reaches(training)
         if is_luck or training - scores.model > _MEMORISED * (1 - scores.constant) + scores.error:
             return f"But on its training rows it reaches {score_text(scores, training)}."
+    if scores.metric == "R²" and scores.ceiling > _NOISELESS and scores.model < _POOR_FIT:
+        return "These targets have little noise, and it errs several times as much."
     if scores.share(scores.ceiling + scores.error, scores.model) < 0.5:
         return "So more is possible than classical models show, and this is far from perfect."
     # A model's own features can be better than the raw inputs, such as an image's pixels.

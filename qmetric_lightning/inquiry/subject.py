@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from qmetric_lightning.inquiry.rows import Rows
+from qmetric_lightning.inquiry.rows import Rows, input_key
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.layers.description import (
     LayerCircuit,
@@ -23,7 +23,7 @@ from qmetric_lightning.simulator import logical_qubits
 from qmetric_lightning.task import Task
 
 T = TypeVar("T")
-DIAGONALISED_QUBITS = 8
+DIAGONALISED_QUBITS, _MOST_OBSERVABLES = 8, 64
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,14 @@ class Subject:
 
     @property
     def is_eigenproblem(self) -> bool:
-        """Whether one observable of a known range is read, and the inputs never change."""
-        circuit, *others = self.circuits.values()
-        readout, inputs = circuit.described.readout, self.scored.inputs
-        is_one = not others and not isinstance(readout, Outcomes) and len(readout) == 1
-        return is_one and circuit.qubits <= DIAGONALISED_QUBITS and not inputs.diff(dim=0).any()
+        """Whether one small state is all that is measured: the inputs never change."""
+        (name, circuit), *others = self.circuits.items()
+        readout, inputs = (
+            circuit.described.readout,
+            self.scored.columns.get(input_key(name), self.scored.inputs),
+        )
+        if others or isinstance(readout, Outcomes) or len(readout) > _MOST_OBSERVABLES:
+            return False
+        if inputs.flatten(0, -2).diff(dim=0).any():
+            return False
+        return circuit.described.circuit.num_qubits == circuit.qubits <= DIAGONALISED_QUBITS

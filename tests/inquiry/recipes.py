@@ -69,6 +69,7 @@ class Recipe:
     span: float = 1.0
     rate: float = 0.1
     epochs: int = 8
+    validate_every: int = 1
     batch: int = 32
     is_sorted: bool = False
     validation: object = field(default=lambda x: x)
@@ -84,7 +85,8 @@ class Recipe:
         sets = TensorDataset(x[at], y[at]), TensorDataset(self.validation(x[out]), y[out])
         monitor = QMetric(verbose=False, html=False)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = L.Trainer(max_epochs=self.epochs, callbacks=[monitor], **quiet)
+        length = {"max_epochs": self.epochs, "check_val_every_n_epoch": self.validate_every}
+        trainer = L.Trainer(callbacks=[monitor], **length, **quiet)
         trainer.fit(
             module, DataLoader(sets[0], self.batch), self.held_out and DataLoader(sets[1], 128)
         )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -38,6 +39,17 @@ def wide():
     return dressed(nn.Linear(40, 32), nn.Tanh(), nn.Linear(32, 2))()
 
 
+def drifting(steps, offset):
+    """After so many steps, training is led to predictions that are off."""
+    done = count()
+
+    def loss(out, y):
+        is_late = torch.is_grad_enabled() and next(done) >= steps
+        return squared(out, y + offset * is_late)
+
+    return loss
+
+
 def hits(cut):
     return lambda out, y: ((out > cut) == y).float().mean()
 
@@ -70,6 +82,35 @@ OBJECTIONS = {
         Recipe(target=lambda x: 0.75 * x[:, 0] + torch.randn(len(x)), loss=squared, rows=1200),
         "no_signal",
     ),
+    "one label of nine": (
+        Recipe(sines(9), lambda x: columns(x) > 0, F.binary_cross_entropy_with_logits, rate=0.3),
+        "on target 8",
+    ),
+    "last epochs that go wrong": (
+        replace(WAVE, loss=drifting(72, 0.22), epochs=18),
+        "had done better",
+    ),
+    "a fifth of a noiseless target": (
+        Recipe(sines(1), lambda x: x[:, 0].sin() + 0.5 * (3 * x[:, 1]).sin(), squared, span=3),
+        "little noise",
+    ),
+    "a collapse after the last validation": (
+        replace(WAVE, loss=drifting(42, 0.8), epochs=9, validate_every=7),
+        "then went on",
+    ),
+    "half of a task that classical models miss": (
+        Recipe(sines(1), lambda x: x[:, 0].sin() + (3 * x[:, 1]).sin(), squared, span=3000),
+        "more is possible",
+    ),
+    "features that hold more than the inputs show": (
+        Recipe(
+            lambda: [lambda x: torch.stack([x[:, 0] % 2, x[:, 1] / 3000], 1), *sines(1)()],
+            lambda x: (2 * math.pi * x[:, 0]).cos() + x[:, 1] / 2400,
+            squared,
+            span=3000,
+        ),
+        "own values",
+    ),
     "an energy that needs entanglement": (
         Recipe(bare(words="ry:x ry", readout=[ISING]), loss=lambda out, y: out.mean(), span=0),
         "A circuit could give",
@@ -93,13 +134,34 @@ def test_a_score_at_the_mark_is_no_success_beside_a_fault(fault):
         replace(WAVE, target=lambda x: x[:, 0].sin() + 0.7 * torch.randn(len(x))),
         replace(ZERO_ONE, accuracy=hits(0.5)),
         Recipe(held_out=slice(192, 204)),
+        Recipe(
+            bare(readout=["ZZ", "IX", "XI"], words="ry:x ry cx ry"),
+            loss=lambda out, y: out.mean(),
+            span=0,
+        ),
     ],
-    ids=["eight classes", "noisy labels", "noisy numbers", "a cut at 0.5", "twelve rows"],
+    ids=[
+        "eight classes",
+        "noisy labels",
+        "noisy numbers",
+        "a cut at 0.5",
+        "twelve rows",
+        "an energy by terms",
+    ],
 )
 def test_a_healthy_run_that_is_short_of_perfect_gets_no_warning_and_no_trial(recipe):
     report = recipe.fit()
     assert (report.verdict.outcome, report.run.trials) == ("learned", {})
     assert all(finding.severity == "info" for finding in report.findings)
+
+
+def test_the_ideal_energy_is_the_lowest_eigenvalue():
+    terms = [("I" * at + "ZZ").ljust(8, "I") for at in range(7)]
+    terms += [("I" * at + "X").ljust(8, "I") for at in range(8)]
+    parts = bare(words="ry:x ry", qubits=8, readout=terms)
+    recipe = Recipe(parts, loss=lambda out, y: out.sum(1).mean(), width=8, span=0, epochs=1)
+    lowest = torch.linalg.eigvalsh(torch.tensor(SparsePauliOp(terms).to_matrix()))[0]
+    assert recipe.fit().run.scores.reference == pytest.approx(-float(lowest), rel=0.01)
 
 
 def test_outputs_that_fail_by_their_sign_leave_the_verdict_open():

@@ -189,6 +189,12 @@ def test_outputs_that_drown_in_their_noise_are_shot_noise():
     assert not diagnose(record(output_spread=0.1, output_noise=0.05))
 
 
+def test_no_absurd_number_of_shots_is_advised():
+    (finding,) = diagnose(record(**NOISY | {"derivative_noise": 1e4}))
+    assert "Use about" not in finding.message
+    assert "parameter-shift" in finding.message
+
+
 def test_an_observable_on_stray_qubits_is_told_to_apply_the_layout():
     (finding,) = diagnose(record(stray_qubits=[0]))
     assert (finding.code, finding.severity) == ("output_mismatch", "warning")

@@ -71,7 +71,7 @@ def _gap(scores: Scores) -> str:
     if scores.is_reference_low:
         return "More may be possible, unless the targets are noisy."
     is_worse = 1 - scores.model - scores.error > 2 * (1 - scores.ceiling)
-    return "Its error is over twice as large, so there is room to improve." * is_worse
+    return "Its error is over twice the classical one, so there is room to improve." * is_worse
 
 
 def has_learned(report: Record) -> bool:
