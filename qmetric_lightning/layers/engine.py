@@ -55,6 +55,8 @@ class Engine:
     def after(self, earlier: "Engine") -> "Engine":
         """For a layer that is accelerated again: what this does not choose stays."""
         chosen = self if self.chooses_noise else earlier
+        if self.noise is None and not self.ignore_noise:
+            chosen = replace(chosen, noise=earlier.noise, ignore_noise=earlier.ignore_noise)
         return replace(chosen, method=self.method or earlier.method)
 
     def attach(self, module: nn.Module) -> None:
@@ -65,7 +67,7 @@ class Engine:
 
     def simulated(self, own: OutputNoise) -> OutputNoise:
         """The noise that is simulated for a layer which has `own`."""
-        result = OutputNoise(shares_shots=own.shares_shots)
+        result = OutputNoise(shares_shots=own.shares_shots, shifts_inputs=own.shifts_inputs)
         if self.shots == "own":
             result = replace(own, device=None, source=None, is_hardware=False, measures=True)
         elif self.shots is not None:

@@ -53,6 +53,8 @@ class OutputNoise:
         runs_as_written: Whether a noise model meets the gates with no translation into its own.
         measures: Whether measurements' errors apply. Aer's estimator reads the state itself.
         shares_shots: Whether observables that commute are read from the same shots.
+        shifts_inputs: Whether a backward pass runs circuits for the inputs besides those for all
+            weights, needed or not. None if it runs only those that are needed.
     """
 
     precision: float = 0.0
@@ -66,6 +68,7 @@ class OutputNoise:
     runs_as_written: bool = field(default=True, compare=False)
     measures: bool = field(default=True, compare=False)
     shares_shots: bool = field(default=False, compare=False)
+    shifts_inputs: bool | None = field(default=None, compare=False)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "OutputNoise":
         return self

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 import pytest
+import qiskit_ibm_runtime as runtime
 import torch
 from qiskit import QuantumCircuit, transpile
 from qiskit.circuit import Parameter, ParameterVector
@@ -178,3 +179,20 @@ def test_wrong_arguments_fail_before_anything_changes():
     ):
         with pytest.raises(ValueError, match=words):
             accelerate(layer_of(), **options)
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_the_runtimes_estimator_keeps_its_own_readout_and_its_mitigation(level):
+    device = FakeLimaV2()
+    routed = transpile(CASE[0], device, initial_layout=[4, 3, 1], seed_transpiler=0)
+    layer = layer_of(
+        (routed, *CASE[1:]),
+        observables=[SparsePauliOp(each).apply_layout(routed.layout) for each in ("XYZ", "YII")],
+        estimator=runtime.EstimatorV2(device, options={"resilience_level": level}),
+        default_precision=0.004,
+    )
+    if level == 2:
+        with pytest.raises(ValueError, match="mitigates"):
+            accelerate(layer)
+    else:
+        torch.testing.assert_close(accelerate(layer)(X[0]), layer(X[0]), atol=0.025, rtol=0)

@@ -117,3 +117,10 @@ def test_half_precision_keeps_its_type():
     outputs = layer(X.bfloat16())
     outputs.sum().backward()
     assert outputs.dtype == layer.weight.grad.dtype == torch.bfloat16
+
+
+def test_adding_shots_keeps_the_noise_that_was_chosen():
+    noisy = accelerate(layer_of(), depolarizing(two=0.3))
+    torch.testing.assert_close(accelerate(noisy, shots=10**8)(X), noisy(X), atol=1e-3, rtol=0)
+    ideal = accelerate(noisy, shots=10**8, ignore_noise=True)
+    torch.testing.assert_close(ideal(X), accelerate(layer_of())(X), atol=1e-3, rtol=0)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.qiskit.networks import describe_network
+from qmetric_lightning.layers.qiskit.primitives import network_noise
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 
 # Never imported here, since it loads scikit-learn. Whoever has an estimator has imported it.
@@ -33,8 +34,9 @@ class FittedEstimator(nn.Module):
             raise ValueError(
                 f"The {type(estimator).__name__} has no weights yet. Call its fit(X, y) first."
             )
-        circuit = describe_network(estimator.neural_network)
-        self.quantum = CircuitModule(circuit, weights, memory_budget=memory_budget)
+        network = estimator.neural_network
+        circuit, own = describe_network(network), network_noise(network)
+        self.quantum = CircuitModule(circuit, weights, memory_budget=memory_budget, own_noise=own)
         is_classifier = isinstance(estimator, sys.modules[_ALGORITHMS].NeuralNetworkClassifier)
         self.classes = _classes(estimator) if is_classifier else None
 

@@ -52,10 +52,27 @@ def primitive_noise(network: NeuralNetwork) -> OutputNoise:
     else:
         return OutputNoise(device=f"{type(network).__name__} is an unknown kind of network")
     device, source = _device_noise(primitive)
+    if device and (_mitigates(primitive, "zne") or _mitigates(primitive, "pec")):
+        device, source = f"{device}, and mitigates the errors of its gates", None
     gain = _gain(network.gradient)
     noise = OutputNoise(precision, shots, device, source, gradient_precision, gradient_shots, gain)
     is_hardware = isinstance(source, BackendV2) and not _is_simulation(source)
-    return replace(noise, is_hardware=is_hardware, measures=shots is not None)
+    # The runtime's client-side primitives simulate a backend's target, as `noise=backend` does.
+    is_from_target = _is_runtime(primitive, "executor") and isinstance(source, BackendV2)
+    return replace(
+        noise,
+        is_hardware=is_hardware,
+        runs_as_written=not is_from_target,
+        measures=shots is not None and not _mitigates(primitive, "measure"),
+        shifts_inputs=network.input_gradients,
+    )
+
+
+def _mitigates(primitive: Any, kind: str) -> bool:
+    """Whether the runtime's client-side estimator applies this kind of error mitigation."""
+    if not _is_runtime(primitive, "executor_estimator"):
+        return False
+    return bool(getattr(primitive.finalize_options().resilience, f"{kind}_mitigation"))
 
 
 def _estimator_sampling(estimator: Any, asked: float | None) -> tuple[float, int | None]:
@@ -159,5 +176,6 @@ def _is_generic_without_noise(backend: BackendV2) -> bool:
     )
 
 
-def _is_runtime(primitive: Any) -> bool:
-    return any(kind.__module__.startswith("qiskit_ibm_runtime") for kind in type(primitive).mro())
+def _is_runtime(primitive: Any, package: str = "") -> bool:
+    modules = (kind.__module__ for kind in type(primitive).mro())
+    return any(module.startswith(f"qiskit_ibm_runtime.{package}") for module in modules)
