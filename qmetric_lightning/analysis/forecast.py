@@ -13,9 +13,11 @@ from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import as_tensor, require_count
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.description import Outputs
+from qmetric_lightning.layers.discovery import find_nested_layers
 from qmetric_lightning.layers.isolation import isolated_rng
 from qmetric_lightning.layers.output_noise import Noise, require_noise
 from qmetric_lightning.layers.qiskit.fitted_estimator import FittedEstimator, is_estimator
+from qmetric_lightning.layers.qiskit.networks import misreading
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.memory import DEFAULT_MEMORY_BUDGET
 from qmetric_lightning.progress_bar import progress_bar
@@ -65,7 +67,7 @@ def forecast(
         shots: For each circuit. Of several numbers, the largest is the one that is summed up.
         train: Training inputs and targets, for the fine-tuning and for the size of an epoch.
             Without them each half of `inputs` is scored by a copy that was tuned on the other.
-        fine_tune: Whether to try that, if the noise costs more than a point.
+        fine_tune: Whether to try that, if noise and shots cost more than a point.
         threshold: Where a single output changes class. By default 0, or midway between the labels.
         max_rows: Of more rows, so many are drawn.
         seed: Of all that is drawn. No global generator is used.
@@ -76,7 +78,10 @@ def forecast(
     for count in np.ravel(shots).tolist() or [shots]:
         require_count(count, "shots", 1)
     require_count(max_rows, "max_rows", 2)
-    model = FittedEstimator(model, memory_budget) if is_estimator(model) else model
+    faults = set()
+    if is_estimator(model):
+        faults.add((fault := misreading(model.neural_network)) and f"SamplerQNN gives {fault}")
+        model = FittedEstimator(model, memory_budget)
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch module or a fitted estimator; got {type(model).__name__}."
@@ -90,13 +95,13 @@ def forecast(
         with torch.no_grad():
             task = _read_task(copy.predict(x, {}), y, threshold)
         layers = {
-            name: DeviceLayer(each.quantum_circuit(), each.own_noise, backend, memory_budget)
+            name: DeviceLayer(each.quantum_circuit(), copy.noises[name], backend, memory_budget)
             for name, each in copy.layers.items()
         }
         scores = DeviceScores(layers, partial(copy.predict, x), task, y, seed)
         result = Forecast(**dict(scores.outlook(shots, len(training[0]))))
-        if task.threshold is not None:
-            result.notes.append(f"An output above {task.threshold:g} is read as the higher label.")
+        faults.update(layer.misreading() for layer in find_nested_layers(model))
+        result.notes += [f"{each}. The forecast is for the circuit." for each in faults if each]
         if fine_tune and result.noisy and result.loss > POINT:
             noisy, half = scores.layers_under(NOISY), len(x) // 2
             for layer in noisy.values():
@@ -106,7 +111,7 @@ def forecast(
                 copy.tuned_outputs(noisy, task, *fold, scores.runs)
                 for fold in (folds if train is None else [(training, x)])
             ]
-            result.fine_tuned = scores.score_of(torch.cat(parts, dim=1))
+            scores.add_fine_tuned(result, torch.cat(parts, dim=1))
     return result
 
 
@@ -116,18 +121,30 @@ class _Copy:
     def __init__(self, model: nn.Module, inputs: Tensor, memory_budget: int) -> None:
         replica = Replica(model)
         replica.model.cpu()
-        for name, reason in replica.simulate(lambda m: m(inputs[:2]), memory_budget).items():
+        for name, reason in replica.simulate(
+            lambda m: m(inputs[:2].clone()), memory_budget
+        ).items():
             raise NotMeasurableError(f"Layer {name!r} cannot be simulated. {reason}")
         self.model = replica.model.eval()
-        modules = {name: layer.module for name, layer in replica.layers.items()}
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            self.model.requires_grad_()  # it was frozen for inference
+        modules = {
+            type(model).__name__ if layer.module is self.model else name: layer.module
+            for name, layer in replica.layers.items()
+        }
         self.layers = {name: m for name, m in modules.items() if isinstance(m, CircuitModule)}
         if not self.layers:
             raise NotMeasurableError(f"{type(model).__name__} has no quantum layer to forecast.")
+        self.noises = {
+            name: m.own_noise if m.engine.noise is None else m.engine.simulated(m.own_noise)
+            for name, m in self.layers.items()
+        }
 
     def predict(self, inputs: Tensor, layers: Mapping[str, Outputs]) -> Tensor:
         for name, outputs in layers.items():
             self.layers[name].use_outputs(outputs)
-        parts = [(self.model(part), len(part)) for part in inputs.split(_ROWS_AT_ONCE)]
+        # The model may change its inputs in place.
+        parts = [(self.model(part.clone()), len(part)) for part in inputs.split(_ROWS_AT_ONCE)]
         if not all(isinstance(part, Tensor) and part.numel() % rows == 0 for part, rows in parts):
             raise NotMeasurableError("The model must return one tensor, with a row for each input.")
         return torch.cat([part.to_dense().reshape(rows, -1) for part, rows in parts])
@@ -190,7 +207,7 @@ def _read_task(outputs: Tensor, targets: Tensor, threshold: float | None) -> Tas
 
 
 def _as_data(model: nn.Module, inputs: Any, targets: Any, name: str) -> tuple[Tensor, Tensor]:
-    x = as_tensor(inputs, "inputs").to("cpu", copy=True)  # the model may change it in place
+    x = as_tensor(inputs, "inputs").cpu()
     targets = model.encode(targets) if isinstance(model, FittedEstimator) else targets
     y = as_tensor(targets, "targets").cpu()
     if not x.ndim or x.shape[:1] != y.shape[:1] or len(x) < 2:

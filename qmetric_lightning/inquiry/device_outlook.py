@@ -38,7 +38,10 @@ def device_outlook(
     if (affordable := _WORK // sum(layer.row_work for layer in layers.values())) < _FEWEST_ROWS:
         raise NotMeasurableError("It would take long on a circuit this wide. Call forecast().")
     rows = subject.scored.at_most(min(affordable, _MOST_ROWS))
-    rerun = Rerun(subject, Variant(circuits, weights="final"))
+    # A batch's own statistics would undo the noise, and draws that stand for it would double it.
+    rerun = Rerun(subject, Variant(circuits, weights="final", noise=False, batch_statistics=False))
+    if len(rerun.layers) < len(subject.step.layers):
+        raise NotMeasurableError("Not all of the step's circuits can run again. Call forecast().")
 
     def predict(outputs: Mapping[str, Outputs]) -> Tensor:
         for name, program in outputs.items():
@@ -48,4 +51,7 @@ def device_outlook(
     with torch.no_grad():
         task = with_fixed_threshold(subject.task, predict({}), rows.targets)
     scores = DeviceScores(layers, predict, task, rows.targets, settings.seed)
-    return scores.outlook(USUAL_SHOTS, training_rows, -len(rows) % rerun.rows)
+    outlook = scores.outlook(USUAL_SHOTS, training_rows, -len(rows) % rerun.rows)
+    if subject.scored is subject.training:
+        outlook.notes.append("These are training rows, so new ones may score lower.")
+    return outlook

@@ -82,13 +82,20 @@ def descendants(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
 
 
 def run_operation(
-    node: Node, values: Mapping[Node, Tensor], *, dropout: bool = False, noise: bool = True
+    node: Node,
+    values: Mapping[Node, Tensor],
+    *,
+    dropout: bool = False,
+    noise: bool = True,
+    batch_statistics: bool = True,
 ) -> Tensor:
     """The node's tensor from those of its parents. Without `noise`, a draw gives its mean."""
     assert node.function is not None
     args, kwargs = _mapped(node.arguments, lambda v: values[v] if isinstance(v, Node) else v)
     if "dropout" in node.name and not dropout:
         return args[0]
+    if node.function is nn.functional.batch_norm and not batch_statistics and args[1] is not None:
+        kwargs["training"] = False
     if node.in_place:
         args = (args[0].clone(), *args[1:])
     result = node.function(*args, **kwargs)

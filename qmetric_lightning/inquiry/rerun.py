@@ -45,6 +45,8 @@ class Variant:
     """Whether frozen weights train too."""
     dropout: bool = True
     noise: bool = True
+    batch_statistics: bool = True
+    """Whether BatchNorm takes them, or its running ones."""
     penalty: bool = True
     rate: float = USUAL_RATE
 
@@ -70,8 +72,8 @@ class Rerun:
         nodes = [node for node in (*self._model, *self._after) if node not in stops]
         if step.stale.intersection(nodes) or not (variant.features or step.reaches_model):
             raise NotMeasurableError("Part of the step runs outside torch.")
-        self._layers = [node.layer for node in nodes if node.layer is not None]
-        self._circuits = {n: variant.circuits.get(n) or subject.circuits[n] for n in self._layers}
+        self.layers = [node.layer for node in nodes if node.layer is not None]
+        self._circuits = {n: variant.circuits.get(n) or subject.circuits[n] for n in self.layers}
         self._weights = {
             name: getattr(each, variant.weights).float().requires_grad_(each.trains or variant.thaw)
             for name, each in self._circuits.items()
@@ -94,7 +96,7 @@ class Rerun:
         """What one training step costs."""
         circuits = sum(each.row_work for each in self._circuits.values())
         classical = sum(tensor.numel() for tensor in self._held.values())
-        fixed = _STEP_WORK + _OPERATION_WORK * self._size + _LAYER_WORK * len(self._layers)
+        fixed = _STEP_WORK + _OPERATION_WORK * self._size + _LAYER_WORK * len(self.layers)
         return fixed + self.rows * (circuits + classical)
 
     def train(self, rows: Rows, steps: int) -> None:
@@ -166,7 +168,10 @@ class Rerun:
             elif node.layer is not None:
                 value = self._run_layer(node, values)
             elif node.function:
-                value = run_operation(node, values, dropout=dropout, noise=self._variant.noise)
+                noise, batch = self._variant.noise, self._variant.batch_statistics
+                value = run_operation(
+                    node, values, dropout=dropout, noise=noise, batch_statistics=batch
+                )
             else:
                 value = self._held[node]
             is_ours = node.layer is not None or node in self._variant.stand_ins

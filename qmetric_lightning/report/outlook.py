@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.tables import IntervalCell, Table
+from qmetric_lightning.report.views.formatting import count_of
 from qmetric_lightning.report.views.picture import Picture, draw_legend, draw_picture
 
 POINT = 0.01
@@ -29,7 +30,7 @@ class ScoreLoss(NamedTuple):
 
     score: float
     outputs: float
-    """The root mean square of its change of the model's outputs."""
+    """The root mean square of its change of the model's outputs; for the noise, the exact ones."""
 
 
 class LayerCost(BaseModel):
@@ -73,12 +74,15 @@ class Outlook(BaseModel):
     failing_level: float | None = None
     """Where half of the score above `constant` is lost."""
     losses: dict[str, ScoreLoss] = {}
-    """To "gates", "routing", "readout" and "shots". Their scores add up to the whole loss."""
+    """To "gates", "routing", "readout" at `shots`, and to "shots" on the ideal circuit. Their
+    scores add up to the whole loss."""
     layers: dict[str, LayerCost] = {}
     prediction: Bill
     epoch: Bill
     training_rows: int
     fine_tuned: Score | None = None
+    tuning_gain: Score | None = None
+    """Of `fine_tuned` over `score`, with the interval of that difference."""
     notes: list[str] = []
 
     @property
@@ -93,12 +97,12 @@ class Outlook(BaseModel):
     def lead(self) -> Sequence[str]:
         under = f" under the {self.noise}" if self.noise else ""
         lines = [
-            f"With {self.shots:,} shots{under}, the {self.metric} is {self.score}; the ideal "
-            f"circuit gives {self.ideal[0]}."
+            f"With {count_of(self.shots, 'shot')}{under}, the {self.metric} is {self.score}; "
+            f"the ideal circuit gives {self.ideal[0]}."
         ]
         limit = f"the score within a point of its limit, {(self.noisy or self.ideal)[0].value:.3f}"
         if self.fewest_shots:
-            lines.append(f"About {self.fewest_shots:,} shots keep {limit}.")
+            lines.append(f"About {count_of(self.fewest_shots, 'shot')} will keep {limit}.")
         else:
             lines.append(f"A million shots do not keep {limit}.")
         if self.failing_level:
@@ -109,13 +113,12 @@ class Outlook(BaseModel):
             )
         elif self.by_noise_level:
             lines.append(f"It still works at {self.by_noise_level[-1][0]:g} times this noise.")
-        if self.fine_tuned:
-            gain = self.fine_tuned.value - self.score.value
-            amount = f"{100 * min(gain, self.loss):.1f}" if gain > POINT / 2 else "none"
-            lines.append(
-                f"A short fine-tuning under the noise gives {self.fine_tuned}: it recovers "
-                f"{amount} of the {100 * self.loss:.1f} points lost."
-            )
+        if gain := self.tuning_gain:
+            won, lost = 100 * min(gain.value, self.loss), 100 * self.loss
+            outcome = f": it recovers {won:.1f} of the {lost:.1f} points lost"
+            if gain.low <= 0 or gain.value < POINT / 2:
+                outcome = ", which is not surely better"
+            lines.append(f"A short fine-tuning under the noise gives {self.fine_tuned}{outcome}.")
         return lines
 
     def tables(self, view: Any = None) -> Sequence[Table]:
@@ -149,7 +152,10 @@ class Outlook(BaseModel):
                 "Where the loss comes from",
                 ["Source", "Points lost", "Change of outputs"],
                 losses,
-                ["A point is 0.01 of the score. The change is a root mean square over the rows."],
+                [
+                    "A point is 0.01 of the score, and half a point may be chance. The change is a "
+                    "root mean square over the rows."
+                ],
             ),
             Table(
                 "As it runs",

@@ -9,13 +9,19 @@ from qiskit.primitives import BackendEstimatorV2
 from qiskit.quantum_info import SparsePauliOp
 from qiskit_aer import AerSimulator
 from qiskit_aer.noise import NoiseModel, ReadoutError, amplitude_damping_error, depolarizing_error
+from qiskit_aer.primitives import EstimatorV2
 from qiskit_ibm_runtime.fake_provider import FakeManilaV2
-from scipy import stats
+from qiskit_machine_learning.algorithms import NeuralNetworkClassifier
+from qiskit_machine_learning.neural_networks import SamplerQNN
+from scipy import optimize, stats
 from sklearn.metrics import balanced_accuracy_score
 
 from qmetric_lightning import accelerate, forecast
 from qmetric_lightning.cli.main import main
 from qmetric_lightning.cli.saved_run import load_run
+from qmetric_lightning.layers.replica import Replica
+from qmetric_lightning.quantities.noise.run_intervals import score_of_runs
+from qmetric_lightning.task import Task
 from tests.layers.noise_references import CASE, layer_of
 
 pytestmark = pytest.mark.slow
@@ -23,11 +29,11 @@ ANGLES = torch.linspace(0.05, np.pi - 0.05, 200)[:, None]
 SIDES = (ANGLES[:, 0] < np.pi / 2).long()
 
 
-def one_qubit():
+def one_qubit(**options):
     """Its output is cos(x), through a head that does nothing yet."""
     x, w, circuit = Parameter("x"), Parameter("w"), QuantumCircuit(1)
     circuit.ry(x + w - 0.3, 0)
-    model = torch.nn.Sequential(layer_of((circuit, [x], [w])), torch.nn.Linear(1, 1))
+    model = torch.nn.Sequential(layer_of((circuit, [x], [w]), **options), torch.nn.Linear(1, 1))
     torch.nn.init.ones_(model[1].weight)
     torch.nn.init.zeros_(model[1].bias)
     return model
@@ -37,6 +43,10 @@ def after_ry(error):
     model = NoiseModel()
     model.add_all_qubit_quantum_error(error, "ry")
     return model
+
+
+DAMPING = after_ry(amplitude_damping_error(0.3))
+DAMPED = ((0.7 * ANGLES[:, 0].cos() + 0.3 > 0) == SIDES).double().mean().item()
 
 
 def accuracy(shots, shrink=1.0):
@@ -57,19 +67,118 @@ def test_scores_shots_and_the_failing_level_follow_the_closed_form():
 def test_the_loss_goes_to_its_source_and_fine_tuning_recovers_it():
     misreading = NoiseModel()
     misreading.add_all_qubit_readout_error(ReadoutError([[1, 0], [0.3, 0.7]]))
-    for source, noise in (
-        ("gates", after_ry(amplitude_damping_error(0.3))),
-        ("readout", misreading),
-    ):
-        model = one_qubit()
+    for source, noise in (("gates", DAMPING), ("readout", misreading)):
+        model = one_qubit().requires_grad_(source == "gates")  # as Lightning's freeze() leaves it
         before, stream = copy.deepcopy(model.state_dict()), torch.get_rng_state()
         result = forecast(model, ANGLES, SIDES, noise)
-        lost = ((0.7 * ANGLES[:, 0].cos() + 0.3 > 0) != SIDES).double().mean().item()
-        assert result.losses[source].score == pytest.approx(lost)
-        assert sum(abs(loss.score) for loss in result.losses.values()) < lost + 0.01
-        assert result.fine_tuned.value > 1 - lost / 3
+        assert result.losses[source].score == pytest.approx(accuracy(1000) - DAMPED, abs=0.01)
+        assert {name for name, loss in result.losses.items() if any(loss)} == {source, "shots"}
+        assert result.fine_tuned.value > 0.95
+        assert "it recovers 1" in result.lead()[-1]
+        assert result.epoch.circuits == 3 * len(ANGLES)
         torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
         assert torch.equal(stream, torch.get_rng_state())
+
+
+def test_noise_that_drowns_the_outputs_in_the_shots_takes_the_blame():
+    noise = after_ry(depolarizing_error(0.97, 1))
+    losses = forecast(one_qubit(), ANGLES, SIDES, noise, [1001], fine_tune=False).losses
+    assert losses["shots"].score == pytest.approx(1 - accuracy(1001), abs=0.005)
+    assert losses["gates"].score == pytest.approx(accuracy(1001) - accuracy(1001, 0.03), abs=0.02)
+
+
+def test_no_level_of_noise_is_blamed_for_too_few_shots():
+    close = np.pi / 2 + (ANGLES - np.pi / 2) / 50
+    noise = after_ry(depolarizing_error(0.001, 1))
+    result = forecast(one_qubit(), close, SIDES, noise, [100], fine_tune=False)
+    assert (result.failing_level, result.by_noise_level) == (None, [])
+    assert "shots alone" in " ".join(result.notes)
+
+
+def test_a_model_that_was_trained_for_the_noise_has_a_failing_level_above_it():
+    model = one_qubit()
+    torch.nn.init.constant_(model[1].bias, -0.6)
+    narrow = np.pi / 2 + (ANGLES - np.pi / 2) / 3
+    noise = after_ry(amplitude_damping_error(0.6))
+    result = forecast(model, narrow, SIDES, noise, [10**6])
+    assert (result.ideal[0].value, result.noisy[0].value) == (0.5, 1)
+    assert 1 < result.failing_level < 2
+
+
+def test_a_gain_that_luck_explains_is_not_claimed():
+    """The model is the best there is, with this noise as without."""
+    generator = torch.Generator().manual_seed(4)
+    x = torch.rand(60, 1, generator=generator) * np.pi
+    y = (x[:, 0] + 0.4 * torch.randn(60, generator=generator) < np.pi / 2).long()
+    noise = after_ry(depolarizing_error(0.5, 1))
+    results = [forecast(one_qubit(), x, y, noise, [30], seed=seed) for seed in range(3, 6)]
+    tuned = [each for each in results if each.fine_tuned]
+    assert max(each.fine_tuned.value - each.score.value for each in tuned) > 0.005
+    assert all("not surely better" in each.lead()[-1] for each in tuned)
+
+
+def test_intervals_cover_the_true_score():
+    generator, classes = torch.Generator().manual_seed(0), (torch.arange(1000) < 100).long()
+
+    def covers(task, outputs, targets, truth):
+        score = score_of_runs(task, outputs[None], targets)
+        return score.low <= truth <= score.high
+
+    numbers, rare = [], []
+    for _ in range(600):
+        y, error = torch.randn(2, 100, 1, generator=generator)
+        numbers.append(covers(Task("regression", 1), y + error / 2, y, 0.75))
+        found = classes * (torch.rand(1000, generator=generator) < 0.85)
+        rare.append(covers(Task("classes", 2, (0, 1), 0.5), found[:, None], classes, 0.925))
+    assert 0.925 < np.mean(numbers) < 0.975
+    assert 0.925 < np.mean(rare) < 0.99
+
+
+def test_the_own_noise_of_an_estimator_or_a_simulated_layer_counts():
+    primitive = EstimatorV2(options={"backend_options": {"noise_model": DAMPING}})
+    classifier = NeuralNetworkClassifier(
+        one_qubit(estimator=primitive)[0].neural_network,
+        optimizer=lambda **_: optimize.OptimizeResult(x=np.array([0.3])),
+    ).fit(ANGLES.numpy(), labels := 2 * SIDES.numpy() - 1)
+    (replica := Replica(one_qubit())).simulate()
+    for model in (classifier, accelerate(replica.model, DAMPING)):
+        result = forecast(model, ANGLES, labels, fine_tune=False)
+        assert (result.ideal[0].value, result.noisy[0].value) == pytest.approx((1, DAMPED))
+
+
+def test_a_sampler_that_misreads_its_circuit_is_named():
+    x, circuit = Parameter("x"), QuantumCircuit(1, 1)
+    circuit.ry(x + (w := Parameter("w")), 0)
+    circuit.measure(0, 0)
+    result = forecast(layer_of((circuit, [x], [w]), SamplerQNN), ANGLES, 1 - SIDES)
+    assert "the batch's average" in " ".join(result.notes)
+
+
+def test_a_model_may_change_its_inputs_in_place():
+    model, halves = one_qubit(), ANGLES / 2
+    model.register_forward_pre_hook(lambda module, given: given[0].mul_(2))
+    assert forecast(model, halves, SIDES).ideal[0].value == 1
+    assert torch.equal(halves, ANGLES / 2)
+
+
+@pytest.mark.parametrize(
+    ("input_gradients", "has_front", "trains"),
+    [(True, False, True), (False, True, True), (True, True, False)],
+)
+def test_the_circuits_of_training_are_those_that_qiskit_runs(input_gradients, has_front, trains):
+    backend, sent = AerSimulator(), []
+    backend.run = lambda jobs, **given: sent.extend(jobs) or AerSimulator().run(jobs, **given)
+    layer = layer_of(
+        observables=[SparsePauliOp(["ZZI", "IIZ"]), SparsePauliOp(["XII", "ZII"])],
+        estimator=BackendEstimatorV2(backend=backend, options={"default_precision": 0.5}),
+        input_gradients=input_gradients,
+    )
+    model = torch.nn.Sequential(*[torch.nn.Linear(3, 3)] * has_front, layer.requires_grad_(trains))
+    x = ANGLES[:12].reshape(4, 3)
+    results = [forecast(each, x, x[:, :2]) for each in (model, accelerate(copy.deepcopy(model)))]
+    assert not sent
+    model(x[:1]).sum().backward()
+    assert [each.epoch.circuits for each in results] == [4 * len(sent)] * 2
 
 
 def on_aer(routed, roles, device, shots, seed=0):
@@ -94,6 +203,8 @@ def test_it_agrees_with_a_real_run_of_the_stock_layer_on_aer(tmp_path):
     assert (cost.depth, cost.two_qubit_gates) == (routed.depth(), routed.count_ops()["cx"])
     assert cost.routing_gates > 0
     assert result.epoch[:2] == (80 * 13, 80 * 13 * 16)
+    assert "routing counts as gates" in " ".join(forecast(stock, x, y, fine_tune=False).notes)
+    assert list(result.layers) == ["TorchConnector"]
     routed.measure_active()
     shot = device.default_rep_delay + routed.estimate_duration(device.target)
     assert result.prediction.seconds - 2 == pytest.approx(16 * shot, rel=0.01)

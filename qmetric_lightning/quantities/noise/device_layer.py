@@ -22,7 +22,11 @@ _REMEMBERED_CALLS = 64
 
 
 class DeviceLayer:
-    """The layer under `noise` or, for None, under its `own`."""
+    """The layer under `noise` or, for None, under its `own`.
+
+    Attributes:
+        causes: Those of "gates", "routing" and "readout" that bring it errors.
+    """
 
     def __init__(
         self, circuit: LayerCircuit, own: OutputNoise, noise: Noise, memory_budget: int
@@ -43,6 +47,12 @@ class DeviceLayer:
             self._device = OnDevice(circuit.circuit, self.noise, read_qubits(circuit))
             self._running = self._device.running
         engine.require_touched(self._running)
+        found = {
+            "gates": replace(self._running, misreadings={}).has_noise,
+            "routing": self._device and self._device.is_routed,
+            "readout": any(self._running.misreadings.values()),
+        }
+        self.causes = {cause for cause, is_there in found.items() if is_there}
 
     @property
     def row_work(self) -> int:
@@ -76,7 +86,13 @@ class DeviceLayer:
         gates = [gate for gate in gates if gate.noise_name != "delay"]
         qubits = {qubit for gate in gates for qubit in gate.qubits}
         angles = self._running.with_free_angles()[1].values()
-        shifted = sum(not ideal.differentiated.isdisjoint(angle.parameters) for angle in angles)
+        moved = ideal.differentiated
+        if moved and (shifts_inputs := self.noise.shifts_inputs) is not None:
+            moved = {
+                *self.circuit.weight_params,
+                *(self.circuit.input_params if shifts_inputs else ()),
+            }
+        shifted = sum(not moved.isdisjoint(angle.parameters) for angle in angles)
         settings = [s for s in ideal.measurement.settings if any(term.paulis for term in s)]
         circuits = max(1, len(settings)) * ideal.rows / rows
         delay = getattr(self.noise.source, "default_rep_delay", None) or _USUAL_REPETITION_DELAY

@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from math import ceil, sqrt
+from math import ceil
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from qmetric_lightning.layers.description import Outputs
 from qmetric_lightning.layers.output_noise import describe_noise
 from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.quantities.noise.device_layer import DeviceLayer, SampledLayer
-from qmetric_lightning.report.outlook import POINT, Bill, Outlook, Score, ScoreLoss
+from qmetric_lightning.quantities.noise.run_intervals import gain_of_runs, score_of_runs
+from qmetric_lightning.report.outlook import POINT, Bill, Outlook, ScoreLoss
 from qmetric_lightning.task import Task
 
 Predict = Callable[[Mapping[str, Outputs]], Tensor]
@@ -28,7 +30,6 @@ _NOISE_LEVELS = 0.25, 0.5, 1, 2, 4, 8, 16, 32
 # Shots are drawn for so many rows in all, which leaves about a third of a point of error.
 _DRAWN_ROWS, _FEWEST_RUNS, _MOST_RUNS = 6000, 3, 100
 _JOB_SECONDS, _BATCH = 2.0, 32
-_Z = 1.96
 
 
 class Conditions(NamedTuple):
@@ -70,7 +71,7 @@ class DeviceScores:
         self._rng = np.random.default_rng(seed)
         self.runs = min(max(ceil(_DRAWN_ROWS / len(targets)), _FEWEST_RUNS), _MOST_RUNS)
         self.layers_under, self._outputs = cache(self._layers_under), cache(self._outputs_under)
-        self.score = cache(lambda *case: self.score_of(self._outputs(*case)))
+        self.score = cache(lambda *case: score_of_runs(task, self._outputs(*case), targets))
 
     def outlook(self, shots: int | Sequence[int], training_rows: int, padding: int = 0) -> Outlook:
         """At these numbers of shots, of which the largest leads; or at one, and the usual ones.
@@ -112,35 +113,31 @@ class DeviceScores:
             outlook.noisy = {count: self.score(real, count) for count in outlook.ideal if sources}
             outlook.fewest_shots = self._fewest_shots(real)
             advance(1)
-            outlook.losses = self._noise_losses() if sources else {}
-            outlook.losses["shots"] = self._loss([((real, 0), (real, shots))])
+            outlook.losses = self._noise_losses(shots) if sources else {}
+            outlook.losses["shots"] = ScoreLoss(
+                outlook.ideal[0].value - outlook.ideal[shots].value,
+                _distance(self._outputs(IDEAL, 0), self._outputs(IDEAL, shots)),
+            )
             advance(1)
-            if outlook.ideal[0].low <= outlook.constant:
+            if max(outlook.ideal[0], self.score(real, 0)).low <= outlook.constant:
                 outlook.notes.append("Even the ideal circuit is not surely better than a constant.")
             elif sources:
                 self._find_failing_level(outlook)
+        if (threshold := self._task.threshold) is not None:
+            outlook.notes.append(f"An output above {threshold:g} is read as the higher label.")
+        if sources and any(each.circuit.circuit.layout for each in self._layers.values()):
+            outlook.notes.append("A circuit came transpiled, so its routing counts as gates.")
         if any(each.measurement.trajectories for each in self.layers_under(real).values()):
             outlook.notes.append(
                 "The noise was sampled in trajectories, whose scatter lowers the noisy scores."
             )
         return outlook
 
-    def score_of(self, runs: Tensor) -> Score:
-        """That of outputs `(runs, rows, ...)`."""
-        task, rows = self._task, len(self._targets)
-        targets = torch.cat([self._targets] * len(runs))
-        parts = task.row_scores(task.read(runs.flatten(0, 1), targets), targets)
-        mean = float(parts.mean())
-        if task.kind == "regression":
-            error = _Z * float(parts.std()) / sqrt(rows)
-            return Score(mean, mean - error, min(mean + error, 1))
-        # Wilson's interval, for as many rows as these are worth once the classes are balanced.
-        mean, spread = min(mean, 1), _Z**2 * task.standard_error(0.75, self._targets) ** 2 / 0.1875
-        error = sqrt(spread * mean * (1 - mean) + spread**2 / 4)
-        low, high = ((mean + spread / 2 + sign * error) / (1 + spread) for sign in (-1, 1))
-        # That holds the true score but leans to ½, so near 1 it would leave out likely runs.
-        scatter = sqrt(spread * mean * (1 - mean))
-        return Score(mean, max(min(low, mean - scatter), 0), min(max(high, mean + scatter), 1))
+    def add_fine_tuned(self, outlook: Outlook, runs: Tensor) -> None:
+        """From the outputs `(runs, rows, ...)` of a tuned model, under the noise and the shots."""
+        before = self._outputs(NOISY, outlook.shots)
+        outlook.fine_tuned = score_of_runs(self._task, runs, self._targets)
+        outlook.tuning_gain = gain_of_runs(self._task, runs, before, self._targets)
 
     def _layers_under(self, conditions: Conditions) -> dict[str, SampledLayer]:
         return {
@@ -161,28 +158,47 @@ class DeviceScores:
 
         return [*_SHOT_LADDER, None][bisect_left(_SHOT_LADDER, True, key=is_enough)]
 
-    def _noise_losses(self) -> dict[str, ScoreLoss]:
-        """Each is the mean of two orders: with the readout's errors added first, and last."""
+    def _noise_losses(self, shots: int) -> dict[str, ScoreLoss]:
+        """Each is the mean of two orders: with the readout's errors added first, and last.
 
-        def case(gates: int, readout: int, routed: bool = True) -> tuple[Conditions, int]:
-            return Conditions(gates, readout, routed), 0
+        They are taken at `shots`, since outputs that the noise only shrinks keep their exact score.
+        """
+        causes = set().union(*(layer.causes for layer in self._layers.values()))
 
+        def case(gates: int, readout: int, routed: bool = True) -> Conditions:
+            # Cases that differ in name only share their draws, so an absent cause costs nothing.
+            readout = readout if "readout" in causes else gates
+            gates = gates if "gates" in causes else readout
+            return Conditions(gates, readout, routed or not causes >= {"gates", "routing"})
+
+        steps = {
+            "gates": [(case(0, r), case(1, r, False)) for r in (0, 1)],
+            "routing": [(case(1, r, False), case(1, r)) for r in (0, 1)],
+            "readout": [(case(g, 0), case(g, 1)) for g in (0, 1)],
+        }
         return {
-            "gates": self._loss([(case(0, r), case(1, r, False)) for r in (0, 1)]),
-            "routing": self._loss([(case(1, r, False), case(1, r)) for r in (0, 1)]),
-            "readout": self._loss([(case(g, 0), case(g, 1)) for g in (0, 1)]),
+            cause: ScoreLoss(
+                fmean(self.score(a, shots).value - self.score(b, shots).value for a, b in pairs),
+                fmean(_distance(self._outputs(a, 0), self._outputs(b, 0)) for a, b in pairs),
+            )
+            for cause, pairs in steps.items()
         }
 
-    def _loss(self, steps: Sequence[tuple[tuple[Conditions, int], ...]]) -> ScoreLoss:
-        lost = [self.score(*old).value - self.score(*new).value for old, new in steps]
-        moved = [(self._outputs(*old) - self._outputs(*new)).square().mean() for old, new in steps]
-        return ScoreLoss(float(np.mean(lost)), float(torch.stack(moved).sqrt().mean()))
-
     def _find_failing_level(self, outlook: Outlook) -> None:
-        line, found = (outlook.ideal[0].value + outlook.constant) / 2, outlook.by_noise_level
-        for level in _NOISE_LEVELS:
+        best, found = max(outlook.ideal[0], outlook.noisy[0]).value, outlook.by_noise_level
+        line = (best + outlook.constant) / 2
+        # A model that was trained under the noise may fail under less of it too.
+        needs_noise = outlook.ideal[outlook.shots].value < line
+        if needs_noise and outlook.score.value < line:
+            outlook.notes.append("With these shots alone, half of the model's lead is lost.")
+            return
+        for level in _NOISE_LEVELS[_NOISE_LEVELS.index(1) * needs_noise :]:
             found.append((level, self.score(Conditions(level, level), outlook.shots)))
             if found[-1][1].value < line:
                 levels, scores = zip(*((np.log(x), s.value) for x, s in found[:-3:-1]), strict=True)
                 outlook.failing_level = float(np.exp(np.interp(line, scores, levels)))
                 return
+
+
+def _distance(one: Tensor, other: Tensor) -> float:
+    return float((one - other).square().mean().sqrt())
