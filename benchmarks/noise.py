@@ -7,6 +7,7 @@ The exit status is 1 if a target is missed.
 """
 
 import argparse
+import os
 import sys
 from itertools import product
 from typing import Any
@@ -32,7 +33,7 @@ ERRORS = {
 }
 CONTRACTORS: dict[str, dict[str, Any]] = {
     "greedy": {"method": "greedy"},  # its default
-    "random greedy": {  # seeded; on the wide cases it needs several times fewer operations
+    "random greedy": {  # on the wide cases it needs several times fewer operations
         "method": "custom_stateful",
         "optimizer": opt_einsum.RandomGreedy,
         "opt_conf": {"max_repeats": 64},
@@ -61,7 +62,7 @@ def tensorcircuit(work: Workload, noise: str) -> dict[str, Step]:
     channels = {n: SuperOp(error).data.astype(np.complex64) for n, error in ERRORS[noise].items()}
 
     def outputs(inputs: Any, weights: Any) -> Any:
-        circuit = tc.DMCircuit(work.num_qubits)
+        circuit, qubits = tc.DMCircuit(work.num_qubits), range(work.num_qubits)
         for op in work.ops:
             angle = dict(zip(["theta"], op.angle(inputs, weights), strict=False))
             # A gate and its channel as one tensor: that runs several times as fast as two.
@@ -69,7 +70,11 @@ def tensorcircuit(work: Workload, noise: str) -> dict[str, Step]:
             gate = gate.reshape(2 ** len(op.qubits), -1)
             channel = channels[len(op.qubits)] @ jax.numpy.kron(gate, gate.conj())
             circuit.apply_superoperator(channel, *op.qubits)
-        values = [circuit.expectation_ps(z=list(z), reuse=False) for z in work.outputs]
+        # With I spelt out: it would trace those qubits in any order, and so miss JAX's cache.
+        strings = [
+            [(tc.gates.z() if q in z else tc.gates.i(), [q]) for q in qubits] for z in work.outputs
+        ]
+        values = [circuit.expectation(*string, reuse=False) for string in strings]
         return backend.real(backend.stack(values))
 
     def loss(weights: Any, inputs: Any) -> Any:
@@ -105,6 +110,7 @@ def main() -> None:
     parser.add_argument("--full", action="store_true", help="compiles for about 20 minutes")
     parser.add_argument("--case", nargs=3, action="append", metavar=("FAMILY", "NOISE", "QUBITS"))
     options = parser.parse_args()
+    os.environ["PYTHONHASHSEED"] = "0"  # for each case's process: the peer's search depends on it
     cases = options.case or (product(FAMILIES, ERRORS, (4, 6, 8, 10)) if options.full else QUICK)
 
     head = "Family", "Noise", "Qubits", "Ours, ms", "TensorCircuit, ms", "Its contractor", "Ratio"
