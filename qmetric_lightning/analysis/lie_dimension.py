@@ -27,13 +27,15 @@ class LieDimension(Result, int):
     """A whole number that also prints, displays and saves as a result.
 
     Attributes:
-        is_exact: False if the count stopped early. The number is then a lower bound.
+        is_exact: False if the number is only a bound: a lower one if the count stopped early.
+        is_upper_bound: Whether the count ended, but may have missed a relation between the gates.
         qubits: Those that a gate acts on.
         growth: The dimension after each generator, in the circuit's order.
     """
 
     title = "Lie algebra dimension"
     is_exact: bool
+    is_upper_bound: bool
     qubits: int
     growth: list[int]
     notes: list[str]
@@ -47,16 +49,19 @@ class LieDimension(Result, int):
         """4ⁿ − 1: the dimension of a circuit that, deep enough, makes any unitary."""
         return 4**self.qubits - 1
 
+    def _by_kind(self, exact: str, lower: str, upper: str) -> str:
+        return exact if self.is_exact else upper if self.is_upper_bound else lower
+
     def __repr__(self) -> str:
         return format(self)
 
     def __format__(self, specification: str) -> str:
-        return ("" if self.is_exact else "at least ") + format(int(self), specification)
+        return self._by_kind("", "at least ", "at most ") + format(int(self), specification)
 
     def lead(self) -> list[str]:
         largest = f"{self.largest:,}" if self.largest < 10**9 else f"{Decimal(self.largest):.1e}"
-        bounded = "" if self.is_exact else "at most "
-        stopped = "" if self.is_exact else " The count stopped early; raise limit to go on."
+        bounded = self._by_kind("", "at most ", "at least ")
+        stopped = self._by_kind("", " The count stopped early; raise limit to go on.", "")
         sentences = [
             f"The trainable gates generate {self:,} of the {largest} possible dimensions.{stopped}",
             "Repeated until its depth no longer matters, the circuit gives an observable in the "
@@ -64,17 +69,17 @@ class LieDimension(Result, int):
             "splits into independent parts. So an exponential dimension means a barren plateau at "
             "depth. A shallow circuit can have far larger gradients: plateau_scan measures them.",
         ]
-        if self.is_exact and self < 2**self.qubits:
+        if (self.is_exact or self.is_upper_bound) and self < 2**self.qubits:
             sentences.append(
                 f"A classical computer can train such an observable on {self:,} numbers for each "
                 f"input, fewer than the state's 2^{self.qubits} amplitudes."
             )
-        elif self >= 2**self.qubits:
+        elif self >= 2**self.qubits and not self.is_upper_bound:
             sentences.append("Simulating the algebra is no cheaper than simulating the state.")
         return sentences + self.notes
 
     def tables(self, view: View) -> list[Table]:
-        row: list = [int(self), "exact" if self.is_exact else "lower bound", self.qubits]
+        row: list = [int(self), self._by_kind("exact", "lower bound", "upper bound"), self.qubits]
         return [Table(self.title, ["Dimension", "Kind", "Qubits"], [row])]
 
     def pictures(self) -> dict[str, list[Picture]]:
@@ -126,7 +131,17 @@ def lie_dimension(circuit: Any, example: Any = (), *, limit: int = 100_000) -> L
             "circuit as a whole may have smaller gradients and be harder to simulate."
         )
     growth, is_complete = close(generators.sums, generators.qubits, limit)
-    is_exact = is_complete and (generators.is_complete or growth[-1] == 4**generators.qubits - 1)
+    is_complete &= generators.is_complete or growth[-1] == 4**generators.qubits - 1
+    if is_doubtful := growth[-1] > max(growth[: generators.faithful], default=1):
+        notes.append(
+            "Fixed angles and factors with many digits count as unrelated, as random ones are, and "
+            "one weight's gates may count in several parts. The true dimension can be smaller."
+        )
     return LieDimension(
-        growth[-1], is_exact=is_exact, qubits=generators.qubits, growth=growth, notes=notes
+        growth[-1],
+        is_exact=is_complete and not is_doubtful,
+        is_upper_bound=is_complete and is_doubtful,
+        qubits=generators.qubits,
+        growth=growth,
+        notes=notes,
     )

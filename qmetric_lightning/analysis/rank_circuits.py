@@ -89,9 +89,9 @@ def _measure(
         row.skipped["lie_dimension"] = str(error)
     else:
         row.lie_dimension_is_exact = dimension.is_exact
-        row.lie_dimension = (
-            int(dimension) if dimension.is_exact else min(int(dimension), _LIE_LIMIT)
-        )
+        row.lie_dimension_is_upper_bound = dimension.is_upper_bound
+        has_ended = dimension.is_exact or dimension.is_upper_bound
+        row.lie_dimension = int(dimension) if has_ended else min(int(dimension), _LIE_LIMIT)
     try:
         spectrum = fisher_spectrum(circuit, **shared)
     except NotMeasurableError as error:

@@ -38,7 +38,8 @@ class RankedCircuit(BaseModel):
     lie_dimension: int | None = None
     """Of the generators of all gates with a parameter."""
     lie_dimension_is_exact: bool = True
-    """If not, it is a lower bound."""
+    lie_dimension_is_upper_bound: bool = False
+    """If it is neither, it is a lower bound."""
     fidelity_counts: list[int] = []
     """The pairs in each bin of equal width."""
     haar_bin_counts: list[int] = []
@@ -62,6 +63,8 @@ class RankedCircuit(BaseModel):
         """The Lie dimension for a table."""
         if self.lie_dimension is None or self.lie_dimension_is_exact:
             return self.lie_dimension
+        if self.lie_dimension_is_upper_bound:
+            return IntervalCell(math.nan, 0, self.lie_dimension, "bound")
         return IntervalCell(math.nan, self.lie_dimension, math.inf, "bound")
 
     def sizes(self) -> list[Cell]:

@@ -4,14 +4,16 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from qiskit import transpile
 from qiskit.circuit import Parameter, ParameterVector, QuantumCircuit
 from qiskit.circuit.library import (
+    PauliEvolutionGate,
     XXPlusYYGate,
     efficient_su2,
     real_amplitudes,
     zz_feature_map,
 )
-from qiskit.quantum_info import Operator
+from qiskit.quantum_info import Operator, SparsePauliOp
 
 from qmetric_lightning import lie_dimension
 from qmetric_lightning.errors import NotMeasurableError
@@ -133,3 +135,56 @@ def test_weights_count_inside_any_function():
     circuit.rx((w[0] - 1).log(), 0)
     circuit.rz(w[1] * x, 0)
     assert lie_dimension(circuit) == 3
+
+
+def triangle(angle):
+    """Hops between three qubits, whose phases add up to 0 on the way round."""
+    circuit = QuantumCircuit(3)
+    for multiple, pair in [(1, [0, 1]), (3, [1, 2]), (-4, [2, 0])]:
+        circuit.append(XXPlusYYGate(Parameter(f"θ{pair}"), multiple * angle), pair)
+    return circuit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("angle", [0.3, 1.2345, np.pi / 4 - 0.1])
+def test_related_fixed_angles_stay_related(angle):
+    dimension = lie_dimension(circuit := triangle(angle))
+    assert dimension == dense_dimension(circuit) == lie_dimension(triangle(0))
+    assert dimension.is_exact
+
+
+def test_what_may_hide_a_relation_gives_an_upper_bound():
+    chain = QuantumCircuit(3)
+    terms = SparsePauliOp(["IXX", "IYY", "IZZ", "XXI", "YYI", "ZZI"])
+    chain.append(PauliEvolutionGate(terms, Parameter("θ")), range(3))
+    twice, weight = QuantumCircuit(2), Parameter("θ")
+    twice.rx(weight, [0, 1, 0])
+    twice.t(0)
+    twice.rx(weight, 1)
+    for circuit in (triangle(2**0.5), chain, twice):
+        bound = lie_dimension(circuit)
+        assert (bound.is_exact, bound.is_upper_bound) == (False, True)
+        assert repr(bound) == f"at most {int(bound)}"
+        assert "upper bound" in str(bound)
+    circuit = ansatz(2, ["rx", "ry"], ["rzz"])
+    circuit.rz(2**0.5, 0)
+    circuit.rx(Parameter("last"), 0)
+    assert repr(lie_dimension(circuit)) == "15"  # the gates before that angle make them all
+
+
+def test_only_the_ratio_of_a_shared_weights_factors_matters():
+    circuit = QuantumCircuit(2)
+    for weight, scale in zip(ParameterVector("θ", 2), (np.pi, 1), strict=True):
+        circuit.rx(scale * weight, 0)
+        circuit.rx(3 * scale * weight, 1)
+    assert repr(lie_dimension(circuit)) == "1"
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_layers_of_shared_weights_survive_the_transpilers_order(reused):
+    circuit, weights = QuantumCircuit(3), ParameterVector("θ", 3)
+    for layer, gate in enumerate([circuit.rx, circuit.ry, circuit.rx]):
+        gate(weights[layer % 2 if reused else layer], range(3))
+        circuit.rz(0.3, range(3))
+    transpiled = transpile(circuit, basis_gates=["rx", "ry", "rz"], optimization_level=0)
+    assert lie_dimension(transpiled) == lie_dimension(circuit) == 3  # all qubits turn as one
