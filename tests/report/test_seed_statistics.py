@@ -129,3 +129,12 @@ def test_without_variation_between_rows_it_is_the_paired_t_interval():
     cell = mean_interval(np.tile(first - second, (50, 1)).T, are_counts=False)
     expected = stats.ttest_rel(first, second).confidence_interval()
     assert (cell.low, cell.high) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("runs", [7, 10, 13])
+def test_an_unpaired_ratio_to_a_steady_baseline_is_covered(runs):
+    places = np.arange(1.0, runs + 1)
+    cell = RunValues(places).ratio_to(RunValues([1.0] * runs), functional.rqtei)
+    draws = np.sort(np.random.default_rng(0).normal(size=(4000, runs)))
+    low, high = (np.quantile(draws, (end - 1) / (runs - 1), 1) for end in (cell.low, cell.high))
+    assert at_most(0.05, (low > 0) | (high < 0))

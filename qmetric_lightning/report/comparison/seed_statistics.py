@@ -61,14 +61,14 @@ class RunValues:
         if runs < MIN_RUNS:
             ratios = formula(*np.meshgrid(self.values, baseline.values)).numpy()
             return IntervalCell(value, *_ends(ratios, 0), "range")
-        pairs, tail = self.pairs_with(baseline), TAIL
+        pairs = self.pairs_with(baseline)
         total = len(self.values) + len(baseline.values)
         if pairs is not None and pairs.size == total and runs >= _MIN_RESAMPLED_PAIRS:
             medians = _resampled_medians(pairs[0], 0), _resampled_medians(pairs[1], 0)
-            # Few pairs vary less than their population; this is Hesterberg's allowance for it.
-            tail = stats.norm.cdf(stats.t.ppf(TAIL, runs - 1) * math.sqrt(runs / (runs - 1)))
         else:
             medians = _resampled_medians(self.values, 0), _resampled_medians(baseline.values, 1)
+        # Few runs vary less than their population; this is Hesterberg's allowance for it.
+        tail = stats.norm.cdf(stats.t.ppf(TAIL, runs - 1) * math.sqrt(runs / (runs - 1)))
         return IntervalCell(value, *_ends(formula(*medians).numpy(), tail))
 
 
