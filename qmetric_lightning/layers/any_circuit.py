@@ -116,7 +116,7 @@ def _as_variable(value: Any) -> Any:
     if isinstance(value, float | list | np.ndarray):
         with suppress(ValueError, RuntimeError):  # a ragged list, or one of tensors
             if (array := np.array(value)).dtype.kind == "f":
-                return torch.from_numpy(array)
+                return array.astype(float)
     return value
 
 

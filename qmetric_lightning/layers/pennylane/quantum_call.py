@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, product
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.isolation import isolated_rng
@@ -22,6 +23,7 @@ from qmetric_lightning.layers.pennylane.reach import PLAIN
 from qmetric_lightning.layers.pennylane.surroundings import Surroundings
 
 WEIGHT_NAME = re.compile(r".*(weight|param|theta).*|w[\d_]*", re.IGNORECASE)
+_IN_PLACE = re.compile(r"(__i)?(add|sub|mul|(true)?div|pow)__?")
 _MOST_GUESSES = 64
 
 
@@ -143,10 +145,12 @@ class QuantumCall:
         )
         cells = [(cell, old, new) for (_, old, cell), new in zip(variables, copies, strict=True)]
         cells = [entry for entry in cells if entry[0] is not None]
+        is_numpy = any(type(value) is np.ndarray for value in (*self.args, *self.kwargs.values()))
+        numbers = _AsInNumPy() if is_numpy else nullcontext()
         try:
             for cell, _, new in cells:
                 cell.cell_contents = new  # type: ignore[union-attr]
-            with qml.queuing.AnnotatedQueue() as queue:
+            with qml.queuing.AnnotatedQueue() as queue, numbers:
                 returned = self.qnode.func(*args, **kwargs)
         finally:
             for cell, old, _ in cells:
@@ -199,6 +203,18 @@ class QuantumCall:
                 for i, t in enumerate(self.tensors)
             ]
             return self.record(tensors)[0].batch_size
+
+
+class _AsInNumPy(TorchFunctionMode):
+    """NumPy's single numbers never change, so `angle *= 2` must not reach the gates before it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _IN_PLACE.fullmatch(func.__name__) and not args[0].ndim:
+            args = args[0].clone(), *args[1:]
+        result = func(*args, **(kwargs or {}))
+        if func.__name__ == "unbind" and args[0].ndim == 1:  # as in a loop over an array
+            return tuple(number.clone() for number in result)
+        return result.clone() if func.__name__ == "__getitem__" and not result.ndim else result
 
 
 def parameter_of(tensor: Tensor) -> list[nn.Parameter]:
