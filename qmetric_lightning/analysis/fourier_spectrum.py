@@ -11,7 +11,11 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
-from qmetric_lightning.analysis.given_circuit import flat_weights, read_circuit
+from qmetric_lightning.analysis.given_circuit import (
+    flat_weights,
+    is_more_than_its_circuit,
+    read_circuit,
+)
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values
 from qmetric_lightning.layers.description import Outcomes
@@ -33,7 +37,7 @@ _MOST_UNEVEN_FREQUENCIES = 365
 # Amplitudes × gates × rows: about a minute, and too little for a progress bar.
 _MOST_WORK, _LITTLE_WORK = 2**36, 2**30
 _ROWS_AT_ONCE = 4096
-_ZERO = 1e-10
+_ZERO, _ROUNDING = 1e-10, 1e-14
 _MOST_SHOWN = 12
 
 
@@ -77,7 +81,7 @@ class FourierSpectrum(Result):
         )
         if isinstance(self._coefficients, str):
             return [answer, f"No coefficients. {self._coefficients}", *self._notes]
-        is_used = np.abs(self._terms()) > _ZERO
+        is_used = np.abs(self._terms()) > self._zero
         used = f"Of {len(is_used):,} combinations of frequencies, {is_used.any(1).sum():,} are used"
         return [answer, f"{used} at these weights, counting ω and −ω.", *self._notes]
 
@@ -93,21 +97,28 @@ class FourierSpectrum(Result):
             return [self._coefficient_table("Coefficients", None)]
         return [allowed, self._coefficient_table("Largest coefficients", _MOST_SHOWN)]
 
+    @property
+    def _zero(self) -> float:
+        """A coefficient below this is rounding, which grows as two frequencies come close."""
+        crowding = (own[-1] / np.diff(own).min() for own in self.frequencies if own[1:])
+        return max(_ZERO, _ROUNDING * max(crowding, default=0))
+
     def _terms(self) -> np.ndarray:
         """(combinations of frequencies, outputs)."""
         return self.coefficients.reshape(math.prod(2 * len(f) - 1 for f in self.frequencies), -1)
 
     def _coefficient_table(self, title: str, most: int | None) -> Table:
         signed, terms = [_signed(allowed) for allowed in self.frequencies], self._terms()
+        zero = self._zero
         rows: list = []
         for place in np.argsort(-np.abs(terms), axis=None, kind="stable"):
             *index, output = np.unravel_index(place, (*map(len, signed), terms.shape[1]))
             value = complex(terms.flat[place])
-            if len(rows) == most or abs(value) <= _ZERO:
+            if len(rows) == most or abs(value) <= zero:
                 break
             vector = [float(own[at]) for own, at in zip(signed, index, strict=True)]
             if next(filter(None, vector), 0) >= 0:
-                parts = [part if abs(part) > _ZERO else 0.0 for part in (value.real, value.imag)]
+                parts = [part if abs(part) > zero else 0.0 for part in (value.real, value.imag)]
                 rows.append([*vector, int(output), *parts, abs(value)])
         columns = [*(f"ω of {name}" for name in self.variables), "Output", "Real", "Imaginary"]
         return Table(title, [*columns, "Size"], rows, ["That of −ω is the complex conjugate."])
@@ -154,6 +165,11 @@ def fourier_spectrum(
             than 100,000 frequencies for one.
     """
     circuit, present, notes = read_circuit(layer, example)
+    if is_more_than_its_circuit(layer):
+        notes.append(
+            f"This is the circuit alone, without what {type(layer).__name__} does before and after "
+            "it. The variables, and example=, are the circuit's inputs and not the model's."
+        )
     weights = present if weights is None else weights
     is_unknown = weights is None and len(circuit.weight_params) > 0
     values = flat_weights(circuit, np.ones(len(circuit.weight_params)) if is_unknown else weights)

@@ -10,6 +10,7 @@ from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.functional.arguments import Values, as_real
 from qmetric_lightning.layers.any_circuit import circuit_and_weights, example_arguments
 from qmetric_lightning.layers.description import LayerCircuit
+from qmetric_lightning.layers.discovery import find_quantum_layers
 from qmetric_lightning.layers.pennylane.torch_layer import is_torch_layer
 
 _USUAL_WIRES = 16
@@ -32,6 +33,12 @@ def read_circuit(source: Any, example: Any) -> tuple[LayerCircuit, Tensor | None
                     return layer, weights, [guess]
         arguments = (torch.zeros(1, wires),)  # to give the reason
     return *circuit_and_weights(source, *arguments), []
+
+
+def is_more_than_its_circuit(source: Any) -> bool:
+    """Whether it is a module whose own code or layers stand around a circuit."""
+    layers = find_quantum_layers(source) if isinstance(source, nn.Module) else []
+    return any(layer.module is not source or layer.overrides_forward for layer in layers)
 
 
 def flat_weights(layer: LayerCircuit, weights: Values | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from qiskit import QuantumCircuit
 from torch import Tensor
 
-from qmetric_lightning.analysis.given_circuit import flat_weights
+from qmetric_lightning.analysis.given_circuit import flat_weights, is_more_than_its_circuit
 from qmetric_lightning.errors import NO_INPUTS, NotMeasurableError
 from qmetric_lightning.functional import kernels
 from qmetric_lightning.functional.arguments import Values, as_real
@@ -122,7 +122,7 @@ def quantum_kernel(
     """
     left = _as_rows(x, "x")
     right = left if y is None or y is x else _as_rows(y, "y")
-    layer, values = _read(feature_map, left[0], weights)
+    layer, values = _read(feature_map, left[0] if torch.is_tensor(x) else left[0].numpy(), weights)
     if not (width := len(layer.input_params)):
         raise NotMeasurableError(NO_INPUTS)
     if width == 1 and np.ndim(x) == 1:  # numbers, one for each row
@@ -146,8 +146,13 @@ def quantum_kernel(
     return matrix.numpy().view(KernelMatrix)
 
 
-def _read(feature_map: Any, row: Tensor, weights: Values | None) -> tuple[LayerCircuit, Tensor]:
+def _read(feature_map: Any, row: Values, weights: Values | None) -> tuple[LayerCircuit, Tensor]:
     present: Values | None
+    if is_more_than_its_circuit(feature_map):
+        raise NotMeasurableError(
+            f"{type(feature_map).__name__} may change the rows before its circuit gets them. Pass "
+            "the quantum layer itself, or its circuit, with the rows as they arrive there."
+        )
     if isinstance(circuit := getattr(feature_map, "feature_map", None), QuantumCircuit):
         # A Qiskit kernel. A trainable one holds its weights, with None until they are set.
         trained = list(getattr(feature_map, "training_parameters", None) or ())

@@ -87,7 +87,9 @@ class AllowedFrequencies:
                     f"The encoding allows more than {MOST_FREQUENCIES:,} frequencies for {name}, "
                     f"up to {self.highest[at]:.4g}. That is too many to list."
                 )
-            found.append(sums[len(sums) // 2 :, 0].round(_DECIMALS + 3).tolist())
+            # Only short decimals are tidied: it takes every digit to tell two close waves apart.
+            short = (exact := sums[len(sums) // 2 :, 0]).round(_DECIMALS)
+            found.append(np.where(abs(exact - short) < 1e-12, short, exact).tolist())
         return found
 
     @property

@@ -61,3 +61,15 @@ def test_without_weights_or_past_the_limit_there_are_only_frequencies():
             _ = spectrum.coefficients
     with pytest.raises(NotMeasurableError, match="scale the inputs"):
         fourier_spectrum(CASES["trainable"][0])
+
+
+@pytest.mark.parametrize("scales", [np.float32([0.1, 0.2, 0.3]), np.sqrt([2, 3, 5, 7, 11])])
+def test_close_frequencies_gain_no_coefficients_from_rounding(scales):
+    circuit, x = QuantumCircuit(1), Parameter("x")
+    for scale in scales.tolist():
+        circuit.rx(scale * x, 0)
+    spectrum = fourier_spectrum(LayerCircuit(circuit, [x], [], [SparsePauliOp("Z")]))
+    *others, highest = np.sqrt(spectrum.power())
+    assert max(others) < 1e-6
+    assert highest == pytest.approx(0.5**0.5)  # the output is cos(Σ scales · x)
+    assert " 2 are used" in spectrum.lead()[1]

@@ -11,6 +11,7 @@ from qmetric_lightning import (
     loss_landscape,
     quantum_kernel,
 )
+from qmetric_lightning.errors import NotMeasurableError
 
 pytestmark = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
@@ -141,3 +142,29 @@ def test_each_result_prints_displays_and_saves(tmp_path):
         assert "data:image/png" in page
         assert "toprule" in result.render("latex")
         assert result.lead()[0][:20] in str(result)
+
+
+def test_classical_layers_are_not_left_out_in_silence():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2).double(), torch_layer())
+    with pytest.raises(NotMeasurableError, match="quantum layer itself"):
+        quantum_kernel(model, ROWS)
+    assert "circuit alone" in fourier_spectrum(model, ROWS).lead()[-1]
+    assert "circuit alone" not in fourier_spectrum(model[1], ROWS).lead()[-1]
+
+
+@pytest.mark.parametrize("rows", [ROWS, torch.from_numpy(ROWS)], ids=["numpy", "torch"])
+def test_arithmetic_in_place_means_what_it_does_for_the_callers_arrays(rows):
+    @qml.qnode(qml.device("default.qubit", wires=2))
+    def doubling(x):
+        for wire, angle in enumerate(x):
+            for _ in range(2):
+                qml.RX(angle, wire)
+                angle *= 2
+        qml.RY(x[0], 1)
+        x += 1
+        qml.CRY(x[1], [0, 1])
+        return qml.state()
+
+    states = np.array([np.asarray(doubling(row * 1)) for row in rows])
+    expected = abs(states.conj() @ states.T) ** 2
+    np.testing.assert_allclose(np.asarray(quantum_kernel(doubling, rows)), expected, atol=1e-10)
