@@ -181,6 +181,51 @@ def test_a_change_of_python_state_is_followed(monkeypatch, caplog):
     assert not caplog.messages
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("state", ["alias", "buffer", "scheduler", "unfrozen"])
+def test_state_that_the_code_does_not_name_is_followed(state):
+    first, second, module, shift = [0.1], [0.7], type("Own", (nn.Module,), {})(), torch.tensor(0.3)
+    pattern = [first, second, first]
+    module.register_buffer("scale", torch.ones(()))
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([draw()], lr=1), 1, 0.5)
+    angle, change = {
+        "alias": (lambda x: x + pattern[2][0], lambda: pattern.__setitem__(2, second)),
+        "buffer": (lambda x: x * module.get_buffer("scale"), lambda: module.scale.mul_(3)),
+        "scheduler": (lambda x: x * scheduler.get_last_lr()[0], scheduler.step),
+        "unfrozen": (lambda x: x + shift, shift.requires_grad_),
+    }[state]
+    stock, x = qnode(rotation(angle)), draw(3)
+    fast = accelerate(stock)
+    assert_same(fast, stock, x)
+    change()
+    assert_same(fast, stock, x, leaves=[x, shift] if shift.requires_grad else [x])
+
+
+@pytest.mark.parametrize(("gate_wires", "measured"), [((2, 0), 1), ((1, 0), 2), ((2, 1), 0)])
+def test_a_device_without_wires_orders_its_outcomes_as_pennylane_does(gate_wires, measured):
+    def circuit(x):
+        for wire, angle in zip(gate_wires, x, strict=True):
+            qml.RX(angle, wire)
+        return qml.probs(), qml.expval(qml.Z(measured))
+
+    stock = qnode(circuit, wires=None)
+    assert_same(accelerate(stock), stock, draw(2))
+
+
+@pytest.mark.parametrize(
+    "angle", [lambda x: nn.functional.normalize(x, dim=-1)[..., 0], lambda x: x.norm(dim=-1)]
+)
+def test_a_norm_is_finite_on_a_blank_row(angle):
+    stock = qnode(rotation(lambda x: angle(x) + 1))
+    inputs = torch.tensor([[0, 0], [1e-6, 2e-6], [255, -3]], requires_grad=True)
+    assert_same(accelerate(stock), stock, inputs)
+
+
+def test_a_division_by_the_mean_length_of_a_batch_is_left_to_pennylane():
+    stock = qnode(rotation(lambda x: x[..., 0] / x.norm(dim=-1).mean()))
+    assert_same(accelerate(stock), stock, draw(4, 2), on_device=True)
+
+
 def test_a_variable_that_was_never_set_stays_so():
     def make(is_shifted):
         if is_shifted:

@@ -28,7 +28,11 @@ _LIBRARIES = {
 # What Python or a library reads of an object, although the function's code does not name it.
 _IMPLIED = {"__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__next__", "_adj"}
 _OF_TORCH = {"_parameters", "_buffers", "_modules", "training"}
-_LISTS_ATTRIBUTES = {"getattr", "vars", "__dict__", "parameters", "named_parameters", "children"}
+_LISTS_ATTRIBUTES = {
+    *("getattr", "vars", "__dict__", "state_dict", "get_buffer", "get_parameter", "get_submodule"),
+    *("buffers", "children", "modules", "parameters"),
+    *("named_buffers", "named_children", "named_modules", "named_parameters"),
+}
 # Any other property of a library may have effects, such as waiting for other processes.
 _HARMLESS_PROPERTIES = {"current_epoch", "device", "dtype", "global_step", "hparams"}
 _OUTSIDE = {
@@ -67,7 +71,7 @@ class Reach:
         self.slots: list[Slot] = []
         self.names: set[str] = set()
         self.unseen: str | None = None
-        self._seen: dict[int, Any] = {}  # holding an object keeps its id
+        self._seen: dict[int, tuple[int, Any]] = {}  # numbered; holding an object keeps its id
         self._objects: list[tuple[Any, set[str]]] = []
         for root in roots:
             self.visit(root, "argument", None)
@@ -88,7 +92,7 @@ class Reach:
             return
         with self._carefully(label):
             if self.meet(value, label, slot) and id(value) not in self._seen:
-                self._seen[id(value)] = value
+                self._seen[id(value)] = len(self._seen), value
                 self._look_inside(value, label)
 
     @contextmanager
@@ -174,6 +178,11 @@ class Reach:
             elif name in registered or (found is not MISSING and name not in vars(object)):
                 if name in own or not is_library(found) or not callable(found):
                     self.follow(getattr, owner, name)
+                elif isinstance(found, FunctionType) and not isinstance(owner, nn.Module | type):
+                    # A library's method, such as a scheduler's, reads its object's state.
+                    for read in sorted((own.keys() & found.__code__.co_names) - done):
+                        done.add(read)
+                        self.follow(getattr, owner, read)
             elif name == "__init__":
                 self.visit(found, name, None)
 

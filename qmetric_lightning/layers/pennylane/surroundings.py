@@ -71,6 +71,8 @@ class Surroundings(Reach):
 
     def meet(self, value: Any, label: str, slot: Slot | None) -> bool:
         qml, note = sys.modules["pennylane"], self._key.append
+        if known := self._seen.get(id(value)):
+            note(known[0])  # Its contents are not noted again, so this must say whose they are.
         if isinstance(value, (*PLAIN, torch.device)):
             note((label, type(value), value))
         elif isinstance(value, Tensor | np.ndarray):
@@ -106,6 +108,8 @@ class Surroundings(Reach):
                 self.variables.append((label, value, holder if is_fresh else None))
             self._key.append(([*known, id(value)].index(id(value)), value.shape))
         else:
+            if isinstance(value, Tensor):  # it may be made to train later
+                self.slots.append(Slot(getattr, value, "requires_grad", value.requires_grad))
             numbers = _numbers(value).copy()
             self._contents[id(value)] = value, numbers
             self._key.append((numbers.shape, numbers.dtype, numbers.tobytes()))

@@ -123,7 +123,9 @@ def _read(call: QuantumCall, roles: Roles, rows: int, any_readout: bool) -> Read
     for step, step_values in zip(tape.steps, values, strict=True):
         append_step(circuit, step, step_values, qubits)
 
-    tensors = _random_tensors(call, roles, rows, generator)
+    # Rows of one length would hide a division by the batch's mean length.
+    are_states = any(isinstance(step.operation, qml.StatePrep) for step in tape.steps)
+    tensors = _random_tensors(call, roles, rows, generator, are_unit=are_states)
     inputs, weights = (
         [s for i in part for s in symbols[i]] for part in (roles.inputs, roles.weights)
     )
@@ -161,16 +163,16 @@ def _read(call: QuantumCall, roles: Roles, rows: int, any_readout: bool) -> Read
 
 
 def _random_tensors(
-    call: QuantumCall, roles: Roles, rows: int, generator: torch.Generator
+    call: QuantumCall, roles: Roles, rows: int, generator: torch.Generator, are_unit: bool = True
 ) -> list[Tensor]:
-    """Values in (0, 1), and input rows of length 1: an arcsine or an embedding accepts those."""
+    """Values in (0, 1), which an arcsine accepts. An embedding needs rows that `are_unit`."""
     tensors = list(call.tensors)
     for index in filter(call.can_replace, (*roles.inputs, *roles.weights)):
         like, axis = tensors[index], roles.axes.get(index)
         shape = [size for at, size in enumerate(like.shape) if at != axis]
         count = 1 if axis is None else rows
         drawn = 0.1 + 0.8 * torch.rand(count, *shape, generator=generator, dtype=torch.float64)
-        if index in roles.inputs and drawn[0].numel() > 1:
+        if are_unit and index in roles.inputs and drawn[0].numel() > 1:
             drawn /= drawn.flatten(1).norm(dim=1).reshape(-1, *[1] * len(shape))
         drawn = drawn[0] if axis is None else drawn.movedim(0, axis)
         dtype = torch.promote_types(like.dtype, torch.float32)
@@ -185,8 +187,10 @@ def _record(call: QuantumCall, tensors: Sequence[Tensor]) -> _Tape:
     gates = [step for step in steps if not isinstance(step.operation, qml.operation.Channel)]
     wires = list(call.qnode.device.wires or ())
     others = [wire for wire in tape.wires if wire not in wires]
-    # A device with no wires of its own sorts them if they are 0 to n - 1.
-    wires += sorted(others) if set(others) == set(range(len(others))) else others
+    # A device with no wires of its own sorts them if they are 0 to n - 1, the gates' ones first.
+    acted_on = {wire for operation in tape.operations for wire in operation.wires}
+    is_sorted = all(set(each) == set(range(len(each))) for each in (others, acted_on))
+    wires += sorted(others) if is_sorted else others
     return _Tape(gates, tape.measurements, wires, len(gates) < len(steps), returned)
 
 

@@ -35,6 +35,7 @@ _BLANKS = {f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")} | {
 _READS = {"allclose", "array", "bool", "complex", "equal", "float", "index", "int", "item"}
 _READS |= {"numpy", "tolist"}
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
+_NORM_SCALE = 1e5  # Qiskit drops a summand as small as 1e-24
 
 
 class Trace(TorchFunctionMode):
@@ -150,7 +151,8 @@ class Trace(TorchFunctionMode):
 
 
 def _norm(*values: ParameterExpression) -> ParameterExpression:
-    return sum(value * value for value in values) ** 0.5
+    # At zero, torch's norm has a finite gradient, and `normalize` divides by 1e-12.
+    return (sum((_NORM_SCALE * value) ** 2 for value in values) + 1e-14) ** 0.5 / _NORM_SCALE
 
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
