@@ -1,5 +1,6 @@
 """Scores a run from the rows that were kept of it, and inquires into a failure."""
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -42,6 +43,7 @@ class Judgement:
     rows_in_epoch: int
     is_current: bool
     """Whether the last validation came after the last training batch."""
+    validated_epoch: int
 
     def make(self, training: Rows | None, validation: Rows | None, hurried: bool) -> None:
         sets = [rows for rows in (training, validation) if rows]
@@ -57,7 +59,8 @@ class Judgement:
             subject.task = read_task(labelled, self.step)
             validation = validation if validation and validation.targets.numel() else None
             scores = score_run(subject.task, training, validation, self._logged_accuracy())
-            subject.scored = validation if validation and scores.source == "validation" else sets[0]
+            is_held_out = scores.source == "validation" or sets[0].predictions is None
+            subject.scored = validation if validation and is_held_out else sets[0]
             subject.is_validated = self.is_current and scores.source == "validation"
         elif len(self.loop.optimizers()) > 1:
             raise NotMeasurableError("There are no targets, and several losses may compete.")
@@ -67,6 +70,8 @@ class Judgement:
         if self.step is None and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
         second_look(subject, scores, self.ledger.report)
+        if labelled and sets[0].predictions is None and scores.outcome == "learned":
+            scores.open_question = None if self.is_current else self._setback()
         self.ledger.note_run(scores=scores)
         if hurried:
             return
@@ -85,6 +90,19 @@ class Judgement:
                     self.ledger.note_run(**results)
                 else:
                     self.ledger.note_layer(layer, **results)
+
+    def _setback(self) -> str | None:
+        """After a sudden end, only the training loss tells of the steps since the validation."""
+        report = self.ledger.report
+        epochs, losses = report.epochs.get("train_loss", []), report.history.get("train_loss", [])
+        # The validated epoch may hold later steps too, so the one before it counts.
+        best = min(losses[max(bisect(epochs, self.validated_epoch) - 2, 0) :], default=None)
+        if best is None or losses[-1] <= (best + max(losses[0], best)) / 2:
+            return None
+        return (
+            f"But training then went on, and its loss rose from {best:.3g} to {losses[-1]:.3g}. "
+            "Validate the last weights."
+        )
 
     def _forecast(self, subject: Subject) -> None:
         try:
@@ -125,5 +143,5 @@ def _non_finite(sets: list[Rows], layers: list[str]) -> str | None:
     for rows in sets:
         if not all(torch.isfinite(part).all() for part in (rows.inputs, rows.targets)):
             return "data"
-    inputs = sets[0].joined([input_key(name) for name in layers[:1]])
-    return None if inputs is None or inputs.isfinite().all() else "front"
+    inputs = (rows.joined([input_key(name) for name in layers[:1]]) for rows in sets)
+    return None if all(each is None or each.isfinite().all() for each in inputs) else "front"

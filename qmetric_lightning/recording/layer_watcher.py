@@ -146,6 +146,8 @@ class LayerWatcher(Watcher):
             for quantity in self._quantities if epoch else ():
                 # An earlier point of a curve must not pass for its last.
                 is_stale = measured.get(layer.name, {}).get(quantity.name, epoch) != epoch
+                if layer.name in self._last:  # an epoch may have several validations
+                    is_stale = quantity not in self._last[layer.name][1]
                 if is_stale and quantity.schedule is Schedule.EPOCHS:
                     self.ledger.skip(quantity.keys, _BROKE_OFF, layer.name)
             reason = _BROKE_OFF if epoch else f"Layer {layer.name!r} was not called in any step."

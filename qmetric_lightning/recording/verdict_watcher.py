@@ -44,7 +44,7 @@ class VerdictWatcher(Watcher):
         self._start: dict[str, Tensor] = {}
         self._quantum: set[int] = set()
         self._early_copies: dict[int, tuple[Tensor, Tensor]] = {}
-        self._batches = self._optimizer_steps = self._validated_after = 0
+        self._batches = self._optimizer_steps = self._validated_after = self._validated_in = 0
         self._is_kept, self._is_resumed = False, self.ledger.run.steps > 0
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
         if self.loop.rank == 0:
@@ -101,6 +101,7 @@ class VerdictWatcher(Watcher):
 
     def end_validation_batches(self) -> None:
         self._validation, self._validated_after = self._validating, self._batches
+        self._validated_in = self.ledger.epoch
         self._listen(not self._training.is_stale)
 
     def share(self, moment: Moment) -> None:
@@ -218,8 +219,8 @@ class VerdictWatcher(Watcher):
         # The last epoch may have been cut short.
         store = self._earlier if self._training.rows < self._earlier.rows / 2 else self._training
         run = self.loop, self.layers, self.settings, self.ledger, self._step, self._start
-        is_current = self._validated_after == self._batches
-        judgement = Judgement(*run, self._batches, store.offered_rows, is_current)
+        validated = self._validated_after == self._batches, self._validated_in
+        judgement = Judgement(*run, self._batches, store.offered_rows, *validated)
         judgement.make(self._rows(store), self._rows(self._validation), hurried)
 
 

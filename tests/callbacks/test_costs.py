@@ -1,5 +1,6 @@
 """What is costly is measured later or not at all, and what only looks costly in full."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import nn
 from qmetric_lightning import FeatureSpaceMonitor, accelerate, examine
 from qmetric_lightning.inquiry.trials import Trials
 from qmetric_lightning.quantities.output_sensitivity import output_sensitivity
-from qmetric_lightning.recording import timetable
+from qmetric_lightning.recording import layer_watcher, timetable
 from tests.callbacks import runs
 from tests.callbacks.layer_checks import fit
 from tests.callbacks.test_sampling import Frozen, loaders
@@ -82,6 +83,70 @@ def test_a_run_that_ends_by_surprise_gets_no_training_score_from_earlier_weights
     torch.manual_seed(0)
     sudden = fit(Stopping(), runs.quiet(trials=False), data, max_epochs=50).run.scores
     assert sudden == foreseen.model_copy(update={"training": None})
+
+
+class Sudden(runs.Classifier):
+    """Has learned by epoch 10. Then `change` befalls it, and `end` in epoch 11."""
+
+    def __init__(self, change, end):
+        torch.manual_seed(0)
+        circuit, inputs = QuantumCircuit(2), ParameterVector("x", 2)
+        circuit.ry(inputs[0], 0)
+        circuit.ry(inputs[1] + (weight := ParameterVector("w", 1))[0], 1)
+        network = EstimatorQNN(
+            circuit=circuit, input_params=inputs, weight_params=weight, input_gradients=True
+        )
+        super().__init__(accelerate(TorchConnector(network)), nn.Linear(2, 2))
+        self.change, self.end = change, end
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.current_epoch == 10:
+            self.change(self.before.weight.data)
+            self.trainer.should_stop = batch_idx == 7
+            if batch_idx == 6 and self.end:
+                raise self.end
+
+
+def sudden_report(change, end=None, validation=None, **options):
+    monitor, training = runs.quiet(trials=False), runs.loader(128, batch_size=16)
+    trainer = runs.trainer(monitor, max_epochs=50, **options)
+    with suppress(SystemExit, KeyboardInterrupt):
+        trainer.fit(Sudden(change, end), training, validation or runs.loader(128, 2, 1, 128))
+    return monitor.report
+
+
+@pytest.mark.parametrize("end", [None, KeyboardInterrupt])
+def test_a_sudden_end_does_not_hide_a_setback_since_the_last_validation(end):
+    healthy = sudden_report(torch.clone, end, check_val_every_n_epoch=10)
+    assert healthy.verdict.outcome == "learned"
+    ruined = sudden_report(torch.Tensor.zero_, end, check_val_every_n_epoch=10)
+    assert ruined.verdict.outcome == "unknown"
+    assert "its loss rose" in ruined.verdict.message
+
+
+def test_a_sudden_end_is_inquired_into_if_the_training_rows_are_validated():
+    report = sudden_report(torch.Tensor.zero_, validation=runs.loader(128, batch_size=128))
+    assert (report.verdict.outcome, report.run.unscored) == ("not_learned", None)
+
+
+def test_a_sudden_end_shows_where_values_stopped_being_finite():
+    assert sudden_report(lambda weight: weight.fill_(np.nan)).run.non_finite == "front"
+
+
+def test_an_earlier_validation_of_the_last_epoch_does_not_pass_for_the_final_one(monkeypatch):
+    monkeypatch.setattr(layer_watcher, "_HURRIED_COST", 0)
+    monkeypatch.setattr(timetable, "_SPACING_COST", 1)
+    monkeypatch.setattr(timetable, "_TRAINING_SHARE", 1e-9)
+
+    class Interrupted(runs.Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3:
+                raise RuntimeError
+
+    monitor = FeatureSpaceMonitor()
+    with pytest.raises(RuntimeError):
+        runs.trainer(monitor, val_check_interval=1).fit(Interrupted(), *runs.loaders())
+    assert "broke off" in monitor.report.skipped["qos"]
 
 
 def test_a_wide_circuit_with_a_narrow_light_cone_gets_its_sensitivity_from_all_rows():
