@@ -191,6 +191,57 @@ def test_examine_takes_a_bare_qnode_as_a_torch_layer(kind):
     assert_same_report(*reports)
 
 
+UNNAMED = qml.QNode(lambda x, angles: gates(x, angles), DEVICE)
+
+
+class Computed(Global):
+    """Neither its name nor, without gradients, its origin shows that `angles` holds weights."""
+
+    def __init__(self, compute=lambda angles, x: 1.0 * angles, by_row=False):
+        super().__init__()
+        self.compute, self.by_row = compute, by_row
+
+    def forward(self, x):
+        parts = x if self.by_row else [x]
+        results = [columns(UNNAMED(part, self.compute(self.angles, part))) for part in parts]
+        return torch.vstack(results)
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_computed_weights_are_no_inputs_without_gradients(by_row):
+    ours, theirs = (
+        examine(Dressed(quantum), *data().dataset.tensors).metrics
+        for quantum in (Computed(by_row=by_row), torch_layer())
+    )
+    assert [ours["fmcr"], ours["qos"]] == pytest.approx([theirs["fmcr"], theirs["qos"]], rel=0.03)
+
+
+def test_a_guessed_weight_that_changes_with_the_row_gives_no_values():
+    quantum = Computed(lambda angles, row: angles * row.sum(), by_row=True)
+    report = examine(Dressed(quantum), *data().dataset.tensors)
+    assert "several sets of weights" in report.skipped["eee"]
+
+
+def test_shifted_weights_are_no_inputs(reference):
+    report = fit(Dressed(Computed(lambda angles, x: angles + 0.0)))
+    for key in ("fmcr", "eee", "qos"):
+        assert report.metrics[key] == pytest.approx(reference.metrics[key], rel=0.03)
+    assert "layers=" in report.skipped["qgn"]
+
+
+def test_computed_weights_that_are_unfrozen_late_get_their_gradient_norm():
+    class Thawing(Dressed):
+        def on_train_epoch_start(self):
+            self.quantum.requires_grad_(self.current_epoch > 0)
+
+        def on_after_backward(self):
+            if self.current_epoch:
+                super().on_after_backward()
+
+    model = Thawing(Computed())
+    assert fit(model).metrics["qgn"] == pytest.approx(sum(model.norms) / 2, rel=1e-5)
+
+
 def test_watching_changes_no_bit_and_no_job():
     runs = []
     for watched in (False, True):

@@ -47,7 +47,7 @@ class BareQNodeLayer(QNodeLayer):
         super().__init__(name, CallSite())
         self.owner, self.qnode = owner, qnode
         self._own, self._all, self._named = qnode, others, parameter
-        self._reached = ReachedWeights(parameter)
+        self._reached = ReachedWeights(parameter, list(owner.parameters(recurse=False)))
         self._roles: dict[Hashable, Roles] = {}
         self._last: tuple[QuantumCall, Roles] | None = None
         self._failure: str | None = None
@@ -154,7 +154,7 @@ class BareQNodeLayer(QNodeLayer):
     def _follow(self, call: QuantumCall) -> Tensor:
         """Learn from the call, and give its rows of input."""
         known = self._roles.get(call.key)
-        roles = known or watched_roles(call, self._last)
+        roles = known or watched_roles(call, self._last, bool(self._reached.own))
         self._reached.note([call.tensors[index] for index in roles.weights])
         self._last = call, roles
         if known is None and len(self._roles) < _MOST_FORMS:

@@ -12,8 +12,13 @@ from qmetric_lightning.layers.pennylane.quantum_call import WEIGHT_NAME, Quantum
 from qmetric_lightning.layers.pennylane.weight_sources import source_parameters, source_positions
 
 
-def watched_roles(call: QuantumCall, earlier: tuple[QuantumCall, Roles] | None) -> Roles:
-    """Weights are made of parameters alone. All else is an input."""
+def watched_roles(
+    call: QuantumCall, earlier: tuple[QuantumCall, Roles] | None, has_parameters: bool
+) -> Roles:
+    """Weights are made of parameters alone. All else is an input.
+
+    If the caller `has_parameters` of its own and none shows, the shapes and names decide.
+    """
     try:
         axes = call.batch_axes()
     except NotMeasurableError:
@@ -26,6 +31,12 @@ def watched_roles(call: QuantumCall, earlier: tuple[QuantumCall, Roles] | None) 
         is_named = label in known or (tensor.grad_fn is None and WEIGHT_NAME.fullmatch(label))
         is_weight = index not in axes and (is_named or source_parameters(tensor))
         (weights if is_weight or not call.can_replace(index) else inputs).append(index)
+    if has_parameters and not weights:
+        with suppress(NotMeasurableError):
+            # In a call on one row, what has a gradient and no source may be computed from that row.
+            guessed = call.guess_roles().weights
+            weights = [i for i in guessed if axes or not call.tensors[i].requires_grad]
+            inputs = [index for index in inputs if index not in weights]
     roles = Roles(inputs, weights, axes)
     if all(map(call.can_replace, weights)):
         return roles
@@ -43,15 +54,16 @@ class ReachedWeights:
 
     Args:
         named: The only parameter to follow. All of it counts until a call shows otherwise.
+        own: The caller's parameters, which tell of a step while the weights' own are unknown.
 
     Attributes:
         components: Each value's index in `parameters` and flat position, in the circuit's order.
         has_several_sets: Whether two calls got different weights from the same parameters.
-        is_untraced: Whether it got weights only where autograd was off, which hides their origin.
+        is_untraced: Whether its weights hide their origin, as they do where autograd is off.
     """
 
-    def __init__(self, named: nn.Parameter | None = None) -> None:
-        self._named = named
+    def __init__(self, named: nn.Parameter | None, own: Sequence[nn.Parameter]) -> None:
+        self._named, self.own = named, own
         self.parameters: list[nn.Parameter] = [] if named is None else [named]
         self.components = {(0, at): None for p in self.parameters for at in range(p.numel())}
         self.has_several_sets = self.is_untraced = False
@@ -75,19 +87,20 @@ class ReachedWeights:
         """Learn from a call's weights."""
         if is_first := self._tensors is None:
             self.components, self.is_untraced = {}, bool(tensors)
-        self.is_untraced &= not torch.is_grad_enabled()
+        self.is_untraced &= not torch.is_grad_enabled() or any(t.requires_grad for t in tensors)
         self._tensors, values = [tensor.detach() for tensor in tensors], flat_copy(tensors)
-        has_stepped = not _same(flat_copy(self.parameters), self._source_values)
+        stepping = self.parameters or (self.own if tensors else [])
+        has_stepped = not _same(flat_copy(stepping), self._source_values)
         is_other = not is_first and not has_stepped and not _same(values, self._values)
-        self.has_several_sets |= is_other and bool(self.parameters)
-        self._has_stepped |= has_stepped and not is_first
+        self.has_several_sets |= is_other and bool(stepping)
+        self._has_stepped |= has_stepped and not is_first and bool(self.parameters)
         for tensor in tensors:
             sources = source_parameters(tensor)
             is_known = bool(self.components) and all(self._index(p) is not None for p in sources)
             # A view may move on at any time. The others cost a backward pass to look into.
             if sources and (not is_known or not self._has_stepped or tensor._is_view()):
                 self._add(tensor, sources)
-        self._values, self._source_values = values, flat_copy(self.parameters)
+        self._values, self._source_values = values, flat_copy(self.parameters or stepping)
 
     def _add(self, tensor: Tensor, sources: Sequence[nn.Parameter]) -> None:
         for source, positions in zip(sources, source_positions(tensor, sources), strict=True):
