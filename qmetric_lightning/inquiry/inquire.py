@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry import ideal_parts
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry
 from qmetric_lightning.inquiry.rerun import Rerun, Variant
-from qmetric_lightning.inquiry.rows import field_key, input_key, output_key
-from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues
+from qmetric_lightning.inquiry.rows import Rows, field_key, input_key, output_key
+from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues, recent_rows
 from qmetric_lightning.inquiry.signal import circuit_clues, follow_signal, signal_rows
 from qmetric_lightning.inquiry.subject import Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep
@@ -32,7 +35,7 @@ _CLUES_COST = 2**24  # the nanoseconds of compiling a circuit's variants
 _DIAGNOSTIC_TRIALS = ("loss_alone", "head_alone", "front_alone")
 
 
-def score_loss(subject: Subject, seed: int) -> Scores:
+def score_loss(subject: Subject, seed: int, is_noisy: bool) -> Scores:
     """Without targets: the loss between that of untrained weights and that of ideal outputs."""
     if not (subject.step and subject.step.layers and subject.circuits):
         raise NotMeasurableError("No targets were found; point to them with targets=...")
@@ -41,6 +44,12 @@ def score_loss(subject: Subject, seed: int) -> Scores:
             score_variant(subject, Rerun(subject, Variant(weights=weights)))
             for weights in ("final", "start")
         )
+        if is_noisy:  # The exact circuit would flatter the run.
+            real = {
+                node: partial(_real_outputs, subject.step, node) for node in subject.step.layers
+            }
+            replay = Rerun(subject, Variant(stand_ins=real, weights="final"))
+            final = score_variant(replace(subject, scored=recent_rows(subject.scored)), replay)
         drawn = {n: replace(c, start=c.random_weights(seed)) for n, c in subject.circuits.items()}
         untrained = min(start, score_variant(subject, Rerun(subject, Variant(drawn))))
         hinted = ideal_parts.with_hints(subject)
@@ -59,6 +68,12 @@ def score_loss(subject: Subject, seed: int) -> Scores:
         reference=floor,
         reference_model="ideal outputs",
     )
+
+
+def _real_outputs(step: TracedStep, layer: Node, rows: Rows) -> Tensor:
+    """As the layer gave them. For one that reads nothing of the batch, their mean."""
+    outputs = rows.columns[output_key(str(layer.layer))]
+    return outputs.mean(0) if set(step.fields).isdisjoint(ancestry([layer])) else outputs
 
 
 def bypass_score(subject: Subject, seed: int) -> dict[str, float] | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -79,6 +80,12 @@ class Rerun:
             for name, each in self._circuits.items()
         }
         self._held = {node: self._copy(node) for node in nodes if node.tensor is not None}
+        # A penalty may take a circuit's weights too.
+        self._places: dict[int, tuple[str, int]] = {}
+        for name in self._weights:
+            own = subject.circuits[name].parameters
+            starts = accumulate((each.numel() for each in own), initial=0)
+            self._places |= {id(each): (name, at) for each, at in zip(own, starts, strict=False)}
         self._size = len(nodes)
         is_costly = sum(each.row_work for each in self._circuits.values()) > _COSTLY_ROW
         wanted = _FEW_ROWS if is_costly else _ROWS
@@ -139,11 +146,12 @@ class Rerun:
 
     def predict(self, rows: Rows) -> Tensor:
         """The predictions for all rows; without targets, the loss of each batch of them."""
-        count, parts = len(rows), []
-        for chosen in (torch.arange(count + -count % self.rows) % count).split(self.rows):
+        # A loss that is a sum must be over as many rows as the user's.
+        count, size, parts = len(rows), self.rows if self._task else self._step.rows, []
+        for chosen in (torch.arange(count + -count % size) % count).split(size):
             batch = rows[chosen]
             parts.append(self._prediction(self._run(self._model, batch, {}, False), batch))
-        return torch.cat(parts)[:count] if self._task else torch.stack(parts)
+        return torch.cat(parts)[:count] if self._task else torch.stack(parts) * self._step.factor
 
     def _prediction(self, values: dict[Node, Tensor], rows: Rows) -> Tensor:
         variant, step = self._variant, self._step
@@ -172,6 +180,9 @@ class Rerun:
                 value = run_operation(
                     node, values, dropout=dropout, noise=noise, batch_statistics=batch
                 )
+            elif id(node.tensor) in self._places:
+                name, start = self._places[id(node.tensor)]
+                value = self._weights[name][start:][: math.prod(node.shape)].reshape(node.shape)
             else:
                 value = self._held[node]
             is_ours = node.layer is not None or node in self._variant.stand_ins

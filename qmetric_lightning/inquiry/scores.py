@@ -29,7 +29,7 @@ def score_run(
     Raises:
         NotMeasurableError: There are too few rows, or no predictions that fit the targets.
     """
-    recent = _recent(training) if training and training.predictions is not None else None
+    recent = recent_rows(training) if training and training.predictions is not None else None
     is_validated = bool(validation and validation.predictions is not None)
     rows = validation if is_validated else recent
     if rows is None or rows.predictions is None:
@@ -129,7 +129,7 @@ def reading_of(task: Task, rows: Rows) -> Tensor:
     return task.read(predictions, rows.targets)
 
 
-def _recent(rows: Rows) -> Rows:
+def recent_rows(rows: Rows) -> Rows:
     """The rows of the last fifth of the steps, or the last 64: earlier weights were others."""
     steps = rows.columns[STEP]
     return rows[steps >= min(0.8 * steps.max(), steps.sort().values[-64:][0])]

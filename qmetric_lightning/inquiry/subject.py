@@ -1,7 +1,7 @@
 """What an inquiry has to work on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -35,6 +35,8 @@ class Circuit:
     final: Tensor
     trains: bool = True
     shared: SharedWork = field(default_factory=SharedWork)
+    parameters: Sequence[Tensor] = ()
+    """The model's own tensors, if the weights are their values in this order."""
 
     def once(self, make: Callable[[LayerCircuit], T]) -> T:
         """`make(self.described)`, worked out once for all layers that have this very circuit."""

@@ -27,6 +27,8 @@ class TracedStep:
     """The model's last tensor before the loss combines it with the targets."""
     target: Node | None = None
     """The targets as the loss takes them."""
+    factor: int = 1
+    """What the loop has divided the user's loss by, in order to accumulate batches."""
 
     def __post_init__(self) -> None:
         self.nodes = ancestry([self.loss])
@@ -174,6 +176,11 @@ def read_step(
     sides = [(join, side) for join in joins for side in join.parents if rows in side.shape[:1]]
     step.prediction = _common([(j, s) for j, s in sides if s not in known], model - known)
     step.target = _common([(j, s) for j, s in sides if s not in model], known - model)
+    if step.prediction and step.target and step.prediction.name == step.target.name == "getitem":
+        # Columns that the loss leaves out are predicted all the same.
+        outputs, targets = step.prediction.parents[0], step.target.parents[0]
+        if outputs.shape == targets.shape and targets is source:
+            step.prediction, step.target = outputs, targets
     return step
 
 

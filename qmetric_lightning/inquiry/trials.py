@@ -34,7 +34,7 @@ _COMPILING_WORK = 5e7
 _INPUT_RANGES = ((0.0, 3.0), (0.0, 1.0), (0.0, 0.5), (0.0, 0.2))
 # Of the way to the best known score. A range that gets so far leaves no need to try others.
 _GOOD_RANGE = 0.99
-_SCORED_ROWS = 512
+_SCORED_ROWS, _SCORED_BATCHES = 512, 32
 
 
 def allowed_work(subject: Subject) -> float:
@@ -52,7 +52,9 @@ def own_generator(seed: int) -> Iterator[None]:
 
 def score_variant(subject: Subject, rerun: Rerun) -> float:
     """On the verdict's rows, in its metric; without targets, the loss's negative."""
+    assert subject.step is not None
     rows = subject.scored.at_most(_SCORED_ROWS)
+    rows = rows if subject.task else rows.at_most(_SCORED_BATCHES * subject.step.rows)
     predictions = rerun.predict(rows)
     if subject.task is None:
         return -float(predictions.mean())
@@ -103,7 +105,9 @@ class Trials:
                 attempt("front_alone", self._front_alone)
         if not subject.circuits:
             return
-        odd_angles = not all(NARROW_ANGLES < span < WIDE_ANGLES for span in spans)
+        odd_angles = bool(subject.task) and not all(
+            NARROW_ANGLES < span < WIDE_ANGLES for span in spans
+        )
         if odd_angles and self._try_ranges():
             # About one turn is usual, so a smaller range may only make up for another fault.
             is_mended |= not all(NARROW_ANGLES < span < WRAPPING_TURNS for span in spans)

@@ -96,6 +96,8 @@ class BatchListener:
                 length = whole.shape[0]
                 if len(parts) in (1, rows) and length % rows == 0 and whole.numel():
                     columns[key] = whole if length == rows else whole.unflatten(0, (rows, -1))
+                elif length == 1 and key.startswith(output_key("")):  # it takes no rows
+                    columns[key] = whole.expand(rows, -1)
             elif parts[0].shape[0] == rows:
                 columns[LAST_OUTPUT] = parts[0]
                 if key in wanted:

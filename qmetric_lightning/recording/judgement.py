@@ -16,7 +16,7 @@ from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
 from qmetric_lightning.inquiry.second_look import second_look
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep
-from qmetric_lightning.layers.layer import QuantumLayer
+from qmetric_lightning.layers.layer import QuantumLayer, flat_copy
 from qmetric_lightning.quantities.settings import Settings
 from qmetric_lightning.quantities.shared_work import KnownCircuits
 from qmetric_lightning.recording.ledger import Ledger, explain
@@ -66,7 +66,7 @@ class Judgement:
             raise NotMeasurableError("There are no targets, and several losses may compete.")
         else:
             subject.circuits = self._circuits(sets[0])
-            scores = score_loss(subject, seed)
+            scores = score_loss(subject, seed, any(each.noise().device for each in self.layers))
         if self.step is None and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
         second_look(subject, scores, self.ledger.report)
@@ -124,8 +124,14 @@ class Judgement:
                 trains = any(parameter.requires_grad for parameter in layer.parameters())
                 start = self.start.get(layer.name, final).double()
                 shared = known.work_on(described)
+                own = layer.parameters()
                 circuits[layer.name] = Circuit(
-                    shared.first or described, start, final, trains, shared
+                    shared.first or described,
+                    start,
+                    final,
+                    trains,
+                    shared,
+                    own if flat_copy(own).equal(layer.weights()) else (),
                 )
         return circuits
 

@@ -84,6 +84,8 @@ class VerdictWatcher(Watcher):
     def end_batch(self, result: BatchResult) -> None:
         if self._is_kept:
             self._keep(self._training, result.batch)
+            if self._step and self._batches <= _TRACED_ATTEMPTS:
+                self._step.factor = result.loss_factor
         self._updates.end_batch(self._optimizer_steps > 0)
 
     def start_validation(self) -> None:

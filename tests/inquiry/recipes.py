@@ -17,7 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from qmetric_lightning import QMetric, accelerate
 
 
-def quantum(words="ry:x ry cz ry", qubits=2, readout=None, start=None, input_gradients=True):
+def quantum(
+    words="ry:x ry cz ry", qubits=2, readout=None, start=None, input_gradients=True, noise=None
+):
     """Each word is a layer: "ry:x" encodes, "ry" trains, "h" is fixed, "cz" joins neighbours."""
     x, weights, used = ParameterVector("x", qubits), ParameterVector("w", 999), count()
     circuit = QuantumCircuit(qubits)
@@ -39,7 +41,7 @@ def quantum(words="ry:x ry cz ry", qubits=2, readout=None, start=None, input_gra
         input_gradients=input_gradients,
     )
     values = start(len(weights)) if start else 2 * torch.rand(len(weights)) - 1
-    return accelerate(TorchConnector(network, values.numpy()))
+    return accelerate(TorchConnector(network, values.numpy()), noise=noise)
 
 
 class Apply(nn.Module):
@@ -75,6 +77,7 @@ class Recipe:
     validation: object = field(default=lambda x: x)
     held_out: slice | None = field(default_factory=lambda: slice(192, None))
     accuracy: object = None
+    accumulate: int = 1
 
     def fit(self):
         torch.manual_seed(0)
@@ -86,6 +89,7 @@ class Recipe:
         monitor = QMetric(verbose=False, html=False)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         length = {"max_epochs": self.epochs, "check_val_every_n_epoch": self.validate_every}
+        length["accumulate_grad_batches"] = self.accumulate
         trainer = L.Trainer(callbacks=[monitor], **length, **quiet)
         trainer.fit(
             module, DataLoader(sets[0], self.batch), self.held_out and DataLoader(sets[1], 128)

@@ -152,7 +152,7 @@ def validation_differs(failure: Failure) -> Found | None:
 
 @rule("data", Certainty.SHOWN, "Check that rows and targets match, and the choice of columns")
 def no_signal(failure: Failure) -> Found | str | None:
-    """No classical model and no trial predicts the targets from the inputs."""
+    """No classical model and no trial predicts the targets well from the inputs."""
     scores = failure.scores
     best, certainty = scores.ceiling, None
     if scores.metric == "loss":
@@ -160,6 +160,8 @@ def no_signal(failure: Failure) -> Found | str | None:
     if scores.objection:
         if scores.share(max(best, scores.model), 1.0) > PARTLY_SHARE:
             return None
+    elif scores.is_reference_low and scores.model > best - 2 * scores.error:
+        pass  # There is little signal, and the model has most of it.
     elif scores.is_signal(best):
         # The best of several models on one split can be luck, if nothing else repeats it.
         if scores.within_training is None or scores.within_validation is None:

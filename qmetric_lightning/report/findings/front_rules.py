@@ -1,6 +1,11 @@
 """Faults in the classical layers before the circuit."""
 
-from qmetric_lightning.report.findings.failure import QUANTISING, SAME_MODEL, Failure
+from qmetric_lightning.report.findings.failure import (
+    QUANTISING,
+    SAME_MODEL,
+    WITH_USERS_HEAD,
+    Failure,
+)
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
@@ -71,7 +76,9 @@ def front_loses_signal(failure: Failure) -> Found | str | None:
     """
     signal = failure.run.signal
     drop = signal.get("inputs", 0) - signal.get("circuit_inputs", 1)
-    is_weak = drop > 2 * failure.scores.error and failure.fails("front_alone")
+    is_alone = failure.mends("loss_alone") and not failure.mends(*WITH_USERS_HEAD, "own_head")
+    is_weak = drop > 2 * failure.scores.error or (drop > 0 and is_alone)
+    is_weak = is_weak and failure.fails("front_alone")
     is_saturated = drop > failure.scores.error and _is_saturated(failure)
     if not (is_weak or is_saturated or failure.loses("inputs", signal.get("circuit_inputs"))):
         return None

@@ -2,7 +2,7 @@
 
 import math
 
-from qmetric_lightning.report.findings.failure import WITH_USERS_HEAD, Failure
+from qmetric_lightning.report.findings.failure import SHAPING, WITH_USERS_HEAD, Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
 from qmetric_lightning.report.findings.smallest_change import (
     head_flaw,
@@ -65,6 +65,11 @@ def head_cannot_fit(failure: Failure) -> Found | str | None:
     ):
         seen = head_flaw(failure) or "The head cannot use what it gets."
         return Found(f"{seen} {advice}", certainty=Certainty.LIKELY)
+    last = [name for name in failure.traced("last_operations", []) if name not in SHAPING][-1:]
+    if failure.has_bounded_logits and last in (["softmax"], ["sigmoid"]):
+        return Found(
+            f"The loss applies {last[0]}() a second time. {advice}", certainty=Certainty.LIKELY
+        )
     if failure.scores.objection and _is_clipped(failure):
         return f"The targets lie beyond the outputs' range. {advice}"
     head = failure.updates("head")

@@ -70,7 +70,7 @@ def collapsed_features(report: Record, name: str) -> Found | str | None:
     message = f"Across {evidence.rows} inputs the layer's output {varies}. "
     scores = report.run.scores if report.run else None
     if evidence.input_spread == 0 and scores and scores.metric == "loss":
-        return f"{message}The inputs are all the same, as is usual when an energy is minimised."
+        return None  # The inputs are all the same, as is usual when an energy is minimised.
     # An angle that covers a twentieth of a turn would move a responsive output well enough.
     if evidence.input_spread == 0 or (evidence.angle_span or 1.0) < 0.05:
         message += (

@@ -24,7 +24,8 @@ def smallest_change(failure: Failure) -> str | None:
     """The trial whose change to recommend, if the model does not learn as it is."""
     if failure.mends(*SAME_MODEL) or failure.needs_other_loss:
         return None
-    if head_flaw(failure) and failure.mends("own_head") and not starves_head(failure):
+    is_lost = failure.loses("outputs", failure.run.signal.get("predictions"))
+    if (is_lost or head_flaw(failure)) and failure.mends("own_head") and not starves_head(failure):
         return "own_head"
     if readout_flaw(failure) and failure.mends("more_readouts"):
         return "more_readouts"

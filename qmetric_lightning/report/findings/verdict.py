@@ -7,6 +7,8 @@ from qmetric_lightning.report.views.formatting import target_of
 
 # Random features under a trained head commonly halve a loss; a fifth takes real learning.
 LEARNED_LOSS_RATIO = 0.2
+# Of the way from the constant to a perfect score.
+_NEARLY_ALL = 0.85
 
 
 def judge(report: Record) -> Verdict:
@@ -68,10 +70,12 @@ def _gap(scores: Scores) -> str:
         or scores.share(scores.model, 1.0) >= CLEAR_SHARE
     ):
         return ""
-    if scores.is_reference_low:
-        return "More may be possible, unless the targets are noisy."
-    is_worse = 1 - scores.model - scores.error > 2 * (1 - scores.ceiling)
-    return "Its error is over twice the classical one, so there is room to improve." * is_worse
+    if 1 - scores.model - scores.error > 2 * (1 - scores.ceiling):
+        return "Its error is over twice the classical one, so there is room to improve."
+    return (
+        "The classical models fall short too. Unless the targets are noisy, more may be possible: "
+        "check how the rows and targets were prepared."
+    ) * (scores.share(scores.ceiling, 1.0) < _NEARLY_ALL)
 
 
 def has_learned(report: Record) -> bool:

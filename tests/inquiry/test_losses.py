@@ -1,0 +1,62 @@
+"""The verdict and the trials take the loss as the user's own step has it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from qiskit.quantum_info import SparsePauliOp
+from qiskit_aer.noise import NoiseModel, depolarizing_error
+from torch import nn
+from torch.nn import functional as F
+
+from tests.inquiry.recipes import Recipe, bare, quantum, squared
+
+pytestmark = pytest.mark.slow
+FIELDS = SparsePauliOp(["IZ", "ZI"])  # its lowest eigenvalue is -2
+
+
+def energy(loss=torch.mean, **circuit):
+    parts = bare(words="ry:x ry", readout=[FIELDS], **circuit)
+    return Recipe(parts, loss=lambda out, y: loss(out), span=0, held_out=None, epochs=16)
+
+
+@pytest.mark.parametrize(("batch", "accumulate"), [(16, 1), (8, 2)])
+def test_a_summed_energy_is_given_over_the_users_own_rows(batch, accumulate):
+    report = replace(energy(torch.sum), batch=batch, accumulate=accumulate).fit()
+    assert (report.verdict.outcome, report.findings[0].code) == ("learned", "no_entanglement")
+    assert report.run.scores.model == pytest.approx(2 * batch, rel=0.01)
+
+
+def test_a_noisy_energy_is_the_one_that_the_run_reached():
+    noise = NoiseModel(basis_gates=["ry"])
+    noise.add_all_qubit_quantum_error(depolarizing_error(0.3, 1), "ry")
+    report = energy(noise=noise).fit()
+    assert report.run.scores.model == pytest.approx(2 * 0.7**2, rel=0.02)
+    assert (report.verdict.outcome, report.findings[0].stage) == ("partly", "device")
+
+
+def test_an_energy_that_trains_too_slowly_is_not_told_to_scale_its_inputs():
+    assert replace(energy(), rate=1e-4).fit().findings[0].code == "optimizer_falls_short"
+
+
+def test_a_trial_feels_a_penalty_on_the_circuits_weights():
+    layers = []
+
+    def parts():
+        layers.append(quantum("ry:x ry", readout=["IZ"]))
+        return layers
+
+    def loss(out, y):
+        return squared(out, y) + 20 * layers[0].weight.square().sum()
+
+    report = Recipe(parts, lambda x: x[:, 0].sin(), loss).fit()
+    assert report.findings[0].code == "penalty_dominates"
+
+
+def test_a_column_that_the_loss_leaves_out_is_scored():
+    def parts():
+        return [quantum("ry:x ry", start=lambda n: torch.full((n,), 1.5)), nn.Linear(2, 2)]
+
+    report = Recipe(parts, torch.sin, lambda out, y: F.mse_loss(out[:, :1], y[:, :1])).fit()
+    assert report.verdict.has_failed
+    assert report.findings[0].stage == "loss"
