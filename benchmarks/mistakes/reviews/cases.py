@@ -19,7 +19,6 @@ from qiskit.quantum_info import SparsePauliOp
 from qiskit_aer import noise as aer
 from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN, SamplerQNN
-from qmetric_lightning import accelerate
 from sklearn import datasets
 from sklearn.decomposition import PCA
 from sklearn.metrics import balanced_accuracy_score, r2_score
@@ -28,6 +27,8 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
+
+from qmetric_lightning import accelerate
 
 # ---- Data: integer targets are classes, float targets are regressed ----
 
@@ -405,7 +406,7 @@ class Residual(nn.Module):
 
 class Parallel(nn.ModuleList):
     def forward(self, x):
-        return torch.cat([f(part) for f, part in zip(self, x.chunk(len(self), 1))], 1)
+        return torch.cat([f(part) for f, part in zip(self, x.chunk(len(self), 1), strict=False)], 1)
 
 
 # ---- Losses and optimizers ----
