@@ -79,7 +79,7 @@ def test_passes_may_interleave_and_rows_may_be_divided_among_threads(threads, mo
     x, w = (each.requires_grad_() for each in random_values(0, 7, *roles[1:]))
     program = compile_expectations(*roles, observables=random_observables(3, 4))
     expected = [torch.autograd.grad(program(x, w * k).sum(), [x, w]) for k in (1, 2)]
-    monkeypatch.setattr(density, "MICROSECONDS_TO_START", 0)
+    monkeypatch.setattr(density, "_VECTORS_WORTH_THREADS", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     program = compile_expectations(*roles, observables=random_observables(3, 4))
     losses = [program(x.repeat(40, 1), w * k).sum() / 40 for k in (1, 2)]

@@ -33,11 +33,11 @@ from qmetric_lightning.simulator.noisy.factors import (
     split_at_last_inputs,
 )
 from qmetric_lightning.simulator.noisy.network import cheaper_network
-from qmetric_lightning.simulator.openmp import MICROSECONDS_TO_START
 
 WIDEST_DENSITY_MATRIX = 11
 _USUAL_ROWS = 1, 4, 32, 256  # a plan serves all batches of about its size
-_VECTOR_MICROSECONDS = 2e-3  # at least, for each vector that a step gives
+# About a millisecond. Less would gain little, and on a busy machine threads wait for each other.
+_VECTORS_WORTH_THREADS = 2**16
 
 
 class DensityMethod:
@@ -89,7 +89,7 @@ class DensityMethod:
         tables = known[key]
         shared, own = (sum(step.count for step in each) for each in tables.steps.values())
         # Each team runs the shared steps itself.
-        is_worth = call.rows * own > max(MICROSECONDS_TO_START / _VECTOR_MICROSECONDS, shared / 2)
+        is_worth = call.rows * own > max(_VECTORS_WORTH_THREADS, shared / 2)
         teams = min(call.teams, call.rows, self.memory_budget // tables.bytes) if is_worth else 1
         call = call._replace(teams=teams)
         return DensityPasses(tables, self.job, columns, target, call)
