@@ -149,7 +149,9 @@ class LayerWatcher(Watcher):
                 if layer.name in self._last:  # an epoch may have several validations
                     is_stale = quantity not in self._last[layer.name][1]
                 if is_stale and quantity.schedule is Schedule.EPOCHS:
-                    self.ledger.skip(quantity.keys, _BROKE_OFF, layer.name)
+                    metrics, key_of = self.ledger.report.metrics, self.ledger.key
+                    valued = [key for key in quantity.keys if key_of(key, layer.name) in metrics]
+                    self.ledger.skip(valued, _BROKE_OFF, layer.name)
             reason = _BROKE_OFF if epoch else f"Layer {layer.name!r} was not called in any step."
             self.ledger.default(self.keys, reason, layer.name)
         self.ledger.average_layers(self.keys)

@@ -336,9 +336,10 @@ def test_a_method_is_used_or_refused_and_survives_a_copy():
         layer = copy.deepcopy(accelerate(accelerate(stock), method=method))
         assert accelerate(layer).engine.method == method
         torch.testing.assert_close(layer(inputs), stock(inputs))
-    amplitudes = TorchConnector(network(encoding=raw_feature_vector(4)))
-    with pytest.raises(UnsupportedCircuitError, match="density"):
-        accelerate(amplitudes, method="density")
+    noise = NoiseModel()
+    noise.add_all_qubit_quantum_error(depolarizing_error(0.1, 2), "cx")
+    with pytest.raises(UnsupportedCircuitError, match="'kernel' does not support noise"):
+        accelerate(stock, noise=noise, method="kernel")
     with pytest.raises(ValueError, match="stages"):
         accelerate(stock, method="fast")
 

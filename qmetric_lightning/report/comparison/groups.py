@@ -18,6 +18,7 @@ from qmetric_lightning.report.views.formatting import target_of
 
 # They say where results go, what is shown, or which seed this is; the experiment is the same.
 _INCIDENTAL = {"targets", "trials", "html", "memory_budget", "num_workers", "output_dir", "verbose"}
+_INCIDENTAL |= {"every_epoch"}
 _LONGEST_LABEL = 60
 
 
