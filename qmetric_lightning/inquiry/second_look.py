@@ -48,7 +48,9 @@ def _fault(subject: Subject, scores: Scores, report: Record) -> str | None:
 
 
 def _relapse(subject: Subject, scores: Scores, report: Record) -> str | None:
-    for key in ("train_loss", "val_loss"):
+    # A model that grows too sure of itself raises its validation loss, and may still be right.
+    is_near = scores.is_clear(scores.model + scores.error)
+    for key in ("train_loss",) if is_near else ("train_loss", "val_loss"):
         if losses := list(finite_curve(report, key).values()):
             best, last = min(losses), losses[-1]
             if last - best > max(_RELAPSE * abs(best), _RELAPSE_OF_FALL * (losses[0] - best)):

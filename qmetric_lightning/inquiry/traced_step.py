@@ -158,7 +158,8 @@ def read_step(
     weighted = [n for n in nodes if n.layer or any(parent.is_parameter for parent in n.parents)]
     feeding = set(ancestry(weighted))
     step.input_fields = [path for node, path in fields.items() if node in feeding]
-    model = descendants([*weighted, *(node for node in nodes if node.modules)], nodes)
+    returned = {*weighted, *(node for node in nodes if node.modules)}
+    model = descendants(returned, nodes)
     others = [node for node in nodes if node in fields and node not in feeding]
     others = [node for node in others if fields[node] == guess or not is_certain]
 
@@ -174,13 +175,14 @@ def read_step(
     step.target_field, known = fields[source], descendants([source], nodes)
     joins = [node for node in nodes if node in known and node in model]
     sides = [(join, side) for join in joins for side in join.parents if rows in side.shape[:1]]
-    step.prediction = _common([(j, s) for j, s in sides if s not in known], model - known)
+    outputs = [(j, _before_logarithm(j, s, returned)) for j, s in sides if s not in known]
+    step.prediction = _common(outputs, model - known)
     step.target = _common([(j, s) for j, s in sides if s not in model], known - model)
     if step.prediction and step.target and step.prediction.name == step.target.name == "getitem":
         # Columns that the loss leaves out are predicted all the same.
-        outputs, targets = step.prediction.parents[0], step.target.parents[0]
-        if outputs.shape == targets.shape and targets is source:
-            step.prediction, step.target = outputs, targets
+        whole = step.prediction.parents[0]
+        if step.target.parents[0] is source and whole.shape == source.shape:
+            step.prediction, step.target = whole, source
     return step
 
 
@@ -190,6 +192,14 @@ def _as_given(field: Node) -> Node:
     while first.in_place:
         first = first.parents[0]
     return field if first.function else first
+
+
+def _before_logarithm(join: Node, side: Node, returned: set[Node]) -> Node:
+    """Targets may pick from a table of each class's loss, such as -(1 - p)² log(p). This is p."""
+    if side.name in ("neg", "mul") and join.name in ("getitem", "gather", "mul"):
+        chain = (node for node in ancestry([side], returned) if node not in returned)
+        return next((n.parents[0] for n in chain if n.name in ("log", "log_softmax")), side)
+    return side
 
 
 def _common(sides: Sequence[tuple[Node, Node]], among: set[Node]) -> Node | None:

@@ -60,3 +60,20 @@ def test_a_column_that_the_loss_leaves_out_is_scored():
     report = Recipe(parts, torch.sin, lambda out, y: F.mse_loss(out[:, :1], y[:, :1])).fit()
     assert report.verdict.has_failed
     assert report.findings[0].stage == "loss"
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out, y: ((1 - out.softmax(1)) ** 2 * -out.log_softmax(1))[range(len(y)), y],
+        lambda out, y: (-out.softmax(1).log()).gather(1, y[:, None]),
+        lambda out, y: F.one_hot(y, 2) * ((out.softmax(1) - 1) * out.log_softmax(1)),
+    ],
+    ids=["indexed", "gathered", "masked"],
+)
+def test_a_table_of_each_classs_loss_is_not_taken_for_the_predictions(loss):
+    recipe = Recipe(
+        lambda: [quantum(), nn.Linear(2, 2)], loss=lambda *a: loss(a[0], a[1].long()).mean()
+    )
+    report = recipe.fit()
+    assert (report.verdict.outcome, report.run.scores.model > 0.9) == ("learned", True)

@@ -13,7 +13,7 @@ from qmetric_lightning.report.findings.smallest_change import (
 )
 from qmetric_lightning.report.findings.verdict import has_learned
 from qmetric_lightning.report.outcome import NARROW_ANGLES, WIDE_ANGLES, WRAPPING_TURNS
-from qmetric_lightning.report.record import Record
+from qmetric_lightning.report.record import Record, Stage
 
 _REMEDIES = {
     "input_range": "Scale each input to that range.",
@@ -23,6 +23,8 @@ _REMEDIES = {
 _KEEPS_ENCODING = (*SAME_MODEL, "new_weights", "more_depth")
 # Of a turn, or of the largest input.
 _FAINT = 0.002
+# Inputs whose whole range is so many times their central one are squeezed by outliers.
+_OUTLYING = 10
 
 
 def advised_range(report: Record, name: str) -> tuple[float, float] | None:
@@ -80,7 +82,9 @@ def encoding_too_narrow(failure: Failure) -> Found | None:
     is_front = failure.mends("usual_optimizer") and "front" in failure.run.updates
     if "softmax" in failure.traced("front_operations", []):
         return Found(f"{message} Or remove the softmax that shrinks them.", stage="front")
-    return Found(message, certainty=Certainty.POSSIBLE if is_front else None)
+    widest = max((e.angle_span or 0 for each in failure.layers for e in each.evidence), default=0)
+    stage: Stage | None = "data" if widest > _OUTLYING * max(spans) else None
+    return Found(message, stage=stage, certainty=Certainty.POSSIBLE if is_front else None)
 
 
 @rule("encoding", Certainty.SHOWN, "Shift the inputs to one side of zero, or encode with RY")

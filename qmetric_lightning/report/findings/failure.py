@@ -142,11 +142,14 @@ class Failure:
         return bool(is_lost or self.mends("no_noise"))
 
     @property
+    def takes_logits(self) -> bool:
+        return not _LOGIT_LOSSES.isdisjoint(self.traced("loss_operations", []))
+
+    @property
     def has_bounded_logits(self) -> bool:
         """Whether the loss takes as logits what no linear layer has scaled."""
-        takes_logits = not _LOGIT_LOSSES.isdisjoint(self.traced("loss_operations", []))
         low, high = self.run.get("prediction_range", (0, 0))
-        return takes_logits and low >= -1 and high <= 1 and not self.ends_linearly
+        return self.takes_logits and low >= -1 and high <= 1 and not self.ends_linearly
 
     @property
     def ends_linearly(self) -> bool:

@@ -70,6 +70,9 @@ def head_cannot_fit(failure: Failure) -> Found | str | None:
         return Found(
             f"The loss applies {last[0]}() a second time. {advice}", certainty=Certainty.LIKELY
         )
+    if failure.takes_logits and last == ["relu"] and failure.run.get("unpredicted_classes"):
+        seen = "A ReLU on the logits gives a class whose logit is below 0 no gradient."
+        return Found(f"{seen} End in nn.Linear with no activation.", certainty=Certainty.LIKELY)
     if failure.scores.objection and _is_clipped(failure):
         return f"The targets lie beyond the outputs' range. {advice}"
     head = failure.updates("head")
