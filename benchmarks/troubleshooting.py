@@ -2,9 +2,8 @@
 
     python -m benchmarks.troubleshooting --cases PATH/cases.py [--only NAME ...]
 
-The file holds `CASES`. Each has a `name`, the `stages` that count as right (none if it is healthy),
-`mendable`, `epochs`, `build()` for an untrained module and two loaders, and `score(module)`.
-`scores.json` beside it has each case's "broken" and "fixed" scores.
+The file is one for `benchmarks.diagnosis`, whose cases also have `mendable` and
+`score(module, fixed, seed)`. `scores.json` beside it has their "broken" and "fixed" scores.
 """
 
 import argparse
@@ -22,7 +21,7 @@ RECOVERY, SHARE = 0.7, 0.9
 
 
 def measure(case, scores, verbose):
-    module, train, val = case.build()
+    module, train, val = case.build(fixed=False, seed=0)
     start = time.process_time()
     result = troubleshoot(module, train, val, max_epochs=case.epochs, progress=False)
     seconds = time.process_time() - start
@@ -33,7 +32,7 @@ def measure(case, scores, verbose):
     row |= {"stage": warnings[0].stage if warnings else None, "recovery": 0.0}
     if case.stages and result.model is not None:
         lost = scores["fixed"] - scores["broken"]
-        row["recovery"] = (case.score(result.model) - scores["broken"]) / lost
+        row["recovery"] = (case.score(result.model, False, 0) - scores["broken"]) / lost
     return row | {"remedy": " + ".join(change.code for change in result.changes)}
 
 
@@ -49,26 +48,26 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print each case's result")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    cases = load_cases(options.cases).values()
+    cases = load_cases(options.cases)
     scores = json.loads(options.cases.with_name("scores.json").read_text())
-    if unknown := set(options.only or ()) - {case.name for case in cases}:
+    if unknown := set(options.only or ()) - cases.keys():
         parser.error(f"there is no case named {', '.join(sorted(unknown))}")
 
     print("| Case | Mendable | Recovery | First finding | Right stage | Remedy | Trials | CPU s |")
     print("| --- " * 8 + "|")
     rows = []
-    for case in cases:
-        if options.only and case.name not in options.only:
+    for name, case in cases.items():
+        if options.only and name not in options.only:
             continue
         try:
-            row = measure(case, scores.get(case.name), options.verbose)
+            row = measure(case, scores.get(name), options.verbose)
         except Exception as error:  # counts as a miss, and the other cases still run
             row = {"seconds": 0, "trials": 0, "changed": False, "stage": None, "recovery": 0.0}
             row["remedy"] = f"raised {error!r}"
         rows.append((case, row))
         kind = ("yes" if case.mendable else "no") if case.stages else "healthy"
         print(
-            f"| {case.name} | {kind} | {row['recovery']:.2f} | {row['stage'] or 'none'} "
+            f"| {name} | {kind} | {row['recovery']:.2f} | {row['stage'] or 'none'} "
             f"| {', '.join(case.stages)} | {row['remedy']} "
             f"| {row['trials']} | {row['seconds']:.1f} |",
             flush=True,
