@@ -83,10 +83,15 @@ def isolated_copy(original: T) -> T:
         twin = deepcopy(original, copies)
     for key, found in seen.items():
         if isinstance(found, FunctionType) and found.__closure__:
-            for old, new in zip(found.__closure__, copies[key].__closure__, strict=True):
-                with suppress(ValueError):  # a variable that was never set
-                    new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
+            _bind(copies[key], found, copies)
     return twin
+
+
+def _bind(twin: Any, function: Any, copies: dict[int, Any]) -> None:
+    """Give the twin the function's variables, or their copies."""
+    for old, new in zip(function.__closure__, twin.__closure__, strict=True):
+        with suppress(ValueError):  # a variable that was never set
+            new.cell_contents = copies.get(id(old.cell_contents), old.cell_contents)
 
 
 def _prepare(found: Any, copies: dict[int, Any]) -> list[Any]:
@@ -103,6 +108,7 @@ def _prepare(found: Any, copies: dict[int, Any]) -> list[Any]:
             twin = FunctionType(found.__code__, found.__globals__, None, found.__defaults__, cells)
             twin.__kwdefaults__, copies[id(found)] = found.__kwdefaults__, twin
             vars(twin).update(vars(found))
+            _bind(twin, found, {})  # copying may call it, as a network does its `interpret`
     elif type(found) in (list, tuple, set, dict):
         return list(found.values() if isinstance(found, dict) else found)
     elif hasattr(type(found), "__deepcopy__"):

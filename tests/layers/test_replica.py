@@ -12,6 +12,7 @@ from qiskit.circuit import Parameter
 from qiskit.primitives import BaseEstimatorV2
 from qiskit.quantum_info import SparsePauliOp, Statevector
 from qiskit_machine_learning.connectors import TorchConnector
+from qiskit_machine_learning.neural_networks import SamplerQNN
 from torch import nn
 
 from qmetric_lightning import accelerate, effective_dimension
@@ -271,3 +272,11 @@ def test_the_streams_are_seeded_and_restored_after_an_error():
     assert draws[0] == draws[1]
     assert set(draws[0]).isdisjoint(draws[2])
     assert streams() == before
+
+
+def test_an_accelerated_sampler_whose_interpret_is_a_closure_can_be_copied():
+    def binned(bins):
+        return runs.connector(kind=SamplerQNN, interpret=lambda b: b % bins, output_shape=bins)
+
+    model, inputs = nn.Sequential(binned(3)), torch.rand(4, 2)
+    assert torch.equal(Replica(model).model(inputs), model(inputs))
