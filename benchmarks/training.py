@@ -66,7 +66,9 @@ def _enters(engine: str, case: Case, all_peers: bool) -> bool:
         "TensorCircuit, dense": case.variant == "Hamiltonian" and case.qubits <= 10,
     }
     is_too_slow = engine == "TensorCircuit" and case.variant == "Hamiltonian" and case.qubits > 14
-    fits = 2**case.qubits * case.batch <= REACH.get(engine, inf)
+    # TensorCircuit is slow on the paper's family from 16 qubits on.
+    reach = "TensorCircuit" if (engine, case.family) == ("lightning.qubit", PAPER) else engine
+    fits = 2**case.qubits * case.batch <= REACH.get(reach, inf)
     return enters.get(engine, True) and fits and not is_too_slow
 
 
