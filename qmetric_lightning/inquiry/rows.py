@@ -122,6 +122,21 @@ def read_task(sets: Sequence[Rows], step: TracedStep | None) -> Task:
     targets = torch.cat([rows.targets.reshape(len(rows), -1).double() for rows in sets])
     task = Task.of(targets, sets[-1].predictions)
     names = {node.name for node in step.loss_nodes} if step and step.prediction else set()
-    if names & {"binary_cross_entropy_with_logits", "soft_margin_loss"}:
+    if names & {"binary_cross_entropy_with_logits", "soft_margin_loss"} or _is_margin(
+        step, sets[-1]
+    ):
         return replace(task, threshold=0.0)
     return replace(task, threshold=0.5) if "binary_cross_entropy" in names else task
+
+
+def _is_margin(step: TracedStep | None, rows: Rows) -> bool:
+    """Whether the loss multiplies the targets by outputs that are no probabilities: a hinge."""
+    if (
+        step is None
+        or rows.predictions is None
+        or rows.predictions.clamp(0, 1).equal(rows.predictions)
+    ):
+        return False
+    return any(
+        n.name == "mul" and {*n.parents} == {step.prediction, step.target} for n in step.loss_nodes
+    )

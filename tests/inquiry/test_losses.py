@@ -77,3 +77,12 @@ def test_a_table_of_each_classs_loss_is_not_taken_for_the_predictions(loss):
     )
     report = recipe.fit()
     assert (report.verdict.outcome, report.run.scores.model > 0.9) == ("learned", True)
+
+
+@pytest.mark.parametrize("lowest", [-1, 0])
+def test_a_hinge_is_read_by_the_outputs_sign(lowest):
+    def hinge(out, y):
+        return (1 - out[:, 0] * (lowest + (1 - lowest) * y)).relu().mean()
+
+    report = Recipe(loss=hinge).fit()
+    assert report.verdict.has_failed == (lowest == 0)
