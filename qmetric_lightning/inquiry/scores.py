@@ -177,6 +177,10 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
             clues["lone_class_share"] = float(trained[counts.argmax()] / trained.sum())
         clues["rarest_share"] = float(trained[trained > 0].min() / trained.sum())
         clues["balance"] = clues["rarest_share"] * task.width
+    known = (training or rows).inputs
+    distinct, levels = len(known.unique(dim=0)), max(len(each.unique()) for each in known.T)
+    if levels < distinct / 2:  # They lie on a grid, and are not just rows that were labelled twice.
+        clues["distinct_rows"] = distinct, len(known)
     clues["batch_bias"] = _batch_bias(task, training or rows)
     assert rows.predictions is not None
     for key, values in (("target_range", rows.targets), ("prediction_range", rows.predictions)):

@@ -78,11 +78,13 @@ class Recipe:
     held_out: slice | None = field(default_factory=lambda: slice(192, None))
     accuracy: object = None
     accumulate: int = 1
+    prepare: object = field(default=lambda x: x)
 
     def fit(self):
         torch.manual_seed(0)
         x = self.span * (2 * torch.rand(self.rows, self.width) - 1)
         y, module = self.target(x).float(), Module(self)
+        x = self.prepare(x)
         at = y[:192].argsort() if self.is_sorted else slice(192)
         out = self.held_out or slice(0)
         sets = TensorDataset(x[at], y[at]), TensorDataset(self.validation(x[out]), y[out])

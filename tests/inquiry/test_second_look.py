@@ -188,3 +188,11 @@ def test_twelve_validation_rows_can_show_a_failure():
 def test_a_miscounted_accuracy_is_not_believed():
     report = Recipe(dressed(words="rz:x ry"), accuracy=lambda out, y: 1.0, epochs=2).fit()
     assert report.verdict.outcome == "not_learned"
+
+
+@pytest.mark.parametrize("step", [1.0, 0.1])
+def test_rounded_inputs_are_told_only_where_they_cost_the_score(step):
+    recipe = Recipe(target=lambda x: x.mean(1), loss=squared, span=1.3)
+    report = replace(recipe, prepare=lambda x: (x / step).trunc() * step).fit()
+    warnings = [each.code for each in report.findings if each.severity == "warning"]
+    assert warnings[:1] == ["inputs_too_coarse"] * (step == 1)

@@ -18,6 +18,7 @@ GUIDES = {
     "sets_differ": Guide("The training rows say little about the validation rows", "references"),
     "rows_sorted": Guide("The training rows are sorted by their targets", "trials"),
     "validation_differs": Guide("Validation runs the model otherwise than training", "loss"),
+    "inputs_too_coarse": Guide("The inputs are too coarse to tell the targets apart", "references"),
     "targets_too_small": Guide("The targets are too small to fit", "trials"),
     "no_signal": Guide("The inputs do not predict the targets", "references"),
     "gradient_blocked": Guide("No gradient passes back through the circuit", "movement"),
