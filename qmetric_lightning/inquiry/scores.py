@@ -19,6 +19,8 @@ _NEARLY_PERFECT = 0.85
 _OTHER_ACCURACY = 0.1
 # A class or a target has failed below this share of what the reference gains on it.
 _FAILED_PART = 0.45
+# On a finer grid of inputs, a low score is more likely due to noisy targets than to the grid.
+_FEW_LEVELS = 8
 
 
 def score_run(
@@ -178,9 +180,8 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
         clues["rarest_share"] = float(trained[trained > 0].min() / trained.sum())
         clues["balance"] = clues["rarest_share"] * task.width
     known = (training or rows).inputs
-    distinct, levels = len(known.unique(dim=0)), max(len(each.unique()) for each in known.T)
-    if levels < distinct / 2:  # They lie on a grid, and are not just rows that were labelled twice.
-        clues["distinct_rows"] = distinct, len(known)
+    if all(len(column.unique()) <= _FEW_LEVELS for column in known.T):
+        clues["distinct_rows"] = len(known.unique(dim=0)), len(known)
     clues["batch_bias"] = _batch_bias(task, training or rows)
     assert rows.predictions is not None
     for key, values in (("target_range", rows.targets), ("prediction_range", rows.predictions)):

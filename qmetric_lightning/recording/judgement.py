@@ -70,8 +70,9 @@ class Judgement:
         if self.step is None and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
         second_look(subject, scores, self.ledger.report)
-        if labelled and sets[0].predictions is None and scores.outcome == "learned":
-            scores.open_question = None if self.is_current else self._setback()
+        is_unseen = labelled and sets[0].predictions is None and not self.is_current
+        if is_unseen and scores.outcome == "learned":
+            scores.open_question = self._setback()
         self.ledger.note_run(scores=scores)
         if hurried:
             return

@@ -181,7 +181,7 @@ def no_signal(failure: Failure) -> Found | str | None:
 
 @rule("data", Certainty.SHOWN, "Do not round the inputs, or add columns")
 def inputs_too_coarse(failure: Failure) -> str | None:
-    """The inputs lie on a grid so coarse that most rows repeat another's, and no model does well."""
+    """No input has over 8 values, most rows repeat another's inputs, and no model does well."""
     scores, (distinct, rows) = failure.scores, failure.run.get("distinct_rows", (0, 0))
     if not 1 < distinct < rows / 2 or scores.share(scores.ceiling, 1.0) > LEARNED_SHARE:
         return None
