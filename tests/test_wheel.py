@@ -61,6 +61,7 @@ def test_wheel_adds_one_package_with_every_file_and_the_command(wheel):
     ]
 
 
+@pytest.mark.slow
 def test_sdist_holds_the_code_the_manual_and_the_tests(source):
     (path,) = (source / "dist").glob("*.tar.gz")
     with tarfile.open(path) as archive:

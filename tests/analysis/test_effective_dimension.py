@@ -81,6 +81,7 @@ def test_layers_before_a_connector_count_and_its_primitive_is_never_called():
     assert "forward" not in vars(blocked)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device_name", ["default.qubit", "lightning.qubit"])
 def test_a_pennylane_model_follows_the_definition(device_name):
     qml = pytest.importorskip("pennylane")
@@ -178,6 +179,7 @@ class OnMps(torch.Tensor):
         return result
 
 
+@pytest.mark.slow
 def test_a_device_without_double_precision():
     class ToMps(nn.Module):
         def forward(self, inputs):

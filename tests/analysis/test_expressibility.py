@@ -46,6 +46,7 @@ def one_rotation(gate, angle=lambda x: x):
     return circuit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "divergence", "entanglement"),
     [(1, 0.30, 0), (2, 0.29, 0.621), (3, 0.24, 0.17), (9, 0.68, 1), (10, 0.23, 0.375)],

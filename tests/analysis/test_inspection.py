@@ -25,6 +25,7 @@ def point(case_study):
     return dict(zip(inputs + weights, [0.1, 0.2, 0.3, *np.arange(1, 13) / 10], strict=True))
 
 
+@pytest.mark.slow
 def test_the_case_study_gives_the_papers_table(case_study, tmp_path):
     report = inspect_circuit(case_study[0])
     assert set(report.metrics) == CIRCUIT_KEYS

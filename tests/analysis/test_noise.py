@@ -106,6 +106,7 @@ def test_rows_are_averaged_and_bound_by_parameter(case_study):
     assert estimate.standard_error == pytest.approx(abs(expected[0] - expected[1]) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_every_gate_gets_the_default_noise_once(seed):
     circuit = random_circuit(3, 8, max_operands=2, seed=seed)
@@ -225,6 +226,7 @@ def readout_only():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "noise",
     [

@@ -109,6 +109,7 @@ def test_the_seed_alone_decides_and_a_layout_changes_nothing():
     assert torch.equal(random_state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 @given(
     power=st.floats(0, 4),
     offset=st.floats(0, 3),

@@ -175,6 +175,7 @@ def test_state_and_memory_grow_with_the_epochs_and_not_with_the_steps():
     assert tensors[1] < tensors[0] + 100
 
 
+@pytest.mark.slow
 def test_no_input_is_kept_in_a_checkpoint():
     monitor = runs.quiet()
     runs.trainer(monitor, max_steps=6, limit_val_batches=0).fit(runs.Classifier(), runs.loader())

@@ -76,6 +76,7 @@ def test_validation_schedules(options, epochs, device):
     assert_curves(fit(Scripted(), accelerator=device, devices=1, **options), epochs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [("val/loss", "val/accuracy"), ("valid_loss", "val_accuracy"), ("Loss/val", "acc_val")]
 )

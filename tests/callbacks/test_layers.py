@@ -177,6 +177,7 @@ def test_a_run_that_ends_before_its_first_validation():
     assert_matches(fit(model, max_steps=2), model.quantum, runs.data(16)[0][:8])
 
 
+@pytest.mark.slow
 def test_the_sample_is_capped_and_covers_sorted_data():
     positions = torch.arange(90000.0)
     inputs = torch.stack([positions / 90000, positions % 2], dim=1)
@@ -324,6 +325,7 @@ def test_a_small_circuit_on_a_127_qubit_device_is_measured_in_full():
     assert len(report.layers["quantum"].drawing.splitlines()) < 10
 
 
+@pytest.mark.slow
 def test_frozen_weights_still_have_their_circuit_measured():
     model = runs.Classifier(runs.connector().requires_grad_(False))
     report = fit(model)

@@ -213,6 +213,7 @@ def test_a_config_value_that_cannot_be_resolved_does_not_end_the_run():
     assert monitor.report.run.hyperparameters == {"config": {}}
 
 
+@pytest.mark.slow
 def test_layers_that_are_built_late():
     class Late(runs.Classifier):
         def configure_model(self):

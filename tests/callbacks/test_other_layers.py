@@ -37,6 +37,7 @@ class OneQubit(nn.Module):
         return LayerCircuit(*rotations(1), [SparsePauliOp("Z")])
 
 
+@pytest.mark.slow
 def test_one_qubit_through_the_protocol():
     model = runs.Classifier(OneQubit())
     report = fit(model, loaders=runs.loaders(1))

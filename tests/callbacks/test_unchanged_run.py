@@ -156,6 +156,7 @@ def test_a_failure_within_a_step_ends_only_that_measurement():
     assert "tsi" in monitor.report.metrics
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written(failing, tmp_path, caplog):
     # Permissions would not stop the root user that CI may run as.
     (tmp_path / "taken").touch()

@@ -167,6 +167,7 @@ BROKEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_broken_or_oversized_file_is_named_with_the_cause(cause, tmp_path, capsys):
     (tmp_path / "bad.qasm").write_bytes(BROKEN[cause])

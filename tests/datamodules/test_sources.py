@@ -56,6 +56,7 @@ def test_reads_names_as_archive_tools_unpack_them(tmp_path):
     assert len(sources.read_folder(tmp_path, "train").images) == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [

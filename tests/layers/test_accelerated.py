@@ -138,6 +138,7 @@ def test_a_new_interpret_function_takes_effect():
     torch.testing.assert_close(ours(inputs), stock(inputs))
 
 
+@pytest.mark.slow
 def test_inside_a_compiled_model():
     model = accelerate(nn.Sequential(TorchConnector(network()), nn.Linear(1, 1)))
     inputs = torch.rand(3, 2)
@@ -248,6 +249,7 @@ def noisy(where):
     return {"options": {where: {"noise_model": model}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

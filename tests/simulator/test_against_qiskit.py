@@ -32,6 +32,7 @@ from tests.simulator.circuits import (
 seeds = st.integers(0, 10**6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STANDARD_GATES)
 def test_every_standard_gate_with_inputs_and_with_weights(name):
     template = STANDARD_GATES[name]
@@ -162,6 +163,7 @@ def test_a_circuit_routed_on_127_qubits_gives_the_original_states(case_study):
     np.testing.assert_allclose(compile_states(routed, inputs, weights)(x, w), expected, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_local_observables_of_a_shallow_circuit_too_wide_for_one_state():
     x = ParameterVector("x", 60)
     circuit = QuantumCircuit(60)

@@ -20,6 +20,7 @@ def gradients(method, first, second, x, w):
     return torch.autograd.grad(program(*values).sum(), values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("angle", "edge", "value"),
     [
