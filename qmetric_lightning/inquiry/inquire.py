@@ -10,7 +10,7 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry import ideal_parts
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry
-from qmetric_lightning.inquiry.rerun import Rerun, Variant
+from qmetric_lightning.inquiry.rerun import Rerun, StandIn, Variant
 from qmetric_lightning.inquiry.rows import Rows, field_key, input_key, output_key
 from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues, recent_rows
 from qmetric_lightning.inquiry.signal import circuit_clues, follow_signal, signal_rows
@@ -40,16 +40,13 @@ def score_loss(subject: Subject, seed: int, is_noisy: bool) -> Scores:
     if not (subject.step and subject.step.layers and subject.circuits):
         raise NotMeasurableError("No targets were found; point to them with targets=...")
     with own_generator(seed):
-        final, start = (
-            score_variant(subject, Rerun(subject, Variant(weights=weights)))
-            for weights in ("final", "start")
-        )
+        last = subject
+        stand_ins: dict[Node, StandIn] = {}
         if is_noisy:  # The exact circuit would flatter the run.
-            real = {
-                node: partial(_real_outputs, subject.step, node) for node in subject.step.layers
-            }
-            replay = Rerun(subject, Variant(stand_ins=real, weights="final"))
-            final = score_variant(replace(subject, scored=recent_rows(subject.scored)), replay)
+            last, step = replace(subject, scored=recent_rows(subject.scored)), subject.step
+            stand_ins = {node: partial(_real_outputs, step, node) for node in step.layers}
+        final = score_variant(last, Rerun(subject, Variant(stand_ins=stand_ins, weights="final")))
+        start = score_variant(subject, Rerun(subject, Variant()))
         drawn = {n: replace(c, start=c.random_weights(seed)) for n, c in subject.circuits.items()}
         untrained = min(start, score_variant(subject, Rerun(subject, Variant(drawn))))
         hinted = ideal_parts.with_hints(subject)

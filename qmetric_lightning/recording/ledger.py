@@ -118,6 +118,7 @@ class Ledger:
         record.gradient_rms.append(components)
 
     def diagnose(self) -> None:
+        self.count_steps()
         with self.measuring([]):
             self.report.verdict = judge(self.report)
             self.report.findings = diagnose(self.report)

@@ -192,9 +192,8 @@ class Recorder:
 
     def diagnose(self) -> Report:
         """The record so far, with its findings."""
-        report = self.report
         self._ledger.diagnose()
-        return report
+        return self.report
 
     def is_on_plateau(self) -> bool:
         """Whether a barren plateau is confirmed."""

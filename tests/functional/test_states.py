@@ -163,3 +163,11 @@ def test_rounding_of_the_norm_and_the_memory_layout_change_nothing(metric, devic
     expected = float(metric(states))
     for variant in (states * 1.0005, states.conj(), states.T.contiguous().T):
         assert float(metric(variant)) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_wide_cut_has_the_entropy_of_its_singular_values(dtype):
+    state = torch.randn(128, 128, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    state /= state.norm()
+    shares = torch.linalg.svdvals(state).square()
+    assert float(F.eee(state.flatten())) == pytest.approx(-float(shares @ shares.log2()))
