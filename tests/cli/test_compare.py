@@ -40,12 +40,22 @@ def test_other_settings_get_their_own_labelled_column():
 
 @pytest.mark.parametrize(
     ("second", "options"),
-    [({"seed": 0}, []), ({"seed": 1, "status": "failed"}, []), ({"seed": 1}, ["--each"])],
+    [({"seed": 0}, []), ({"seed": 1}, ["--each"])],
 )
-def test_repeated_seeds_and_unfinished_runs_are_not_pooled(second, options):
+def test_repeated_seeds_are_not_pooled(second, options):
     save("logs", [report_of(seed=0), report_of(**second)])
     expected = {f"Hybrid ({Path('logs', f'version_{n}')})": "1" for n in (0, 1)}
     assert compared("logs", *options)["Runs"] == expected
+
+
+def test_a_crashed_run_stays_in_its_column_until_its_seed_is_run_again():
+    reports = [report_of(seed=0, status="failed", score_key=None), report_of(seed=1)]
+    save("logs", reports)
+    assert compared("logs")["Diverged or crashed"]["Hybrid"] == "1"
+    save("logs", [*reports, report_of(seed=0)])
+    table = compared("logs")
+    counts = [[n for n in table[row].values() if n] for row in ("Runs", "Diverged or crashed")]
+    assert counts == [["1", "2"], ["1", "0"]]
 
 
 def test_folders_of_runs_stay_apart():

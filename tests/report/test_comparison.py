@@ -248,8 +248,8 @@ LOW, HIGH = [0.90, 0.91, 0.92, 0.93, 0.94, 0.95], [0.93, 0.94, 0.95, 0.96, 0.97,
         (HIGH[::-1], [0.92, *HIGH[:-1]], "Neither is clearly ahead in val_acc: Hybrid leads"),
         ([0.9], [0.8], "by 0.1 (0.9 against 0.8), but that may be chance. It takes 5 seeds"),
         ([1.0] * 5, [1.0] * 5, "Hybrid and Classical are level in val_acc"),
-        ([*HIGH, np.nan], LOW, "Hybrid: 1 of 7 runs gave no final val_acc"),
-        ([np.nan], [0.9], "none is called ahead"),
+        ([*HIGH, np.nan], LOW, "Hybrid: 1 of 7 runs diverged or crashed"),
+        ([np.nan], [0.9], "Classical is ahead of Hybrid"),
     ],
 )
 def test_it_leads_with_who_is_ahead_by_how_much_and_how_surely(hybrid, classical, expected):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qmetric_lightning.report.comparison.groups import RunGroup
+from qmetric_lightning.report.comparison.run_endings import ending_of
 from qmetric_lightning.report.comparison.who_is_ahead import deciding_key
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend, draw_picture
@@ -16,8 +17,13 @@ from qmetric_lightning.report.views.picture import COLORS, Picture, draw_legend,
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CURVE_CAPTION = "Each line is the median over a column's runs; its band spans them all."
-_RUNS_CAPTION = "One dot for each run, and a bar at their median."
+_CURVE_CAPTION = (
+    "Each line is the median over a column's runs; its band spans them all. Where a run has no "
+    "value it counts as the worst, and the band reaches the edge."
+)
+_RUNS_CAPTION = (
+    "One dot for each run, and a bar at their median. A cross at the edge is a run with no result."
+)
 _TSI_CAPTION = f"{_RUNS_CAPTION} Where two rows overlap, one run's RQLSI is chance."
 _LINES = ("-", "--", ":", "-.")
 _MOST_LABEL_CHARACTERS = 24
@@ -37,16 +43,27 @@ def draw_comparison(groups: Sequence[RunGroup]) -> Iterator[Picture]:
 
 
 def _draw_curves(groups: Sequence[RunGroup], key: str, axes: "Axes") -> None:
-    lines, labels = [], []
+    lines, labels, bands = [], [], []
     for group, (dashes, color) in zip(groups, cycle(product(_LINES, COLORS))):
-        curves = [curve for report in group.reports if (curve := finite_curve(report, key))]
-        # Only epochs that every run has: a median over the survivors would flatter the column.
-        if curves and (epochs := sorted(set.intersection(*map(set, curves)))):
-            values = np.array([[curve[epoch] for epoch in epochs] for curve in curves])
+        curves = [finite_curve(report, key) for report in group.reports]
+        # A run that stopped early ends the line. One that broke off must not hide the rest of it.
+        whole = [r.epochs.get(key) for r in group.reports if ending_of(r) == "finished"]
+        spans = [set(own) for own in whole if own] or [set().union(*curves)]
+        if any(curves) and (epochs := sorted(set.intersection(*spans))):
+            worst = -group.better(key) * np.inf
+            values = np.array([[curve.get(epoch, worst) for epoch in epochs] for curve in curves])
             marker = "." if len(epochs) < 16 else ""
             lines += axes.plot(epochs, np.median(values, 0), color=color, marker=marker, ls=dashes)
             labels.append(group.label)
-            axes.fill_between(epochs, values.min(0), values.max(0), color=color, alpha=0.15, lw=0)
+            axes.update_datalim(
+                [point for c in curves for point in c.items() if point[0] in epochs]
+            )
+            bands.append((epochs, values, color))
+    axes.autoscale_view()
+    edges = axes.set_ylim(axes.get_ylim())
+    for epochs, values, color in bands:
+        low, high = np.clip([values.min(0), values.max(0)], *edges)
+        axes.fill_between(epochs, low, high, color=color, alpha=0.15, lw=0)
     if lines:
         draw_legend(axes, lines, labels)
     axes.set(xlabel="epoch", ylabel=key)
@@ -56,10 +73,13 @@ def _draw_curves(groups: Sequence[RunGroup], key: str, axes: "Axes") -> None:
 
 def _draw_runs(groups: Sequence[RunGroup], key: str, label: str, axes: "Axes") -> None:
     for place, (group, color) in enumerate(zip(groups, cycle(COLORS))):
-        if values := group.values(key):
-            offsets = np.linspace(-0.25, 0.25, len(values) + 2)[1:-1]
-            axes.scatter(values, place + offsets, s=18, color=color, linewidths=0)
+        if (values := np.array(group.values(key))).size:
+            heights = place + np.linspace(-0.25, 0.25, len(values) + 2)[1:-1]
+            axes.scatter(values, heights, s=18, color=color, linewidths=0)
             axes.plot([np.median(values)] * 2, [place - 0.35, place + 0.35], color=color, lw=1)
+            if (is_lost := np.isinf(values)).any():
+                style = {"color": color, "transform": axes.get_yaxis_transform(), "clip_on": False}
+                axes.plot(1.0 * (values[is_lost] > 0), heights[is_lost], "x", **style)
     names = [textwrap.fill(group.label, _MOST_LABEL_CHARACTERS) for group in groups]
     lines = len(names) * (1 + max(name.count("\n") for name in names))
     left, bottom, width, height = axes.get_position().bounds

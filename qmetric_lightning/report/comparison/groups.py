@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
+from qmetric_lightning.report.comparison.run_endings import Ending, ending_of, final_value
 from qmetric_lightning.report.comparison.seed_statistics import RunValues
 from qmetric_lightning.report.privacy import shareable, shareable_text
 from qmetric_lightning.report.record import Run
@@ -20,6 +21,7 @@ from qmetric_lightning.report.views.formatting import target_of
 _INCIDENTAL = {"targets", "trials", "html", "memory_budget", "num_workers", "output_dir", "verbose"}
 _INCIDENTAL |= {"every_epoch"}
 _LONGEST_LABEL = 60
+_FAR = 1e300  # beyond any score, but finite: the median of ∞ and -∞ is NaN
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,63 @@ class RunGroup:
     def is_hybrid(self) -> bool:
         return any(report.layers for report in self.reports)
 
+    def count(self, ending: Ending) -> int:
+        return sum(ending_of(report) == ending for report in self.reports)
+
+    def better(self, key: str) -> int:
+        """1 if a higher value is better, -1 if a lower one is, and 0 if the key is no outcome."""
+        modes = {run.score_key: 1 if run.score_mode == "max" else -1 for run in self.runs}
+        return modes.get(key, -1 if key in ("val_loss", "train_loss", "tsi", "tei") else 0)
+
+    def recorded(self, key: str) -> list[float]:
+        """The final values that are numbers, however their runs ended."""
+        finals = (final_value(report, key) for report in self.reports)
+        return [value for value in finals if value is not None and not math.isnan(value)]
+
+    def lacking(self, key: str) -> set[int]:
+        """The runs with no number for a key of the column, unless their ending speaks for them."""
+        is_outcome, reports = self.better(key), self.reports if self.values(key) else ()
+        return {
+            at
+            for at, report in enumerate(reports)
+            if (value := final_value(report, key)) is None or math.isnan(value)
+            if not is_outcome or ending_of(report) == "finished"
+        }
+
     def values(self, key: str) -> list[float]:
-        """The final value of a metric, a loss or the score, in each run that has one."""
-        finals = (_final_value(report, key) for report in self.reports)
-        return [value for value in finals if not math.isnan(value)]
+        """What the column's median is over; empty if no run has the key.
+
+        For an outcome that is every run, and one without a result counts as the worst possible.
+        A column of unfinished runs alone has their last values.
+        """
+        if not (better := self.better(key)):
+            return self.recorded(key)
+        if all(final_value(report, key) is None for report in self.reports):
+            return []
+        is_alone = self.count("unfinished") == len(self.reports)
+        return self._outcomes(key, -better * math.inf, takes_unfinished=is_alone)
 
     def sample(self, key: str) -> RunValues:
-        """The same values, each with its run's seed."""
-        present = [r for r in self.reports if not math.isnan(_final_value(r, key))]
-        return RunValues(self.values(key), [run_of(report).seed for report in present])
+        """The `values`. An outcome's have their seeds, and what unknown results could make them."""
+        if not (better := self.better(key)):
+            return RunValues(self.values(key))
+        seeds, best = [run.seed for run in self.runs], 0 if key in ("tsi", "tei") else better * _FAR
+        ends = [self._outcomes(key, unknown) for unknown in (-better * math.inf, best)]
+        extremes = [RunValues(end, seeds) for end in ends if ends[0] != ends[1]]
+        return RunValues(self.values(key), seeds, extremes)
+
+    def _outcomes(self, key: str, unknown: float, takes_unfinished: bool = False) -> list[float]:
+        worst, outcomes = -self.better(key) * math.inf, []
+        for report in self.reports:
+            ending, value = ending_of(report), final_value(report, key)
+            if ending == "failed":
+                value = worst
+            elif value is None or (ending == "unfinished" and not takes_unfinished):
+                value = unknown
+            elif not math.isfinite(value):
+                value = worst
+            outcomes.append(value)
+        return outcomes
 
     def bound(self, key: str) -> tuple[float, float] | None:
         """The ends between which the median lies, if any run's value is only a bound."""
@@ -108,16 +158,28 @@ def load_groups(paths: Sequence[Path], *, pool: bool = True) -> list[RunGroup]:
     Runs from different folders of runs are kept apart, since a model that saves no
     hyperparameters looks the same in two experiments.
     """
-    pools: dict[object, list[tuple[Path, Report]]] = defaultdict(list)
-    repeats: Counter[object] = Counter()
-    for file, folder in _report_files(paths).items():
-        report = load_report(file)
+    folders = _report_files(paths)
+    loaded = {file: load_report(file) for file in folders}
+    for file, report in loaded.items():
         if report.run is None:
             raise ValueError(f"{file} describes an inspected circuit. Give training runs only.")
-        experiment = (folder, _identity(report)) if pool else file
+    columns: dict[Path, object] = {}
+    known: dict[tuple[Path | None, frozenset[object]], None] = {}
+    repeats: Counter[object] = Counter()
+    # Those that ran to their end go first, so that one replaces a broken attempt at its seed.
+    for file in sorted(loaded, key=lambda file: run_of(loaded[file]).status != "finished"):
+        run, folder, identity = run_of(loaded[file]), folders[file], _identity(loaded[file])
+        if run.status != "finished":  # it may have ended before all of that was recorded
+            fitting = (whole for own, whole in known if own == folder and identity <= whole)
+            identity = min(fitting, key=len, default=identity)
+        known[folder, identity] = None
+        experiment = (folder, identity) if pool else file
         # A seed that comes again is another experiment or a repeat, and no new evidence.
-        repeats[experiment, report.run.seed] += report.run.seed is not None
-        pools[experiment, max(repeats[experiment, report.run.seed], 1)].append((file, report))
+        repeats[experiment, run.seed] += run.seed is not None
+        columns[file] = experiment, max(repeats[experiment, run.seed], 1)
+    pools: dict[object, list[tuple[Path, Report]]] = defaultdict(list)
+    for file, report in loaded.items():
+        pools[columns[file]].append((file, report))
     groups = []
     for members in pools.values():
         files, reports = zip(*members, strict=True)
@@ -139,14 +201,6 @@ def labelled(
     return [replace(group, label=label) for group, label in zip(groups, labels, strict=True)]
 
 
-def _final_value(report: Report, key: str) -> float:
-    if key in report.metrics:
-        return report.metrics[key]
-    # An earlier epoch's value must not stand in for a metric that was skipped in the end.
-    history = [] if key in report.skipped else report.history.get(key)
-    return history[-1] if history else math.nan
-
-
 def _report_files(paths: Sequence[Path]) -> dict[Path, Path | None]:
     """Each report once, with the folder of runs in which it was found."""
     found: dict[Path, tuple[Path, Path | None]] = {}
@@ -157,11 +211,11 @@ def _report_files(paths: Sequence[Path]) -> dict[Path, Path | None]:
     return dict(found.values())
 
 
-def _identity(report: Report) -> tuple[object, ...]:
+def _identity(report: Report) -> frozenset[object]:
     run = run_of(report)
-    circuits = tuple((name, layer.qubits) for name, layer in report.layers.items())
-    settings = frozenset(settings_of(report).items())
-    return run.model, run.trainable_parameters, run.status == "finished", circuits, settings
+    widths = [(name, layer.qubits) for name, layer in report.layers.items() if layer.qubits]
+    model = run.model, run.trainable_parameters, *report.layers
+    return frozenset([model, *widths, *settings_of(report).items()])
 
 
 def told_apart(groups: list[RunGroup]) -> list[RunGroup]:

@@ -9,6 +9,8 @@ from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, RunVal
 from qmetric_lightning.report.tables import Cell, IntervalCell
 from qmetric_lightning.report.views.formatting import BLIND_BINS, is_blind, target_of
 
+_AS_WORST = "which counts as the worst possible result"
+
 
 def fairness_notes(groups: Sequence[RunGroup]) -> Iterator[str]:
     """Where the runs' conditions do not match."""
@@ -35,20 +37,37 @@ def fairness_notes(groups: Sequence[RunGroup]) -> Iterator[str]:
             )
         if len({tuple(layer.drawing for layer in r.layers.values()) for r in group.reports}) > 1:
             yield f"The runs of {group.label} do not all have the same circuit."
-        if unfinished := sum(run.status != "finished" for run in group.runs):
-            yield f"{share_of(unfinished, group)} did not finish."
+        yield from ending_notes(group)
+
+
+def ending_notes(group: RunGroup) -> Iterator[str]:
+    """The runs that failed or did not finish, and how they count."""
+    if failed := group.count("failed"):
+        yield f"{share_of(failed, group)} diverged or crashed, {_AS_WORST}."
+    if (unfinished := group.count("unfinished")) == len(group.reports):
+        yield f"{share_of(unfinished, group)} did not finish, so the values are not final."
+    elif unfinished:
+        yield f"{share_of(unfinished, group)} did not finish, {_AS_WORST}, but decides nothing."
+
+
+def lacking_notes(group: RunGroup, names: Mapping[str, str]) -> Iterator[str]:
+    """The runs that lack a value of `names` which others in the column have."""
+    gaps: dict[tuple[int, bool], list[str]] = {}
+    for key, name in names.items():
+        if missing := len(group.lacking(key)):
+            gaps.setdefault((missing, bool(group.better(key))), []).append(name)
+    for (missing, is_outcome), own in gaps.items():
+        effect = f", {_AS_WORST}" if is_outcome else "; the median is over the others"
+        yield f"{share_of(missing, group)} gave no {_listed(own, 'or')}{effect}."
 
 
 def outcome_notes(groups: Sequence[RunGroup], names: Mapping[str, str]) -> Iterator[str]:
-    """Runs that missed the target, runs left out of a row of `names`, and the runs' warnings."""
+    """Runs that missed the target, runs that lack a value of `names`, and the runs' warnings."""
     for group in groups:
-        if never := group.values("tei").count(math.inf):
+        if never := group.recorded("tei").count(math.inf):
             targets = " or ".join(dict.fromkeys(map(target_of, group.runs)))
             yield f"{share_of(never, group)} never reached {targets}, which makes TEI infinite."
-        for key, name in names.items():
-            if 0 < (present := len(group.values(key))) < len(group.reports):
-                missing = len(group.reports) - present
-                yield f"{share_of(missing, group)} gave no {name}; the median is over the others."
+        yield from lacking_notes(group, names)
         if bounded := [name for key, name in names.items() if group.bound(key)]:
             yield f"{group.label}: the measured rows give only a bound on {_listed(bounded)}."
         if any(is_blind(report, key) for report in group.reports for key in report.metrics):
@@ -94,6 +113,8 @@ def noise_notes(
             verdict = f"it takes {MIN_RUNS} seeds each to tell a difference from noise in"
         elif not (found := direction(own, other)):
             verdict = "the difference is within noise for"
+            if own.is_open or other.is_open:
+                verdict = "with some results unknown, no difference is shown in"
         else:
             verdict = f"{'better' if found == better else 'worse'} beyond noise in"
             if pairs is not None:
@@ -124,6 +145,6 @@ def share_of(count: int, group: RunGroup) -> str:
     return f"{group.label}: {'the run' if total == 1 else f'{count} of {total} runs'}"
 
 
-def _listed(items: Iterable[object]) -> str:
+def _listed(items: Iterable[object], word: str = "and") -> str:
     *others, last = map(str, items)
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {word} {last}" if others else last

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,21 @@ _MIN_RESAMPLED_PAIRS = 7
 
 
 class RunValues:
-    """One quantity's values over runs. Runs of two columns that have one seed form a pair."""
+    """One quantity's values over runs. Runs of two columns that have one seed form a pair.
 
-    def __init__(self, values: Sequence[float], seeds: Sequence[int | None] = ()) -> None:
+    Args:
+        extremes: If some runs' results are unknown: the values with those at their worst, and at
+            their best. A claim must hold for both.
+    """
+
+    def __init__(
+        self,
+        values: Sequence[float],
+        seeds: Sequence[int | None] = (),
+        extremes: Sequence["RunValues"] = (),
+    ) -> None:
+        self.is_open = bool(extremes)
+        self.at_worst, self.at_best = extremes or (self, self)
         # Sorted, so that the order in which runs are named does not move an interval.
         self.values = np.sort(np.asarray(values, dtype=float))
         self.median = float(np.median(self.values))
@@ -46,11 +59,22 @@ class RunValues:
         return IntervalCell(self.median, low, high, "range" if runs < MIN_RUNS else "95%")
 
     def pairs_with(self, baseline: "RunValues") -> np.ndarray | None:
-        """Both sides' values, `(2, seeds)`. None if too few seeds match to leave out the others."""
+        """Both sides' values, `(2, seeds)`. None unless the other runs may be left out.
+
+        They may not if too few seeds match, or if one of them failed and so is infinite.
+        """
         seeds = sorted(self._by_seed.keys() & baseline._by_seed.keys())
         if len(seeds) < max(MIN_RUNS, min(len(self.values), len(baseline.values)) / 2):
             return None
-        return np.array([[side._by_seed[seed] for seed in seeds] for side in (self, baseline)])
+        pairs = np.array([[side._by_seed[seed] for seed in seeds] for side in (self, baseline)])
+        failures = np.isinf([*self.values, *baseline.values]).sum()
+        return pairs if np.isinf(pairs).sum() == failures else None
+
+    def extremes_against(self, baseline: "RunValues") -> list[tuple["RunValues", "RunValues"]]:
+        """Both sides, in the cases that are least and most in this one's favour."""
+        if not (self.is_open or baseline.is_open):
+            return [(self, baseline)]
+        return [(self.at_worst, baseline.at_best), (self.at_best, baseline.at_worst)]
 
     def ratio_to(self, baseline: "RunValues", formula: Callable[..., Any]) -> float | IntervalCell:
         """`formula` of the two medians. With few runs, its range is over all pairs of runs."""
@@ -58,9 +82,15 @@ class RunValues:
         runs = min(len(self.values), len(baseline.values))
         if runs == 1 or math.isnan(value):
             return value
+        cases = self.extremes_against(baseline)
+        ends = [end for above, below in cases for end in above._ratio_ends(below, formula, runs)]
+        return IntervalCell(value, min(ends), max(ends), "range" if runs < MIN_RUNS else "95%")
+
+    def _ratio_ends(
+        self, baseline: "RunValues", formula: Callable[..., Any], runs: int
+    ) -> tuple[float, float]:
         if runs < MIN_RUNS:
-            ratios = formula(*np.meshgrid(self.values, baseline.values)).numpy()
-            return IntervalCell(value, *_ends(ratios, 0), "range")
+            return _ends(formula(*np.meshgrid(self.values, baseline.values)).numpy(), 0)
         pairs = self.pairs_with(baseline)
         total = len(self.values) + len(baseline.values)
         if pairs is not None and pairs.size == total and runs >= _MIN_RESAMPLED_PAIRS:
@@ -69,7 +99,7 @@ class RunValues:
             medians = _resampled_medians(self.values, 0), _resampled_medians(baseline.values, 1)
         # Few runs vary less than their population; this is Hesterberg's allowance for it.
         tail = stats.norm.cdf(stats.t.ppf(TAIL, runs - 1) * math.sqrt(runs / (runs - 1)))
-        return IntervalCell(value, *_ends(formula(*medians).numpy(), tail))
+        return _ends(formula(*medians).numpy(), tail)
 
 
 def direction(sample: RunValues, baseline: RunValues) -> int:
@@ -83,6 +113,11 @@ def rank_test(sample: RunValues, baseline: RunValues) -> tuple[int, float]:
     The test is on ranks, so that one run that failed cannot hide what all the others show. If the
     models are alike, each pair's difference could as well have had the other sign.
     """
+    found, chances = zip(*starmap(_test_ranks, sample.extremes_against(baseline)), strict=True)
+    return found[0] if len(set(found)) == 1 else 0, 1.0 if {-1, 1} <= {*found} else max(chances)
+
+
+def _test_ranks(sample: RunValues, baseline: RunValues) -> tuple[int, float]:
     if (pairs := sample.pairs_with(baseline)) is None:
         test = stats.mannwhitneyu(sample.values, baseline.values)
         lead = test.statistic - len(sample.values) * len(baseline.values) / 2

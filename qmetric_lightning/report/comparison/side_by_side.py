@@ -119,7 +119,7 @@ class Comparison(Result):
         return [*self._quantum_tables(), self._table("Training dynamics", training, self.notes)]
 
     def lead(self) -> list[str]:
-        return self.standing + self._unfair
+        return list(dict.fromkeys(self.standing + self._unfair))
 
     def tables(self, view: View) -> list[Table]:
         notes = self.notes[len(self._unfair) :]  # the others are in the lead
@@ -150,6 +150,9 @@ class Comparison(Result):
                 group = self.groups[side]
                 reason = group.reports[0].skipped.get(source, "It was not measured.")
                 return f"{group.label} has no {name}. {reason}"
+            sample = self._samples[side][source]
+            if math.isinf(sample.median) and math.isfinite(sample.at_best.median):
+                return f"The {name} of too many runs of {self.groups[side].label} is unknown."
         above, below = self._samples[index][source], self._samples[baseline][source]
         ratio = above.ratio_to(below, formula)
         if isinstance(ratio, float) and math.isnan(ratio):
@@ -158,14 +161,12 @@ class Comparison(Result):
 
     def _notes(self) -> list[str]:
         notes: list[str] = []
-        runs = [run for group in self.groups for run in group.runs]
-        better = {r.score_key: 1 if r.score_mode == "max" else -1 for r in runs if r.score_key}
-        better |= dict.fromkeys(("val_loss", "tsi", "tei"), -1)
+        tested = *self._scores, "val_loss", "tsi", "tei"
         for index, baseline in self._baselines.items():
             group, other = self.groups[index], self.groups[baseline]
             samples, reference = self._samples[index], self._samples[baseline]
-            shared = [key for key in better if key in samples and key in reference]
-            judged = {self._names[k]: (samples[k], reference[k], better[k]) for k in shared}
+            shared = [key for key in tested if key in samples and key in reference]
+            judged = {self._names[k]: (samples[k], reference[k], group.better(k)) for k in shared}
             notes += noise_notes(group.label, other.label, judged)
             if index in self._ratios and len(self.groups) > 2:
                 notes.append(f"RQLSI and r-QTEI of {group.label} are relative to {other.label}.")
@@ -200,7 +201,7 @@ class Comparison(Result):
         if bound := self.groups[index].bound(key):
             return IntervalCell(math.nan, *bound, "bound")
         report, *others = self.groups[index].reports
-        if others or is_blind(report, key):
+        if others or is_blind(report, key) or math.isinf(sample.median):
             return sample.summary()
         return with_error(sample.median, report.intervals.get(key), report.standard_errors.get(key))
 
@@ -219,14 +220,21 @@ class Comparison(Result):
 
     def _outcome_rows(self) -> list[list[Cell]]:
         finals = {key: f"Final {name}" for key, name in (self._scores | _LOSSES).items()}
-        efficiencies = [group.values("tei") for group in self.groups]
+        efficiencies = [group.recorded("tei") for group in self.groups]
         misses = [values.count(math.inf) if values else None for values in efficiencies]
         sizes = [median_low(run.trainable_parameters for run in g.runs) for g in self.groups]
+        # As rows, since a CSV file has no notes.
+        setbacks = {
+            "Diverged or crashed": [group.count("failed") for group in self.groups],
+            "Did not finish": [group.count("unfinished") for group in self.groups],
+            "Lack a value": [len(set().union(*map(g.lacking, self._names))) for g in self.groups],
+        }
         return [
             ["Runs", *(len(group.reports) for group in self.groups)],
             *self._rows(finals),
             ["Epochs to the threshold", *map(_epochs_to_threshold, self.groups)],
             ["Missed the threshold", *misses],
+            *([name, *counts] for name, counts in setbacks.items() if any(counts)),
             ["Trainable parameters", *sizes],
         ]
 
@@ -244,9 +252,9 @@ def _group(argument: str, given: Report | Sequence[Report]) -> RunGroup:
 def _epochs_to_threshold(group: RunGroup) -> Cell:
     """TEI before its division by the model's size, which can be all that tells two TEIs apart."""
     epochs = [
-        round(report.metrics["tei"] * run.trainable_parameters, 0)
-        for report, run in zip(group.reports, group.runs, strict=True)
-        if "tei" in report.metrics and run.trainable_parameters
+        round(tei * run.trainable_parameters, 0)
+        for tei, run in zip(group.values("tei"), group.runs, strict=False)
+        if run.trainable_parameters
     ]
     return RunValues(epochs).summary() if epochs else None
 

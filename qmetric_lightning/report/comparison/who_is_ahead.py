@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from qmetric_lightning.report.comparison.groups import RunGroup
-from qmetric_lightning.report.comparison.notes import share_of
+from qmetric_lightning.report.comparison.notes import ending_notes, lacking_notes, share_of
 from qmetric_lightning.report.comparison.seed_statistics import MIN_RUNS, rank_test
 from qmetric_lightning.report.views.formatting import count_of, format_number
 
@@ -26,7 +26,7 @@ def who_is_ahead(groups: Sequence[RunGroup]) -> Iterator[str]:
         key, better = decider
         name = "validation loss" if key == "val_loss" else key
         scored = [group for group in groups if group.values(key)]
-        order = sorted(scored, key=lambda group: -better * group.sample(key).median)
+        order = sorted(scored, key=lambda group: -better * group.sample(key).at_worst.median)
         if len(order) == 1:
             value = format_number(order[0].sample(key).median)
             yield f"There is one column, and so nothing to compare. Its final {name} is {value}."
@@ -35,11 +35,13 @@ def who_is_ahead(groups: Sequence[RunGroup]) -> Iterator[str]:
         if len(order) > 2:
             yield f"These are the best two of {len(order)} columns; no test allows for that choice."
         for group in groups:
-            if missing := len(group.reports) - len(group.values(key)):
-                yield f"{share_of(missing, group)} gave no final {name}, which is not counted here."
+            yield from lacking_notes(group, {key: f"final {name}"})
+            if not group.values(key):
+                yield f"{group.label} has no final {name}, so it is not ranked."
     else:
         yield "No two columns have a score or a validation loss in common, so none is called ahead."
     for group in groups:
+        yield from ending_notes(group)
         if failed := sum(report.verdict.outcome == "not_learned" for report in group.reports):
             yield f"{share_of(failed, group)} did not learn."
 
@@ -51,11 +53,18 @@ def _duel(first: RunGroup, second: RunGroup, key: str, name: str, better: int) -
     found, chance = rank_test(own, other) if runs >= MIN_RUNS else (0, math.nan)
     if found == -better:  # the ranks overrule the medians
         first, second, own, other = second, first, other, own
+    is_open = own.is_open or other.is_open
+    if not found and is_open and better * own.at_worst.median <= better * other.at_best.median:
+        yield f"Neither is called ahead in {name}: that depends on runs whose result is unknown."
+        return
+    if not found and math.isinf(own.median):
+        yield f"Neither is called ahead in {name}: half or more of each one's runs have no result."
+        return
     gap = 0 if own.median == other.median else better * (own.median - other.median)
     values = f"{format_number(own.median)} against {format_number(other.median)}"
     values = values if len(own.values) == len(other.values) == 1 else f"medians {values}"
     lead = f"{first.label} is ahead of {second.label} in {name}"
-    amount = f"by {format_number(gap, 2)} ({values})"
+    amount = f"by {format_number(gap, 2)} ({values})" if gap < math.inf else f"({values})"
     if found:
         yield f"{lead} {amount if gap > 0 else f'on most runs ({values})'}, beyond noise."
     elif not gap:
