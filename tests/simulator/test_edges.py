@@ -1,4 +1,4 @@
-"""An infinite slope in one angle leaves every other gradient as it is."""
+"""Angles that are huge, or have an infinite slope, leave all else as it is."""
 
 import pytest
 import torch
@@ -50,6 +50,20 @@ def test_a_row_in_which_a_weight_has_no_effect_adds_nothing(method, angle, edge)
         gradients(method, angle + 1, X[1] * W[1], x, [0.6, 0.3]) for x in (rows, rows[:1])
     )
     torch.testing.assert_close(both[1], alone[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_angle_of_any_size_is_still_a_rotation(method, dtype):
+    circuit = QuantumCircuit(1)
+    circuit.ry(X[0] * X[1], 0)
+    observables = [SparsePauliOp("Z"), SparsePauliOp("X")]
+    program = compile_expectations(circuit, X, observables=observables, method=method)
+    sizes = torch.logspace(0, 38 if dtype == torch.float32 else 150, 200, dtype=dtype)
+    x = torch.stack([sizes, sizes * (-1) ** torch.arange(200)], 1)
+    outputs, angles = program(x).double(), x.double().prod(1)
+    torch.testing.assert_close(outputs.norm(dim=1), torch.ones_like(angles), atol=1e-5, rtol=0)
+    assert ((outputs[:, 0] - angles.cos()).abs() < 1e-5 + 1e-15 * angles.abs()).all()
+    assert program(x[:1] * torch.inf).isnan().all()
 
 
 def test_a_slope_that_is_infinite_is_not_passed_off_as_a_number(method):

@@ -85,15 +85,31 @@ def find_angles(w: StepWriter) -> None:
     # For one row a vector holds the angles of many axes.
     with w.loop(w.step.first, w.step.stop, w.constant(w.lanes) // w.args.group_rows) as axis:
         angle = angles[axis]
-        both = _cos_and_sin(angle, terms=12 if w.target.is_double else 8)
+        both = _cos_and_sin(_within_half_a_turn(w, angle), terms=12 if w.target.is_double else 8)
         cos[axis] = both[0].to(w.vector)
         sin[axis] = w.step.on_adjoint.equals(0).choose(both[1], angle + angle).to(w.vector)
 
 
+def _within_half_a_turn(w: StepWriter, angle: Value) -> Value:
+    """Less its whole turns. One subtraction removes about 15 of an angle's up to 309 digits."""
+
+    def less_turns(angle: Value) -> Value:
+        rounder = 1.5 * 2**52  # a sum with it has no fraction
+        return angle - (angle * (1 / tau) + rounder - rounder) * tau
+
+    def is_far() -> Value:
+        return rest.get() * rest.get() >= 3.2**2
+
+    rest = Variable(less_turns(angle))
+    far_lanes = is_far().emit("bitcast", ir.IntType(w.lanes)).emit("zext", INT)
+    with w.when(far_lanes >= 1), w.loop(0, 24):
+        rest.set(is_far().choose(less_turns(rest.get()), rest.get()))
+    return rest.get()
+
+
 def _cos_and_sin(angle: Value, terms: int) -> tuple[Value, Value]:
-    """By the Taylor series of half the angle, once that is within a quarter turn."""
-    rounder = 1.5 * 2**52  # a sum with it has no fraction
-    half = (angle - (angle * (1 / tau) + rounder - rounder) * tau) * 0.5
+    """By the Taylor series of half the angle, which must be within a quarter turn."""
+    half = angle * 0.5
     square, cos, sin = half * half, half.like(None), half.like(None)
     for n in reversed(range(terms)):
         cos = cos * square + (-1) ** n / factorial(2 * n)
