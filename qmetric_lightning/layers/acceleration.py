@@ -3,8 +3,10 @@
 import dis
 import logging
 import sys
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from itertools import count
 from types import FrameType
 from typing import Any, Literal, TypeVar
@@ -57,7 +59,7 @@ def accelerate(
             By default each layer keeps the noise that it has.
         shots: Sample the outputs and the gradients as so many shots for each circuit would, or
             with "own" as the layer's primitive does. By default they are exact.
-        seed: Of the samples. By default the one that torch was last given.
+        seed: Of the samples. By default from torch's last seed and the module's weights.
         trajectories: Sample the noise, with so many pure states for each row. By default that is
             done only beyond 11 qubits, with 32.
         ignore_noise: Simulate the ideal circuit even if the primitive has a noise model or runs
@@ -68,17 +70,16 @@ def accelerate(
     Returns:
         The model or estimator; for anything bare, its accelerated twin.
     """
-    asked, streams = (
-        Engine(memory_budget, method, noise, shots, ignore_noise, trajectories),
-        count(),
-    )
+    asked = Engine(memory_budget, method, noise, shots, ignore_noise, trajectories)
+    streams, first_stream = count(), cache(lambda: _first_stream(module) if seed is None else 0)
     first = torch.initial_seed() if seed is None else seed
     require_count(first, "seed")
 
     def engine_for(own: OutputNoise) -> Engine:
-        draws = Draws(int(first), next(streams))
-        may_sample = shots or noise is not None or (own.device and not ignore_noise)
-        return replace(asked, draws=draws if may_sample else None)
+        stream = next(streams)
+        if not (shots or noise is not None or (own.device and not ignore_noise)):
+            return asked
+        return replace(asked, draws=Draws(int(first), first_stream() + stream))
 
     result = _accelerated(module, engine_for, keeps_shots=bool(shots))
     if result is not module and _drops_result(sys._getframe(1)):
@@ -88,6 +89,13 @@ def accelerate(
             type(module).__name__,
         )
     return result
+
+
+def _first_stream(target: Any) -> int:
+    """From the weights, so that layers which are accelerated one by one get noise of their own."""
+    weights = target.parameters() if isinstance(target, nn.Module) else ()
+    known = (each for each in weights if not (nn.parameter.is_lazy(each) or each.is_meta))
+    return zlib.crc32(str([each.detach().flatten()[:8].tolist() for each in known]).encode())
 
 
 def _accelerated(target: Any, engine_for: _EngineFor, keeps_shots: bool) -> Any:

@@ -88,6 +88,17 @@ def test_draws_are_our_own_and_resume_from_a_checkpoint_that_the_stock_model_loa
     assert torch.equal(other(X), expected)
 
 
+def test_layers_that_are_accelerated_one_by_one_scatter_independently():
+    def scatter(weight):
+        stock = stock_layer("precision")
+        torch.nn.init.constant_(stock.weight, weight)
+        model = accelerate(torch.nn.Sequential(stock, torch.nn.LazyLinear(1)), shots="own")
+        return model[0](torch.zeros(400, 1))[:, 0].detach()
+
+    assert abs(np.corrcoef(scatter(0.1), scatter(0.2))[0, 1]) < 0.25
+    assert torch.equal(scatter(0.1), scatter(0.1))
+
+
 def test_a_layer_tells_what_it_simulates_and_what_the_user_configured():
     (exact,) = find_quantum_layers(accelerate(stock_layer("sampler")))
     (sampled,) = find_quantum_layers(accelerate(stock_layer("sampler"), shots=7))
