@@ -78,8 +78,8 @@ def _draw_runs(groups: Sequence[RunGroup], key: str, label: str, axes: "Axes") -
             axes.scatter(values, heights, s=18, color=color, linewidths=0)
             axes.plot([np.median(values)] * 2, [place - 0.35, place + 0.35], color=color, lw=1)
             if (is_lost := np.isinf(values)).any():
-                style = {"color": color, "transform": axes.get_yaxis_transform(), "clip_on": False}
-                axes.plot(1.0 * (values[is_lost] > 0), heights[is_lost], "x", **style)
+                edges, across = 1.0 * (values[is_lost] > 0), axes.get_yaxis_transform()
+                axes.plot(edges, heights[is_lost], "x", c=color, transform=across, clip_on=False)
     names = [textwrap.fill(group.label, _MOST_LABEL_CHARACTERS) for group in groups]
     lines = len(names) * (1 + max(name.count("\n") for name in names))
     left, bottom, width, height = axes.get_position().bounds

@@ -224,7 +224,7 @@ class Comparison(Result):
         misses = [values.count(math.inf) if values else None for values in efficiencies]
         sizes = [median_low(run.trainable_parameters for run in g.runs) for g in self.groups]
         # As rows, since a CSV file has no notes.
-        setbacks = {
+        setbacks: dict[str, list[Cell]] = {
             "Diverged or crashed": [group.count("failed") for group in self.groups],
             "Did not finish": [group.count("unfinished") for group in self.groups],
             "Lack a value": [len(set().union(*map(g.lacking, self._names))) for g in self.groups],
