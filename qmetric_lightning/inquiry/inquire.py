@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry import ideal_parts
+from qmetric_lightning.inquiry.data_clues import data_clues
+from qmetric_lightning.inquiry.ideal_parts import ignores_pairing
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry
-from qmetric_lightning.inquiry.rerun import Rerun, StandIn, Variant
-from qmetric_lightning.inquiry.rows import Rows, field_key, input_key, output_key
-from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues, recent_rows
+from qmetric_lightning.inquiry.rerun import Rerun, Variant
+from qmetric_lightning.inquiry.rows import field_key, input_key, output_key
+from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE
 from qmetric_lightning.inquiry.signal import circuit_clues, follow_signal, signal_rows
 from qmetric_lightning.inquiry.subject import Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep
@@ -22,6 +19,7 @@ from qmetric_lightning.inquiry.trials import (
     first_layers,
     last_layers,
     own_generator,
+    score_final_weights,
     score_variant,
 )
 from qmetric_lightning.progress_bar import LONG_COST, progress_bar
@@ -30,47 +28,8 @@ from qmetric_lightning.report.outcome import Scores
 Results = Iterator[tuple[str | None, dict[str, Any]]]
 """Named results as they come: for a layer's record, or with None for the run's."""
 
-_FLOOR_STEPS = 100
 _CLUES_COST = 2**24  # the nanoseconds of compiling a circuit's variants
 _DIAGNOSTIC_TRIALS = ("loss_alone", "head_alone", "front_alone")
-
-
-def score_loss(subject: Subject, seed: int, is_noisy: bool) -> Scores:
-    """Without targets: the loss between that of untrained weights and that of ideal outputs."""
-    if not (subject.step and subject.step.layers and subject.circuits):
-        raise NotMeasurableError("No targets were found; point to them with targets=...")
-    with own_generator(seed):
-        last = subject
-        stand_ins: dict[Node, StandIn] = {}
-        if is_noisy:  # The exact circuit would flatter the run.
-            last, step = replace(subject, scored=recent_rows(subject.scored)), subject.step
-            stand_ins = {node: partial(_real_outputs, step, node) for node in step.layers}
-        final = score_variant(last, Rerun(subject, Variant(stand_ins=stand_ins, weights="final")))
-        start = score_variant(subject, Rerun(subject, Variant()))
-        drawn = {n: replace(c, start=c.random_weights(seed)) for n, c in subject.circuits.items()}
-        untrained = min(start, score_variant(subject, Rerun(subject, Variant(drawn))))
-        hinted = ideal_parts.with_hints(subject)
-        ideal = Rerun(hinted, ideal_parts.ideal_outputs(hinted))
-        ideal.train(hinted.training, _FLOOR_STEPS)
-        floor = score_variant(hinted, ideal)
-    error = 0.02 * (max(floor, final) - untrained)
-    return Scores(
-        metric="loss",
-        source="training",
-        rows=len(subject.scored),
-        model=final,
-        constant=untrained,
-        error=error,
-        chance_error=error,
-        reference=floor,
-        reference_model="ideal outputs",
-    )
-
-
-def _real_outputs(step: TracedStep, layer: Node, rows: Rows) -> Tensor:
-    """As the layer gave them. For one that reads nothing of the batch, their mean."""
-    outputs = rows.columns[output_key(str(layer.layer))]
-    return outputs.mean(0) if set(step.fields).isdisjoint(ancestry([layer])) else outputs
 
 
 def bypass_score(subject: Subject, seed: int) -> dict[str, float] | None:
@@ -125,14 +84,17 @@ def inquire(
                 at_ends = (inputs.abs() > 0.99 * inputs.abs().max()) | (inputs.abs() < 1e-3)
                 yield None, {"saturated": bool(at_ends.double().mean() > 0.9)}
             yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
-    if task and step.prediction and subject.is_validated:
+    probes: dict[str, Callable[[Subject], object]] = {"ignores_pairing": ignores_pairing}
+    if subject.is_validated:
+        probes["replayed"] = score_final_weights
+    for key, probe in probes.items() if task and step.prediction else ():
         try:
             with own_generator(seed):
-                replayed = score_variant(subject, Rerun(subject, Variant(weights="final")))
+                result = probe(subject)
         except Exception as error:
             failed(error)
         else:
-            yield None, {"replayed": replayed}
+            yield None, {key: result}
     # No variant can mend data on which a classical model fails from one set to the other.
     if not trials or not scores.transfers or not subject.training.inputs.isfinite().all():
         return
@@ -142,7 +104,7 @@ def inquire(
     real = [t.score for name, t in tried.results.items() if name not in _DIAGNOSTIC_TRIALS]
     if real and (task is None or not scores.is_signal(scores.ceiling)):
         scores = scores.model_copy(update={"best_trial": max(real)})
-        if not (task or subject.is_eigenproblem) and scores.is_signal(max(*real, scores.model)):
+        if not (task or subject.can_be_ideal) and scores.is_signal(max(*real, scores.model)):
             scores.reference = scores.objection = None  # No circuit may give the ideal outputs.
         if scores.outcome == "learned" and not scores.is_clear(scores.model):
             scores.objection = "That is no clear success."

@@ -1,10 +1,14 @@
 """What speaks against a score that reaches the mark for having learned. No trial runs for it."""
 
+import math
 from dataclasses import replace
 
+from qmetric_lightning.inquiry.data_clues import data_clues
 from qmetric_lightning.inquiry.rows import input_key, output_key
-from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE, data_clues
+from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE
+from qmetric_lightning.inquiry.signal import signal_rows
 from qmetric_lightning.inquiry.subject import Subject
+from qmetric_lightning.inquiry.trials import own_generator, score_final_weights
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.findings.diagnosis import seen_fault
 from qmetric_lightning.report.findings.verdict import score_text
@@ -24,17 +28,35 @@ _RELAPSE, _RELAPSE_OF_FALL = 3, 0.1
 
 def second_look(subject: Subject, scores: Scores, report: Record) -> None:
     """Give the scores of a model that seems to have learned any objection, or open question."""
-    if scores.outcome != "learned":
+    run, training = report.run, scores.training
+    if run is None or scores.outcome != "learned":
         return
-    training = scores.training
     if training is not None and not subject.is_validated and scores.share(training) < 0.5:
         scores.objection = (
             f"But training then went on, and ended at {score_text(scores, training)}."
         )
+    elif (seen := run.get("distribution")) and seen["is_missed"]:
+        scores.objection = f"But its fidelity with the target is only {seen['fidelity']:.2f}."
     elif not scores.is_clear(scores.model):
         signs = (sign(subject, scores, report) for sign in (_fault, _relapse, _other_scores))
         scores.objection = next(filter(None, signs), None)
+    elif run.get("damage") or run.get("energy"):
+        scores.objection = _fault(subject, scores, report)
     scores.open_question = None if scores.objection else _open_question(subject, scores, report)
+
+
+def heed_final_weights(subject: Subject, scores: Scores, seed: int) -> None:
+    """Run the traced step on the final weights, which the scored rows never met."""
+    fewer = replace(subject, scored=signal_rows(subject.scored, subject.circuits))
+    try:
+        with own_generator(seed):
+            final = score_final_weights(fewer)
+    except Exception:
+        scores.open_question = "But its weights then changed a lot. Validate the last ones."
+        return
+    if not scores.reaches(final + scores.error * math.sqrt(scores.rows / len(fewer.scored))):
+        scores.ruined = final
+        scores.objection = f"But its last weights reach only {score_text(scores, final)}."
 
 
 def _fault(subject: Subject, scores: Scores, report: Record) -> str | None:
@@ -43,7 +65,7 @@ def _fault(subject: Subject, scores: Scores, report: Record) -> str | None:
     clues = data_clues(subject.task, subject.training, subject.scored) if subject.task else {}
     failed = {"scores": scores.model_copy(update={"objection": "?"}), "status": "finished"}
     run = report.run.model_copy(update=clues | failed)
-    code = seen_fault(report.model_copy(update={"run": run}))
+    code = seen_fault(report.model_copy(update={"run": run}), scores.is_clear(scores.model))
     return code and f"That is no clear success, and the run shows a fault ({code})."
 
 
@@ -61,7 +83,7 @@ def _relapse(subject: Subject, scores: Scores, report: Record) -> str | None:
 def _other_scores(subject: Subject, scores: Scores, report: Record) -> str | None:
     """Scores which show that more is possible, or that this one is luck."""
     if subject.task is None:
-        return "A circuit could give those outputs." if subject.is_eigenproblem else None
+        return "A circuit could give those outputs." if subject.can_be_ideal else None
     if (training := scores.training) is not None:
         is_luck = scores.rows < _LUCKY_ROWS and not scores.reaches(training)
         if is_luck or training - scores.model > _MEMORISED * (1 - scores.constant) + scores.error:

@@ -92,15 +92,43 @@ class Subject:
     """Whether `scored` is of a validation at the final weights."""
 
     @property
+    def can_be_ideal(self) -> bool:
+        """Without targets, whether some circuit is sure to give the outputs that the loss wants."""
+        return self.is_eigenproblem or self.wanted_distribution is not None
+
+    @property
+    def wanted_distribution(self) -> Tensor | None:
+        """A fixed distribution that the loss takes beside that of one circuit with no inputs."""
+        if self.step is None or len(self.step.layers) != 1 or not self._has_one_state:
+            return None
+        (layer,), (circuit,) = self.step.layers, self.circuits.values()
+        held = (n.tensor for n in self.step.loss_nodes if not n.is_parameter)
+        for each in held if isinstance(circuit.described.readout, Outcomes) else ():
+            if each is not None and each.numel() == layer.shape[-1] and not each.is_complex():
+                each = each.detach().cpu().double().flatten()
+                if each.min() >= 0 and abs(each.sum() - 1) < 1e-3:
+                    return each
+        return None
+
+    @property
     def is_eigenproblem(self) -> bool:
         """Whether one small state is all that is measured: the inputs never change."""
-        (name, circuit), *others = self.circuits.items()
-        readout, inputs = (
-            circuit.described.readout,
-            self.scored.columns.get(input_key(name), self.scored.inputs),
-        )
-        if others or isinstance(readout, Outcomes) or len(readout) > _MOST_OBSERVABLES:
+        circuit = next(iter(self.circuits.values()))
+        readout = circuit.described.readout
+        if isinstance(readout, Outcomes) or len(readout) > _MOST_OBSERVABLES:
             return False
-        if inputs.flatten(0, -2).diff(dim=0).any():
-            return False
-        return circuit.described.circuit.num_qubits == circuit.qubits <= DIAGONALISED_QUBITS
+        is_small = circuit.described.circuit.num_qubits == circuit.qubits <= DIAGONALISED_QUBITS
+        return is_small and self._has_one_state
+
+    def final_outputs(self) -> Tensor:
+        """(outputs,) of the first circuit, for the first row."""
+        name, circuit = next(iter(self.circuits.items()))
+        inputs = self.scored.columns.get(input_key(name))
+        first = None if inputs is None else inputs.flatten(0, -2)[:1].double()
+        return circuit.outputs(first, circuit.final).flatten()
+
+    @property
+    def _has_one_state(self) -> bool:
+        name, *others = self.circuits
+        inputs = self.scored.columns.get(input_key(name), self.scored.inputs)
+        return not (others or inputs.flatten(0, -2).diff(dim=0).any())

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from qmetric_lightning.inquiry.operation_trace import MEAN_DRAWS, Node, ancestry, descendants
 
 # Their results are differentiable in name only.
@@ -96,11 +98,18 @@ class TracedStep:
                 None,
             ),
             "front_operations": sorted({n.name for n in ancestry(self.layers) if n.function}),
+            "front_gain": max(map(_gain, self._front_weights()), default=None),
             "has_penalty": self.has_penalty,
             "sampling": self.sampling,
         } | {
             name: self.stage_of(n) for name in ("dropout", "batch_norm") if (n := self.first(name))
         }
+
+    def _front_weights(self) -> list[Tensor]:
+        """The starting weights of the linear and convolutional layers before the circuits."""
+        mixing = (n for n in ancestry(self.layers) if n.name.startswith(("linear", "conv")))
+        starts = (parent.start for node in mixing for parent in node.parents)
+        return [start for start in starts if start is not None and start.ndim > 1]
 
     def _broadcasts(self) -> bool:
         """Whether an operation of the loss is given a column and a row."""
@@ -130,6 +139,11 @@ class TracedStep:
         returned = {key.rpartition("#")[0] for each in ancestry([node]) for key in each.modules}
         paths = [str(layer.layer) for layer in self.layers]
         return "" in returned or any(p.startswith(f"{name}.") for p in paths for name in returned)
+
+
+def _gain(weights: Tensor) -> float:
+    """By how much a layer scales independent inputs: 0.58 as torch initialises it."""
+    return float(weights.double().flatten(1).norm(dim=1).mean())
 
 
 def read_step(

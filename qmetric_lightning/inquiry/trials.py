@@ -62,6 +62,11 @@ def score_variant(subject: Subject, rerun: Rerun) -> float:
     return subject.task.score_reading(reading, rows.targets)
 
 
+def score_final_weights(subject: Subject) -> float:
+    """As the training step runs them: exactly, and without dropout."""
+    return score_variant(subject, Rerun(subject, Variant(weights="final")))
+
+
 class Trials:
     """Each trial changes one thing. The later ones run only if the earlier leave the cause open.
 

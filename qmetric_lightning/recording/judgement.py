@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry.damage import damage_clues
 from qmetric_lightning.inquiry.device_outlook import device_outlook
-from qmetric_lightning.inquiry.inquire import bypass_score, inquire, score_loss
+from qmetric_lightning.inquiry.inquire import bypass_score, inquire
+from qmetric_lightning.inquiry.loss_scores import distribution_clue, energy_clue, score_loss
 from qmetric_lightning.inquiry.rows import Rows, are_samples, input_key, read_task
 from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
-from qmetric_lightning.inquiry.second_look import second_look
+from qmetric_lightning.inquiry.second_look import heed_final_weights, second_look
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.layers.layer import QuantumLayer, flat_copy
@@ -44,6 +46,8 @@ class Judgement:
     is_current: bool
     """Whether the last validation came after the last training batch."""
     validated_epoch: int
+    has_jumped: bool
+    """Whether the weights changed a lot after the last rows that can be scored."""
 
     def make(self, training: Rows | None, validation: Rows | None, hurried: bool) -> None:
         sets = [rows for rows in (training, validation) if rows]
@@ -61,14 +65,22 @@ class Judgement:
             scores = score_run(subject.task, training, validation, self._logged_accuracy())
             is_held_out = scores.source == "validation" or sets[0].predictions is None
             subject.scored = validation if validation and is_held_out else sets[0]
+            damage = damage_clues(subject.task, subject.training, subject.scored, scores)
+            self.ledger.note_run(damage=damage)
             subject.is_validated = self.is_current and scores.source == "validation"
         elif len(self.loop.optimizers()) > 1:
             raise NotMeasurableError("There are no targets, and several losses may compete.")
         else:
             subject.circuits = self._circuits(sets[0])
             scores = score_loss(subject, seed, any(each.noise().device for each in self.layers))
+            self.ledger.note_run(
+                energy=energy_clue(subject), distribution=distribution_clue(subject)
+            )
         if self.step is None and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
+        if self.has_jumped and scores.outcome == "learned":
+            subject.circuits = subject.circuits or self._circuits(sets[0])
+            heed_final_weights(subject, scores, seed)
         second_look(subject, scores, self.ledger.report)
         is_unseen = labelled and sets[0].predictions is None and not self.is_current
         if is_unseen and scores.outcome == "learned":

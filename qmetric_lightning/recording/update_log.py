@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 from statistics import fmean
 
 import torch
@@ -26,6 +27,7 @@ class UpdateLog:
         self._before: dict[str, Tensor] = {}
         self._gradients: dict[str, Tensor] = {}
         self._at_epoch_end: dict[str, Tensor] = {}
+        self._marked: list[tuple[Tensor, Tensor]] = []
         self._facts: dict[str, set[str]] = defaultdict(set)
         self._series: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._groups: dict[str, tuple[str, dict]] = {}
@@ -91,6 +93,15 @@ class UpdateLog:
             name: _values(p) for name, p in self._parameters.items() if id(p) in watched
         }
 
+    def mark(self) -> None:
+        """Note the small tensors as they are now, for `has_jumped`."""
+        small = (each for each in self._parameters.values() if each.numel() <= _MOST_VALUES)
+        self._marked = [(each, each.detach().clone()) for each in small]
+
+    @property
+    def has_jumped(self) -> bool:
+        return any(_is_jump(_values(now), _values(then)) for now, then in self._marked)
+
     def summary(
         self, stages: Mapping[int, str], optimizers: Sequence[Optimizer]
     ) -> dict[str, Updates]:
@@ -133,9 +144,7 @@ class UpdateLog:
 
     def _note_jumps(self, earlier: Mapping[str, Tensor]) -> None:
         for name, values in earlier.items():
-            now = _values(self._parameters[name])
-            # A whole turn changes no angle.
-            if not now.equal(values) and 2 * _rms(((now - values) / 2).sin()) > _JUMP:
+            if _is_jump(_values(self._parameters[name]), values):
                 self._series[name, "jumps"].append(1)
 
     def _note_gradients(self, fact: str) -> dict[str, Tensor]:
@@ -153,9 +162,31 @@ class UpdateLog:
                     self._series[name, "rates"].append(float(group.get("lr", 0)))
 
 
+def unlisted_weights(model: nn.Module, known: Collection[int]) -> list[str]:
+    """The plain lists and dictionaries whose weights got a gradient, but are not `known` by id."""
+
+    def is_stray(item: object) -> bool:
+        held = item.parameters() if isinstance(item, nn.Module) else [item]
+        weights = (each for each in held if isinstance(each, nn.Parameter))
+        return any(id(each) not in known and each.grad is not None for each in weights)
+
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, items in vars(module).items()
+        if isinstance(items, list | tuple | dict)
+        and any(map(is_stray, islice(items.values() if isinstance(items, dict) else items, 64)))
+    ]
+
+
 def _values(tensor: Tensor) -> Tensor:
     flat = tensor.detach().to_dense().flatten()
     return flat[:: 1 + len(flat) // _MOST_VALUES].to("cpu", torch.float32, copy=True)
+
+
+def _is_jump(now: Tensor, then: Tensor) -> bool:
+    # A whole turn changes no angle.
+    return not now.equal(then) and 2 * _rms(((now - then) / 2).sin()) > _JUMP
 
 
 def _rms(values: Tensor) -> float:

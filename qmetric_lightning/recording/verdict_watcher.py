@@ -17,7 +17,7 @@ from qmetric_lightning.recording.judgement import Judgement
 from qmetric_lightning.recording.layer_watcher import on_the_side
 from qmetric_lightning.recording.ledger import explain
 from qmetric_lightning.recording.row_store import RowStore
-from qmetric_lightning.recording.update_log import UpdateLog
+from qmetric_lightning.recording.update_log import UpdateLog, unlisted_weights
 from qmetric_lightning.recording.watcher import BatchResult, Moment, Watcher
 from qmetric_lightning.task import batch_fields, find_targets
 from qmetric_lightning.task.targets import target_path
@@ -70,6 +70,8 @@ class VerdictWatcher(Watcher):
                 trace = trace and listener.can_trace and self.loop.is_traceable
                 if self._training.wants_next() or trace:
                     self._begin_keeping(listener, batch, trace)
+                    if not self._validation.rows:
+                        self._updates.mark()
 
     def before_backward(self, loss: Tensor | None) -> None:
         self._updates.before_backward()
@@ -91,6 +93,7 @@ class VerdictWatcher(Watcher):
     def start_validation(self) -> None:
         self._validating = RowStore()
         self._listen(True)
+        self._updates.mark()
         self._updates.end_epoch(self._quantum)  # before the module's own hooks for the epoch's end
 
     def start_validation_batch(self, batch: Any) -> None:
@@ -208,10 +211,12 @@ class VerdictWatcher(Watcher):
         for each in updates.values() if self._is_resumed else ():
             each.moved = each.shrunk = each.rate_sum = None  # The start was not seen.
         self.ledger.note_run(updates=updates)
+        groups = (group for each in self.loop.optimizers() for group in each.param_groups)
+        held = [*self.loop.model.parameters(), *(p for each in groups for p in each["params"])]
+        known = set(map(id, held))
+        self.ledger.note_run(unlisted=unlisted_weights(self.loop.model, known))
         if step := self._step:
-            groups = (group for each in self.loop.optimizers() for group in each.param_groups)
-            known = [*self.loop.model.parameters(), *(p for each in groups for p in each["params"])]
-            self.ledger.note_run(traced=step.describe(set(map(id, known))))
+            self.ledger.note_run(traced=step.describe(known))
 
     def _rows(self, store: RowStore) -> Rows | None:
         rows = read_rows(store.columns(), self._target, self._step) if store.rows else None
@@ -222,7 +227,8 @@ class VerdictWatcher(Watcher):
         store = self._earlier if self._training.rows < self._earlier.rows / 2 else self._training
         run = self.loop, self.layers, self.settings, self.ledger, self._step, self._start
         validated = self._validated_after == self._batches, self._validated_in
-        judgement = Judgement(*run, self._batches, store.offered_rows, *validated)
+        length = self._batches, store.offered_rows
+        judgement = Judgement(*run, *length, *validated, self._updates.has_jumped)
         judgement.make(self._rows(store), self._rows(self._validation), hurried)
 
 

@@ -48,6 +48,8 @@ class Scores(Part):
     best_trial: Number | None = None
     misread: Number | None = None
     """What the outputs score as the loss reads them, if the logged accuracy is far lower."""
+    ruined: Number | None = None
+    """What the final weights score, if they changed after the scored rows and then fail."""
     is_confirmed: bool = False
     """Whether a logged accuracy shows how the outputs are read."""
     objection: str | None = None

@@ -80,7 +80,7 @@ class Recipe:
     accumulate: int = 1
     prepare: object = field(default=lambda x: x)
 
-    def fit(self):
+    def fit(self, *callbacks):
         torch.manual_seed(0)
         x = self.span * (2 * torch.rand(self.rows, self.width) - 1)
         y, module = self.target(x).float(), Module(self)
@@ -92,7 +92,7 @@ class Recipe:
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         length = {"max_epochs": self.epochs, "check_val_every_n_epoch": self.validate_every}
         length["accumulate_grad_batches"] = self.accumulate
-        trainer = L.Trainer(callbacks=[monitor], **length, **quiet)
+        trainer = L.Trainer(callbacks=[*callbacks, monitor], **length, **quiet)
         trainer.fit(
             module, DataLoader(sets[0], self.batch), self.held_out and DataLoader(sets[1], 128)
         )
@@ -123,6 +123,14 @@ def bare(*after, **circuit):
 
 def dressed(*before, **circuit):
     return lambda: [*before, quantum(**circuit), nn.Linear(2, 1)]
+
+
+def sines(outputs):
+    """A circuit that gives each input's sine, under a linear head."""
+    return lambda: [
+        quantum("ry:x ry", start=lambda n: torch.full((n,), 1.5)),
+        nn.Linear(2, outputs),
+    ]
 
 
 WAVE = Recipe(target=lambda x: 0.8 * x[:, 0].sin(), loss=squared, span=3)

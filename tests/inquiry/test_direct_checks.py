@@ -36,6 +36,21 @@ class Redrawn(nn.Module):
         return self.circuit(values)
 
 
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.members = [quantum("ry:x ry", readout=["IZ"], start=torch.zeros)]
+        self.scale = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, values):
+        return self.scale * self.members[0](values)
+
+
+def enlarged(layer):
+    nn.init.normal_(layer.weight, std=5)
+    return layer
+
+
 def stacked(between, first="ry:x ry cz ry", second="ry:x ry"):
     return lambda: [quantum(first), between, quantum(second, readout=["IZ"])]
 
@@ -51,6 +66,11 @@ def copied(values):
 WIDE = Recipe(target=lambda x: x[:, 3] - x[:, 11] > 0, width=24, rate=0.05)
 SIGNED = Recipe(target=lambda x: x[:, 0].sign(), loss=squared)
 MISTAKES = {
+    "a circuit in a plain list": (Recipe(lambda: [Listed()]), "unregistered_weights optimizer"),
+    "a front that starts large": (
+        replace(WIDE, parts=lambda: dressed(enlarged(nn.Linear(24, 2)))()),
+        "front_starts_too_large front",
+    ),
     "detach": (
         Recipe(lambda: [quantum("h ry:x ry", readout=["ZZ"]), torch.detach, nn.Linear(1, 1)]),
         "graph_cut head",

@@ -1,18 +1,24 @@
 """The verdict and the trials take the loss as the user's own step has it."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import torch
+from qiskit.circuit.library import real_amplitudes
 from qiskit.quantum_info import SparsePauliOp
 from qiskit_aer.noise import NoiseModel, depolarizing_error
+from qiskit_machine_learning.connectors import TorchConnector
+from qiskit_machine_learning.neural_networks import SamplerQNN
 from torch import nn
 from torch.nn import functional as F
 
+from qmetric_lightning import accelerate
 from tests.inquiry.recipes import Recipe, bare, quantum, squared
 
 pytestmark = pytest.mark.slow
 FIELDS = SparsePauliOp(["IZ", "ZI"])  # its lowest eigenvalue is -2
+ISING = SparsePauliOp(["ZZ", "IX", "XI"], [1, 0.75, 0.75])
 
 
 def energy(loss=torch.mean, **circuit):
@@ -86,3 +92,45 @@ def test_a_hinge_is_read_by_the_outputs_sign(lowest):
 
     report = Recipe(loss=hinge).fit()
     assert report.verdict.has_failed == (lowest == 0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [(lambda e: -e.mean(), "drives it up"), (lambda e: e.square().mean(), "drives it to 0")],
+)
+def test_an_energy_that_is_driven_elsewhere_is_no_success(loss, words):
+    recipe = replace(energy(loss), parts=bare(words="ry:x ry cx ry", readout=[ISING]))
+    report = recipe.fit()
+    assert (report.verdict.outcome, report.findings[0].code) == ("partly", "energy_not_minimised")
+    assert words in report.findings[0].message
+    assert report.run.get("energy")["lowest"] == pytest.approx(-math.sqrt(1 + 4 * 0.75**2))
+
+
+def test_a_cost_of_z_terms_may_be_maximised():
+    assert energy(lambda e: -e.mean()).fit().verdict.outcome == "learned"
+
+
+@pytest.mark.parametrize("takes_log", [True, False])
+def test_a_distribution_is_held_against_the_one_in_the_loss(takes_log):
+    wanted = torch.tensor([0.55, 0.0, 0.0, 0.45])
+
+    def parts():
+        circuit = real_amplitudes(2, reps=1)
+        network = SamplerQNN(circuit=circuit, weight_params=circuit.parameters)
+        return [lambda x: x[0, :0], accelerate(TorchConnector(network, [0.5, 1.0, 0.3, 0.2]))]
+
+    def loss(out, y):
+        return F.kl_div((out + 1e-9).log() if takes_log else out, wanted, reduction="sum")
+
+    report = Recipe(parts, loss=loss, span=0, held_out=None, epochs=40).fit()
+    warnings = [each.code for each in report.findings if each.severity == "warning"]
+    assert warnings[:1] == ([] if takes_log else ["distribution_missed"])
+    fidelity = report.run.get("distribution")["fidelity"]
+    assert fidelity == pytest.approx(1 if takes_log else 0.55, abs=0.05)
+
+
+def test_errors_that_are_averaged_before_they_are_squared_blame_the_loss():
+    recipe = Recipe(target=lambda x: x.sum(1), loss=lambda out, y: (out[:, 0] - y).mean() ** 2)
+    cause = replace(recipe, batch=192).fit().findings[0]
+    assert cause.code == "loss_misleads"
+    assert "exchange their predictions" in cause.message

@@ -4,23 +4,16 @@ import math
 from dataclasses import replace
 from itertools import count
 
+import lightning as L
 import pytest
 import torch
 from qiskit.quantum_info import SparsePauliOp
 from torch import nn
 from torch.nn import functional as F
 
-from tests.inquiry.recipes import WAVE, Recipe, bare, dressed, quantum, squared
+from tests.inquiry.recipes import WAVE, Recipe, bare, dressed, quantum, sines, squared
 
 pytestmark = pytest.mark.slow
-
-
-def sines(outputs):
-    """A circuit that gives each input's sine, under a linear head."""
-    return lambda: [
-        quantum("ry:x ry", start=lambda n: torch.full((n,), 1.5)),
-        nn.Linear(2, outputs),
-    ]
 
 
 def sectors(x):
@@ -96,7 +89,7 @@ OBJECTIONS = {
     ),
     "a collapse after the last validation": (
         replace(WAVE, loss=drifting(42, 0.8), epochs=9, validate_every=7),
-        "then went on",
+        "last weights reach only",
     ),
     "half of a task that classical models miss": (
         Recipe(sines(1), lambda x: x[:, 0].sin() + (3 * x[:, 1]).sin(), squared, span=3000),
@@ -196,3 +189,26 @@ def test_rounded_inputs_are_told_only_where_they_cost_the_score(step):
     report = replace(recipe, prepare=lambda x: (x / step).trunc() * step).fit()
     warnings = [each.code for each in report.findings if each.severity == "warning"]
     assert warnings[:1] == ["inputs_too_coarse"] * (step == 1)
+
+
+class Spoiler(L.Callback):
+    """Turns the circuit's weights after the last training batch, or after the last validation."""
+
+    def __init__(self, hook, angle):
+        setattr(self, hook, self.turn)
+        self.angle = angle
+
+    def turn(self, trainer, module, *batch):
+        if trainer.global_step == 48:
+            module.net[0].weight.data[:2] += self.angle
+
+
+@pytest.mark.parametrize("angle", [math.pi, math.tau])
+@pytest.mark.parametrize(
+    ("hook", "held_out"), [("on_train_batch_end", None), ("on_train_epoch_end", slice(192, None))]
+)
+def test_the_verdict_is_on_the_weights_that_a_run_ends_with(hook, held_out, angle):
+    report = Recipe(dressed(words="ry:x ry"), held_out=held_out).fit(Spoiler(hook, angle))
+    warnings = [each.code for each in report.findings if each.severity == "warning"]
+    assert warnings[:1] == ["ruined_at_the_end"] * (angle == math.pi)
+    assert report.verdict.has_failed == (angle == math.pi)

@@ -5,7 +5,7 @@ from statistics import fmean, median
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
-from qmetric_lightning.report.outcome import LEARNED_SHARE, PARTLY_SHARE
+from qmetric_lightning.report.outcome import PARTLY_SHARE
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import name_classes
 
@@ -177,21 +177,6 @@ def no_signal(failure: Failure) -> Found | str | None:
         "reshaped together, and that the columns which you kept say something about the target."
     )
     return Found(message, certainty=certainty)
-
-
-@rule("data", Certainty.SHOWN, "Do not round the inputs, or add columns")
-def inputs_too_coarse(failure: Failure) -> str | None:
-    """No input has over 8 values, most rows repeat another's inputs, and no model does well."""
-    scores, (distinct, rows) = failure.scores, failure.run.get("distinct_rows", (0, 0))
-    if not 1 < distinct < rows / 2 or scores.share(scores.ceiling, 1.0) > LEARNED_SHARE:
-        return None
-    if not scores.reaches(scores.model):
-        return None
-    return (
-        f"Among {rows:,} rows there are only {distinct} different inputs, from which a classical "
-        f"model reaches {failure.text(scores.ceiling)}. Look for a cast to integers, a rounding or "
-        "a threshold before the loader. If the inputs are categories, they limit the score."
-    )
 
 
 @rule("data", Certainty.SHOWN, "Standardise the targets")

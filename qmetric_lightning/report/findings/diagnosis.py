@@ -25,10 +25,16 @@ def likeliest_cause(report: Record) -> Finding | None:
     return None
 
 
-def seen_fault(report: Record) -> str | None:
-    """The code of a warning that needs no trial, and that few healthy runs would get."""
+def seen_fault(report: Record, is_clear: bool) -> str | None:
+    """The code of a warning that needs no trial, and that few healthy runs would get.
+
+    Args:
+        is_clear: Whether the model is a clear success beside the classical models.
+    """
+    shared = {rule.code for rule in all_rules() if rule.lowers_reference}
     for (is_note, certainty, _), finding in _ranked(report):
-        if not is_note and (certainty <= Certainty.SHOWN or finding.code in _UNTRAINED):
+        is_sure = not is_note and (certainty <= Certainty.SHOWN or finding.code in _UNTRAINED)
+        if is_sure and (finding.code in shared or not is_clear):
             return finding.code
     return None
 

@@ -94,6 +94,11 @@ class Failure:
         mended = (n for n in trials if n in results and self.scores.is_mended(results[n].score))
         return next(mended, None)
 
+    @property
+    def is_mendable(self) -> bool:
+        """Whether any variant of the whole model learned."""
+        return self.mends(*_TRIAL_WORDS) is not None
+
     def fails(self, trial: str) -> bool:
         """Whether the trial had its chance, and did not learn what a classical model does."""
         result, scores = self.run.trials.get(trial), self.scores
@@ -119,7 +124,7 @@ class Failure:
         """Whether the loss is miswritten, a usual one mends, or it spoilt good predictions."""
         if self.traced("broadcasts") or self.has_negative_classes:
             return not self.mends("usual_optimizer")
-        if self.needs_other_loss:
+        if self.needs_other_loss or self.run.get("ignores_pairing"):
             return True
         return self.fails("loss_alone") and not self.mends("head_alone", *WITH_USERS_HEAD)
 

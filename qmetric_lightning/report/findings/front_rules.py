@@ -7,6 +7,7 @@ from qmetric_lightning.report.findings.failure import (
     Failure,
 )
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.outcome import WRAPPING_TURNS
 from qmetric_lightning.report.record import Record
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
@@ -14,6 +15,8 @@ _STILL_INPUTS = 1e-3
 _SATURATING = {"sigmoid", "tanh"}
 # In turns. Layers at their usual starting weights spread the angles further.
 _FADED_ANGLES = 0.015
+# Twice what Kaiming's initialisation, the largest in common use, gives.
+_LARGE_GAIN = 3
 
 
 @rule(
@@ -57,19 +60,50 @@ def front_cut_off(failure: Failure) -> str | None:
 
 @rule("front", Certainty.SHOWN, "Make each layer an attribute, in `__init__`")
 def unregistered_weights(failure: Failure) -> Found | None:
-    """The step uses weights that neither the model nor an optimizer holds. The stage is theirs."""
+    """The step uses weights that neither the model nor an optimizer holds. The stage is theirs,
+    or the optimizer if they are kept in a plain list.
+    """
+    if unlisted := failure.run.get("unlisted"):
+        message = (
+            f"The weights in {list_names(unlisted)} get gradients, but parameters() does not look "
+            "into a plain list or dictionary, so they never train. Use nn.ModuleList, "
+            "nn.ModuleDict or nn.ParameterList."
+        )
+        return Found(message, stage="optimizer")
     if not (stage := failure.traced("stray")):
         return None
     # With no quantum layer in sight, the missing ones may be those.
     weights = f"Weights of the {stage}" if failure.layers else "Some weights"
     message = (
         f"{weights} are not among the model's parameters(), so they never train. "
-        "Make layers in __init__, not in forward, and keep several in nn.ModuleList, not in a list."
+        "Make each layer an attribute of the model, in __init__ and not in forward."
     )
     return Found(message, stage=stage if failure.layers else "optimizer")
 
 
-@rule("front", Certainty.SHOWN, "Standardise the inputs; widen or simplify the layers")
+@rule("front", Certainty.SHOWN, "Keep torch's own initialisation")
+def front_starts_too_large(failure: Failure) -> str | None:
+    """A layer before the circuit scales its inputs by 3 or more from the start, and the angles
+    wrap or an activation saturates.
+    """
+    gain = failure.traced("front_gain") or 0
+    turns = max((layer.get("angle_spans", [0])[-1] for layer in failure.layers), default=0)
+    if gain < _LARGE_GAIN or not (turns > WRAPPING_TURNS or _is_saturated(failure)):
+        return None
+    effect = f"an angle covers {turns:.1f} turns" if turns > WRAPPING_TURNS else "it saturates"
+    return (
+        f"A layer before the circuit starts with weights that scale its inputs by {gain:.2g}, and "
+        f"{effect}.{failure.proof('input_range')} Keep torch's own initialisation, which scales "
+        "them by 0.6."
+    )
+
+
+@rule(
+    "front",
+    Certainty.SHOWN,
+    "Standardise the inputs; widen or simplify the layers",
+    follows=("front_starts_too_large",),
+)
 def front_loses_signal(failure: Failure) -> Found | str | None:
     """The model's inputs predict the targets, and the circuit's inputs do not, or do so less
     after a saturated sigmoid or tanh.
@@ -118,6 +152,8 @@ def front_fades(failure: Failure) -> str | None:
     spans = [layer.get("angle_spans", [1])[-1] for layer in failure.layers]
     if not (spans and failure.updates("front").gradient == "some" and max(spans) < _FADED_ANGLES):
         return None
+    if failure.run.get("saturated") and failure.mends("usual_optimizer"):
+        return None  # Training drove them there.
     return (
         f"The layers before the circuit give nearly the same values for all rows: no angle covers "
         f"more than {max(spans):.2g} of a turn. Standardise the inputs, use fewer sigmoid or tanh "

@@ -46,6 +46,18 @@ def steps_do_nothing(failure: Failure) -> str | None:
     return None
 
 
+@rule("optimizer", Certainty.BROKEN, "Go back to a checkpoint, and clip the gradients")
+def ruined_at_the_end(failure: Failure) -> str | None:
+    """The model had learned, and its weights then jumped to values that fail."""
+    if (final := failure.scores.ruined) is None:
+        return None
+    return (
+        f"The model reached {failure.text(failure.scores.model)}, but the weights that it ends "
+        f"with reach {failure.text(final)}. Load an earlier checkpoint. Look for last steps that "
+        "are too long, and for a loss or a hook that changes near the end."
+    )
+
+
 @rule("optimizer", Certainty.LIKELY, "Add them, or freeze them", early=True)
 def not_trained(report: Record, name: str) -> Found | None:
     """Trainable quantum weights are in no optimizer."""
@@ -107,7 +119,12 @@ def _flaw(failure: Failure) -> str | None:
             continue
         first, last = each.rates
         rate = f"{each.optimizer} at a rate of {first:.2g}"
-        if not (each.step_size or 0) < LARGE_STEP and each.optimizer != "LBFGS":
+        # Once its first steps have saturated the model, the later ones are short.
+        is_rash = (
+            first >= LARGE_STEP and each.optimizer != "SGD" and failure.mends("usual_optimizer")
+        )
+        longest = LARGE_STEP / 4 if is_rash else LARGE_STEP
+        if not (each.step_size or 0) < longest and each.optimizer != "LBFGS":
             return (
                 f"Under {rate}, a step moves each weight of the {stage} by about "
                 f"{each.step_size:.2g}. Lower the rate to 0.05 or less."

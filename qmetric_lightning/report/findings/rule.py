@@ -63,6 +63,8 @@ class Rule:
     """Whether it is checked while the run goes on."""
     despite_learning: bool = False
     """Whether it stays a warning for a model that has learned."""
+    lowers_reference: bool = False
+    """Whether classical models suffer from it too, so that matching them is no success."""
     follows: tuple[str, ...] = ()
     """The codes of causes that it only repeats. Under one, it keeps just its first sentence."""
 

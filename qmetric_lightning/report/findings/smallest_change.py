@@ -1,8 +1,9 @@
 """Several changes to a circuit often mend it. This picks the one that the evidence points to."""
 
+import math
 from itertools import takewhile
 
-from qmetric_lightning.report.findings.failure import SAME_MODEL, Failure
+from qmetric_lightning.report.findings.failure import SAME_MODEL, SHAPING, Failure
 from qmetric_lightning.report.views.formatting import count_of, list_names
 
 # From the smallest change to the largest.
@@ -17,6 +18,7 @@ _EDITS = (
 )
 _GLOBAL_QUBITS = 5
 _SMALL_READOUT = 0.11
+_PICKED_FROM = 4
 _FOLDING = ("square", "pow", "abs", "relu", "clamp", "clip", "cos", "max", "min", "norm")
 
 
@@ -27,6 +29,9 @@ def smallest_change(failure: Failure) -> str | None:
     is_lost = failure.loses("outputs", failure.run.signal.get("predictions"))
     if (is_lost or head_flaw(failure)) and failure.mends("own_head") and not starves_head(failure):
         return "own_head"
+    is_inert = failure.updates("circuit").gradient == "zero" and _has_only_dead_weights(failure)
+    if is_inert and failure.mends("more_depth"):
+        return "more_depth"
     if readout_flaw(failure) and failure.mends("more_readouts"):
         return "more_readouts"
     if ansatz_flaw(failure) and failure.mends("more_depth"):
@@ -50,6 +55,10 @@ def starves_head(failure: Failure) -> str | None:
             )
     count = sum(layer.get("output_count", 0) for layer in failure.layers)
     needed = failure.run.get("needed_outputs", 1)
+    last = failure.traced("last_operations", [])
+    used = math.prod(next(iter(failure.traced("shapes", [])), [count])[1:])
+    if "getitem" in last and SHAPING.issuperset(last) and count >= _PICKED_FROM * used:
+        return f"The model uses only {used} of the circuit's {count:,} outputs."
     if 0 < count < needed:
         return f"The circuit gives {count_of(count, 'output')} where the task calls for {needed}."
     return None
@@ -91,3 +100,8 @@ def ansatz_flaw(failure: Failure) -> str | None:
             few = f"Only {live} of {count_of(total, 'weight')}" if live else "No weight"
             return f"{few} can change the outputs."
     return None
+
+
+def _has_only_dead_weights(failure: Failure) -> bool:
+    latest = [layer.evidence[-1] for layer in failure.layers if layer.evidence]
+    return all(len(each.dead_weights) == each.weight_count for each in latest)
