@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from qmetric_lightning.experiments.remedies import Change
-from qmetric_lightning.experiments.search import SEEDS, RemedyTrial, Search
+from qmetric_lightning.experiments.search import Search
+from qmetric_lightning.experiments.trial_log import RemedyTrial
 from qmetric_lightning.report.findings.rule import Certainty, all_rules
 from qmetric_lightning.report.record import Finding, Stage
 from qmetric_lightning.report.views.formatting import count_of
@@ -23,6 +24,12 @@ def confirmed(search: Search, trials: Sequence[RemedyTrial]) -> str:
     control = [search.run((), trial.seed) for trial in trials]
     after, before = (fmean(trial.check for trial in each) for each in (trials, control))
     change = f"from {score_words(search, before)} to {score_words(search, after)}"
+    if not search.is_gain(trials, control):
+        after, before = (fmean(trial.train for trial in each) for each in (trials, control))
+        change += (
+            " (on too few rows to be sure, but on the training rows from "
+            f"{score_words(search, before)} to {score_words(search, after)})"
+        )
     return f"the {search.bench.metric} goes {change}"
 
 
@@ -31,19 +38,19 @@ def of_remedy(
 ) -> list[Finding]:
     """One finding for each change: first those for which a sign was seen, then the most needed."""
     changes = winners[0].changes
-    without = {c: search.run(other for other in changes if other is not c) for c in changes}
+    without = {c: search.on_all_seeds(o for o in changes if o is not c) for c in changes}
+    merits = {change: fmean(trial.merit for trial in without[change]) for change in changes}
     findings = []
-    for change in sorted(changes, key=lambda c: (not c.sign, without[c].merit, ranked.index(c))):
+    for change in sorted(changes, key=lambda c: (not c.sign, merits[c], ranked.index(c))):
         action = change.action[0].upper() + change.action[1:]
         if len(changes) == 1:
             evidence = confirmed(search, winners)
         else:
             others = f"with {count_of(len(changes) - 1, 'other change')}"
             evidence = f"{others}, {confirmed(search, winners)}"
-            if not without[change].error:
-                evidence += (
-                    f", and without this one to {score_words(search, without[change].check)}"
-                )
+            if not any(trial.error for trial in without[change]):
+                score = fmean(trial.check for trial in without[change])
+                evidence += f", and without this one to {score_words(search, score)}"
         message = " ".join(filter(None, [change.sign, f"{action}: {evidence}."]))
         findings.append(warning(change.code, change.stage, message, change.layer))
     return findings
@@ -54,7 +61,7 @@ def of_noise(search: Search, ideal: Change | None) -> list[Finding]:
     own = search.run()
     if ideal is None or not search.run([ideal]).merit > own.merit + 2 * search.noise(own.merit):
         return []
-    if not search.beats_control(trials := [search.run([ideal], seed) for seed in SEEDS]):
+    if not search.beats_control(trials := search.on_all_seeds([ideal])):
         return []
     message = (
         f"Without its device's noise, {confirmed(search, trials)}. Use a quieter device, or a "
@@ -87,9 +94,11 @@ def of_failure(search: Search, reference: float | None) -> Finding:
     tried = [trial for trial in search.trials if trial.changes and not trial.error]
     stages = dict.fromkeys(change.stage for trial in tried for change in trial.changes)
     message = (
-        f"None of {count_of(len(tried), 'trial')} did better on rows and seeds that had not chosen "
-        f"it. They changed the {', '.join(stages) or 'seed'}."
+        f"None of {count_of(len(tried), 'trial')} gained beyond chance on rows and seeds that "
+        f"had not chosen it. They changed the {', '.join(stages) or 'seed'}."
     )
+    if raised := [trial for trial in search.trials if trial.error]:
+        message += f" {count_of(len(raised), 'other')} could not run; `.trials` has the errors."
     task = search.bench.task
     if task and reference is not None and reference < task.constant + 3 * search.noise(reference):
         message += (

@@ -1,6 +1,7 @@
 """The batches that copies of a module train on. Trials of one seed get the same ones."""
 
 from collections.abc import Iterable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 
 _KEPT_BYTES = 2**27
 _END = object()
+BATCH_HOOKS = "on_before_batch_transfer", "on_after_batch_transfer"
 
 
 class Feed:
@@ -94,6 +96,9 @@ def loaders(model: Any, train: Any, val: Any) -> tuple[Iterable[Any], Iterable[A
     if source is not None:
         if not _defines(source, "train_dataloader"):
             raise TypeError("There is no training data: pass a loader or a DataModule as train.")
+        for name in BATCH_HOOKS if source is not model else ():
+            if _defines(source, name):  # a Trainer prefers the DataModule's
+                vars(model)[name] = partial(_call_hook, source, name, model)
         train = source.train_dataloader()
         val = source.val_dataloader() if _defines(source, "val_dataloader") else None
     if isinstance(val, list | tuple) and all(isinstance(part, DataLoader) for part in val):
@@ -105,6 +110,14 @@ def loaders(model: Any, train: Any, val: Any) -> tuple[Iterable[Any], Iterable[A
                 f"not a {type(loader).__name__}."
             )
     return train, val
+
+
+def _call_hook(data: Any, name: str, model: Any, *args: Any) -> Any:
+    data.trainer = model._trainer
+    try:
+        return getattr(data, name)(*args)
+    finally:
+        data.trainer = None
 
 
 def _defines(owner: Any, method: str) -> bool:

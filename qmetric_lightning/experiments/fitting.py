@@ -23,6 +23,10 @@ _PLAIN_METHODS = {
     *("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader"),
     *("on_save_checkpoint", "on_load_checkpoint"),
 }
+_SHAPING = (
+    *("EarlyStopping", "BaseFinetuning", "GradientAccumulationScheduler", "ModelPruning"),
+    "StochasticWeightAveraging",
+)
 
 
 def fit(
@@ -118,7 +122,7 @@ def _plain_fit(
     max_epochs: int,
     gradient_clip_val: float | None = None,
 ) -> LightningModule:
-    loss_of = training_loss(model)
+    loss_of = step_loss(model.training_step)
 
     def closure() -> Any:
         loss = loss_of(batch, index)
@@ -155,12 +159,7 @@ def _trainer_fit(
 ) -> LightningModule:
     if hasattr(train, "rewind"):  # the plain loop may have begun
         train.rewind()
-    listed = model.configure_callbacks()
-    stoppers = [
-        callback
-        for callback in (listed if isinstance(listed, list | tuple) else [listed])
-        if isinstance(callback, _package(model).callbacks.EarlyStopping)
-    ]
+    callbacks = own_callbacks(model)[0]
     # These have run once. Again, they might put the user's device back in the simulator's place.
     done = dict.fromkeys({"setup", "configure_model", "prepare_data"} & {*own_methods(model)})
     with (
@@ -168,7 +167,7 @@ def _trainer_fit(
         overridden(
             model,
             _trainer=None,
-            configure_callbacks=lambda: stoppers,
+            configure_callbacks=lambda: callbacks,
             **dict.fromkeys(done, ignore),
         ),
     ):
@@ -178,12 +177,23 @@ def _trainer_fit(
     return model
 
 
-def training_loss(model: LightningModule) -> Callable[[Any, int], Any]:
-    """The loss of `training_step`, in any of its forms, for a batch and its number."""
-    arguments = min(len(signature(model.training_step).parameters), 2)
+def own_callbacks(model: LightningModule) -> tuple[list[Any], list[Any]]:
+    """Those that shape the training, and those that might but may also write or send something."""
+    listed: Any = model.configure_callbacks()
+    stock = _package(model).callbacks
+    listed = listed if isinstance(listed, list | tuple) else [listed] if listed else []
+    shaping = [c for c in listed if isinstance(c, tuple(getattr(stock, n) for n in _SHAPING))]
+    known = stock.__name__, "qmetric_lightning"
+    others = [c for c in listed if c not in shaping and not type(c).__module__.startswith(known)]
+    return shaping, others
+
+
+def step_loss(step: Callable[..., Any]) -> Callable[[Any, int], Any]:
+    """The loss of a module's step, in any of its forms, for a batch and its number."""
+    arguments = min(len(signature(step).parameters), 2)
 
     def loss(batch: Any, index: int) -> Any:
-        result = model.training_step(*(batch, index)[:arguments])
+        result = step(*(batch, index)[:arguments])
         return result.get("loss") if isinstance(result, dict) else result
 
     return loss

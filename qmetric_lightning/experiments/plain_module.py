@@ -102,7 +102,7 @@ def as_lightning(module: Any, loss: Loss | None, optimizer: Optimizer | None) ->
 _FOR_A_LOOP = (
     (r"# At the end of __init__", "# Right after `model` is made, before its optimizer"),
     (r"# In configure_optimizers, right", "# Right"),
-    (r"your configure_optimizers:\ndef .*\n    return", "your optimizer:\noptimizer ="),
+    (r"your configure_optimizers:\ndef .*\n    (.*)\n.*", r"your optimizer:\n\1"),
     (
         r"your training_step:\ndef .*\n    (.*)\n    return",
         r"your loss, for each `batch`:\n\1\nloss =",

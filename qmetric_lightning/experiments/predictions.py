@@ -1,4 +1,4 @@
-"""What a module predicts for a batch, found by watching its `training_step`.
+"""What a module predicts for a batch, found by watching one of its steps.
 
 A module may have no `forward` and log nothing. But its loss compares predictions with targets, in
 units that agree, so they are taken from there.
@@ -6,22 +6,26 @@ units that agree, so they are taken from there.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.experiments.fitting import (
     ignore,
     new_trainer,
     optimizers_of,
     overridden,
-    training_loss,
+    step_loss,
 )
-from qmetric_lightning.task import batch_fields
+from qmetric_lightning.task import Task, batch_fields
+
+Rows = slice | Tensor
 
 _DIFFERENCES = {"sub", "subtract", "__sub__", "__rsub__"}
 _CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tensors"}
@@ -29,7 +33,7 @@ _CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tens
 
 @dataclass
 class ObservedStep:
-    """One pass of `training_step`, without the update.
+    """One pass of a step, without the update.
 
     Args:
         loss: With its graph, if gradients were on.
@@ -43,11 +47,49 @@ class ObservedStep:
     targets: Tensor | None = None
     comparison: str = ""
 
+    def compares_as(self, other: "ObservedStep") -> bool:
+        return same(self.outputs, other.outputs) and same(self.targets, other.targets)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A model's outputs and the targets, `(rows, ...)` or None if there are none, and its loss."""
+
+    outputs: Tensor | None
+    targets: Tensor | None
+    loss: float
+    comparison: str
+    """The name of the torch loss that compared them, if one did."""
+
+    def row_scores(self, task: Task, rows: Rows = slice(None)) -> Tensor:
+        """Each of these rows' part in their score."""
+        outputs, targets = self.compared(rows)
+        return task.row_scores(self.as_read(task).read(outputs, targets), targets)
+
+    def compared(self, rows: Rows = slice(None)) -> tuple[Tensor, Tensor]:
+        """The outputs and the targets of these rows."""
+        if self.outputs is None or self.targets is None:
+            raise NotMeasurableError("The module's loss no longer compares it with the targets.")
+        return self.outputs[rows], self.targets[rows]
+
+    def as_read(self, task: Task) -> Task:
+        """The task, with a single output changing class where the loss takes it to."""
+        cuts = {"binary_cross_entropy_with_logits": 0.0, "binary_cross_entropy": 0.5}
+        cuts["mse_loss"] = sum(task.values or (0, 1)) / 2
+        return replace(task, threshold=cuts.get(self.comparison))
+
+
+def same(first: Tensor | None, second: Tensor | None) -> bool:
+    """Whether two tensors hold the same values, in any shape and precision."""
+    if first is None or second is None or first.numel() != second.numel():
+        return False
+    return torch.allclose(first.flatten().float(), second.flatten().float(), equal_nan=True)
+
 
 def watch_step(
-    model: LightningModule, batch: Any, targets: Tensor | None, max_epochs: int
+    model: LightningModule, batch: Any, targets: Tensor | None, max_epochs: int, method: str
 ) -> ObservedStep:
-    """Run `training_step` on `batch`, which holds `targets`, up to its backward pass."""
+    """Run the step named `method` on `batch`, which holds `targets`, up to its backward pass."""
     step, returned, forward = ObservedStep(), [], model.forward
     watcher = _Watcher(step, batch, targets)
 
@@ -61,17 +103,29 @@ def watch_step(
         suppress(_BackwardError),
         watcher,
     ):
-        step.loss = training_loss(model)(batch, 0)
-    if targets is not None and watcher.uses_targets and not step.comparison:
+        step.loss = step_loss(getattr(model, method))(batch, 0)
+    if targets is None or not watcher.uses_targets:
+        return step
+    outputs = returned[0] if returned and isinstance(returned[0], Tensor) else None
+    if not step.comparison:
         # A loss written by hand may meet the targets with log(p), or with -y: the originals serve.
         step.targets = targets
-        if (
-            returned
-            and isinstance(returned[0], Tensor)
-            and returned[0].shape[:1] == targets.shape[:1]
-        ):
-            step.outputs = returned[0]
+        if outputs is not None and outputs.shape[:1] == targets.shape[:1]:
+            step.outputs = outputs
+    elif (
+        outputs is not None
+        and outputs.shape == targets.shape
+        and _is_part(step.outputs, outputs)
+        and _is_part(step.targets, targets)
+    ):  # A loss may take the columns one by one, or leave one out. All of them count.
+        step.outputs, step.targets = outputs, targets
     return step
+
+
+def _is_part(part: Tensor | None, whole: Tensor) -> bool:
+    if part is None or part.numel() >= whole.numel():
+        return False
+    return bool((torch.isin(part.detach(), whole.detach().to(part)) | part.isnan()).all())
 
 
 class _BackwardError(BaseException):

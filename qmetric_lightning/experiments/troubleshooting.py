@@ -9,10 +9,12 @@ import torch
 from qmetric_lightning.callbacks import QMetric
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.experiments import explanation
+from qmetric_lightning.experiments.fitting import own_callbacks
 from qmetric_lightning.experiments.plain_module import Loss, PlainModule, as_lightning
 from qmetric_lightning.experiments.remedies import Anatomy, Change, propose
 from qmetric_lightning.experiments.remedies.device import without_noise
-from qmetric_lightning.experiments.search import SEEDS, RemedyTrial, Search
+from qmetric_lightning.experiments.search import Search
+from qmetric_lightning.experiments.trial_log import SEEDS, RemedyTrial
 from qmetric_lightning.experiments.troubleshooting_result import Troubleshooting
 from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.functional.arguments import require_count
@@ -20,6 +22,7 @@ from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.findings.diagnosis import likeliest_cause
 from qmetric_lightning.report.record import Finding
 from qmetric_lightning.report.report import Report
+from qmetric_lightning.report.views.formatting import list_names
 from qmetric_lightning.task import TargetPointer, classical_reference
 
 
@@ -81,6 +84,13 @@ def troubleshoot(
     result.notes += [
         f"The trials leave out the device's noise: {w}" for w in bench.noiseless.values()
     ]
+    if left_out := [type(c).__name__ for c in own_callbacks(bench.model)[1]]:
+        result.notes.append(f"The trials leave out your module's {list_names(left_out)}.")
+    if getattr(module, "global_step", 0):
+        result.notes.append(
+            "This module has been trained, so the trials went on from its trained weights, and say "
+            "little about your run. Pass a new one."
+        )
     if bench.task and not bench.has_validation:
         result.notes.append("There is no validation loader, so all scores are of training rows.")
     if isinstance(module, PlainModule):
@@ -108,13 +118,18 @@ def _investigate(
     anatomy = Anatomy(search.bench, own.model)
     changes, ideal = propose(anatomy, notes), without_noise(anatomy)
     search.changes = [*changes, *filter(None, [ideal])]
-    # A model that has learned is changed only for a fault that was seen.
-    ranked = [c for c in _ranked(changes, report.findings) if c.sign or not has_learned]
+    # A model that has learned is changed only for a fault that was seen. But on few rows the
+    # verdict gives the benefit of the doubt, where trials can do better.
+    is_sound = has_learned and (is_near or not _has_signal(search, reference))
+    ranked = [c for c in _ranked(changes, report.findings) if c.sign or not is_sound]
     winners = search.mend(ranked, reference)
-    if not winners and has_learned:
+    if not winners and is_sound:
         return healthy
-    if not winners and is_near:
-        return result(f"No trial gets much further. {scores}", warnings, model=own.model)
+    if not winners and (is_near or has_learned):
+        doubt = "" if has_learned else f" But the run was judged by more: {report.verdict.message}"
+        return result(
+            f"No trial is better beyond chance. {scores}{doubt}", warnings, model=own.model
+        )
     cause = likeliest_cause(report)
     watched = explanation.uncontradicted(report.findings)
     noise = explanation.of_noise(search, ideal)
@@ -131,7 +146,8 @@ def _investigate(
         )
         summary = (
             f"{'Mended' if _is_level(search, best, reference, 0.25) else 'Improved'}. {scores} "
-            f"A remedy's scores are means of {len(SEEDS)} seeds, on rows that did not choose it."
+            f"The returned model's is {words(best.validation)}. A remedy's scores are means of "
+            f"{len(SEEDS)} seeds{', on rows that did not choose it' * bool(search.bench.task)}."
         )
         findings = found + noise if is_direct else [*noise, *watched, *found]
         findings = explanation.led_by(cause, findings)
@@ -166,10 +182,18 @@ def _is_level(
     search: Search, trial: RemedyTrial, reference: float | None, slack: float = 0.1
 ) -> bool:
     """Whether it is as good as a classical model that has learned, but for `slack` of its gain."""
-    if search.bench.task is None or reference is None:
+    if search.bench.task is None or reference is None or not _has_signal(search, reference):
         return False
-    gain, noise = reference - search.bench.task.constant, search.noise(reference)
-    return gain > 3 * noise and trial.validation > reference - max(slack * gain, noise)
+    gain = reference - search.bench.task.constant
+    return trial.validation > reference - max(slack * gain, search.noise(reference))
+
+
+def _has_signal(search: Search, reference: float | None) -> bool:
+    """Whether the classical model has learned."""
+    task = search.bench.task
+    if task is None or reference is None:
+        return False
+    return reference - task.constant > 3 * search.noise(reference)
 
 
 def _ranked(changes: Sequence[Change], findings: Sequence[Finding]) -> list[Change]:

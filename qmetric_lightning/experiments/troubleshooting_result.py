@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 
 from qmetric_lightning.experiments.plain_module import in_plain_lines, in_plain_words
 from qmetric_lightning.experiments.remedies.change import Change, source_of
-from qmetric_lightning.experiments.search import RemedyTrial
+from qmetric_lightning.experiments.trial_log import RemedyTrial
 from qmetric_lightning.report.record import Finding, Verdict
 from qmetric_lightning.report.result import Result, View
 from qmetric_lightning.report.tables import Table

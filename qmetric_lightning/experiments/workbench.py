@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -11,9 +10,15 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.experiments.feed import Feed, fresh, loaders
+from qmetric_lightning.experiments.feed import BATCH_HOOKS, Feed, fresh, loaders
 from qmetric_lightning.experiments.fitting import fit, quietly
-from qmetric_lightning.experiments.predictions import ObservedStep, watch_step
+from qmetric_lightning.experiments.predictions import (
+    ObservedStep,
+    Predictions,
+    Rows,
+    outside_a_fit,
+    watch_step,
+)
 from qmetric_lightning.experiments.starts import default_modules, redraw
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.layers.isolation import evaluating, isolated_copy, isolated_rng
@@ -24,7 +29,6 @@ from qmetric_lightning.recording.batches import batch_size
 from qmetric_lightning.task import TargetPointer, Task, find_targets, split_batch
 
 Split = Literal["train", "val"]
-Rows = slice | Tensor
 
 TRAINER_OPTIONS = (
     *("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "precision"),
@@ -33,34 +37,6 @@ TRAINER_OPTIONS = (
 """The Trainer's arguments that shape the training."""
 
 _SCORED_ROWS = {"train": 512, "val": 4096}
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """A model's outputs and the targets, `(rows, ...)` or None if there are none, and its loss."""
-
-    outputs: Tensor | None
-    targets: Tensor | None
-    loss: float
-    comparison: str
-    """The name of the torch loss that compared them, if one did."""
-
-    def row_scores(self, task: Task, rows: Rows = slice(None)) -> Tensor:
-        """Each of these rows' part in their score."""
-        outputs, targets = self.compared(rows)
-        return task.row_scores(self.as_read(task).read(outputs, targets), targets)
-
-    def compared(self, rows: Rows = slice(None)) -> tuple[Tensor, Tensor]:
-        """The outputs and the targets of these rows."""
-        if self.outputs is None or self.targets is None:
-            raise NotMeasurableError("The module's loss no longer compares it with the targets.")
-        return self.outputs[rows], self.targets[rows]
-
-    def as_read(self, task: Task) -> Task:
-        """The task, with a single output changing class where the loss takes it to."""
-        cuts = {"binary_cross_entropy_with_logits": 0.0, "binary_cross_entropy": 0.5}
-        cuts["mse_loss"] = sum(task.values or (0, 1)) / 2
-        return replace(task, threshold=cuts.get(self.comparison))
 
 
 class Workbench:
@@ -123,6 +99,8 @@ class Workbench:
         self.model = replica.model
         """The module with its circuits on the simulator. Copy it with `start`."""
         self.default_modules = default_modules(self.model)
+        self.scored_step = self._step_to_score()
+        """The method whose predictions are scored."""
         self.task = _task_of(self.predict(self.model, "train"), self.predict(self.model))
         """None if the loss compares no predictions with targets."""
 
@@ -166,20 +144,44 @@ class Workbench:
     def targets_of(self, batch: Any) -> Tensor | None:
         return find_targets(batch, self._pointer)
 
-    def step(self, model: LightningModule, batch: Any) -> ObservedStep:
-        """The model's `training_step` on one of `batches`, without the update."""
+    def received(self, model: LightningModule, batch: Any) -> Any:
+        """A copy of one of `batches`, as the model's steps get it."""
         batch = fresh(batch)
-        return watch_step(model, batch, self.targets_of(batch), self.max_epochs)
+        with outside_a_fit(model, self.max_epochs):
+            for name in BATCH_HOOKS:
+                batch = getattr(model, name)(batch, 0)
+        return batch
 
-    def predict(self, model: LightningModule, split: Split = "val") -> Predictions:
+    def step(
+        self, model: LightningModule, batch: Any, method: str = "training_step"
+    ) -> ObservedStep:
+        """The model's step on one of `batches`, without the update."""
+        batch = self.received(model, batch)
+        return watch_step(model, batch, self.targets_of(batch), self.max_epochs, method)
+
+    def _step_to_score(self) -> str:
+        """Validation's, if it compares other things: training may augment, or be at fault."""
+        steps = []
+        with suppress(Exception):  # it may need a running Trainer, or other batches
+            for method in ("training_step", "validation_step"):
+                with observing(model := isolated_copy(self.model)), torch.no_grad():
+                    steps.append(self.step(model, self.batches["train"][0], method))
+            if steps[1].comparison and not steps[1].compares_as(steps[0]):
+                found = (self.predict(model, split, method) for split in self.batches)
+                return method if _task_of(*found) else "training_step"
+        return "training_step"
+
+    def predict(
+        self, model: LightningModule, split: Split = "val", method: str = ""
+    ) -> Predictions:
         """Outputs in evaluation mode, on the first 4096 validation or 512 training rows."""
         batches = self.batches[split]
         with observing(model), torch.no_grad():
-            steps = [self.step(model, batch) for batch in batches]
+            steps = [self.step(model, batch, method or self.scored_step) for batch in batches]
         losses = [
             (float(step.loss.detach().mean()), batch_size(batch))
             for step, batch in zip(steps, batches, strict=True)
-            if step.loss is not None
+            if isinstance(step.loss, Tensor)
         ]
         total = sum(rows for _, rows in losses)
         loss = sum(value * rows for value, rows in losses) / total if total else math.nan

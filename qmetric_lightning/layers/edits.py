@@ -90,6 +90,19 @@ def without_ansatz(layer: LayerCircuit) -> LayerCircuit:
     return replace(layer, circuit=circuit, weight_params=weights)
 
 
+def with_lean_ansatz(layer: LayerCircuit, pairs: Sequence[tuple[int, int]]) -> LayerCircuit:
+    """In place of the ansatz, a CX on each pair of places, between rotations of each qubit."""
+    bare, qubits = without_ansatz(layer), logical_qubits(layer.circuit)
+    circuit, weights = bare.circuit, list(bare.weight_params)
+    for links in (pairs, ()):
+        for qubit in qubits:
+            circuit.ry(_new_weight(weights), qubit)
+            circuit.rz(_new_weight(weights), qubit)
+        for control, target in links:
+            circuit.cx(qubits[control], qubits[target])
+    return replace(bare, weight_params=weights)
+
+
 def with_local_readouts(layer: LayerCircuit, bases: str = "XYZ") -> LayerCircuit:
     """Each of `bases` measured on each qubit, in place of the readout."""
     readout = [

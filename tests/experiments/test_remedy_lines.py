@@ -8,14 +8,22 @@ import pytest
 import qiskit
 import torch
 from qiskit.quantum_info import SparsePauliOp
+from qiskit_aer.noise import NoiseModel, depolarizing_error
 from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN
 from torch import nn
 
 from qmetric_lightning import accelerate
 from qmetric_lightning.experiments.remedies import Anatomy, propose
-from qmetric_lightning.experiments.remedies.change import IN_INIT
-from qmetric_lightning.experiments.search import SEEDS, Search
+from qmetric_lightning.experiments.remedies.change import (
+    IN_INIT,
+    Change,
+    method,
+    on_optimizer,
+    source_of,
+)
+from qmetric_lightning.experiments.search import Search
+from qmetric_lightning.experiments.trial_log import SEEDS
 from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.layers.isolation import isolated_rng
 from tests.experiments.user_modules import Plain, loaders
@@ -81,7 +89,7 @@ def in_qiskit(encoding=None, ansatz=None, after="", readout=""):
     own = "circuit.h([0, 1]); circuit.rz(inputs[0], 0); circuit.rzz(inputs[1] * inputs[2], 0, 1)"
     exec(encoding or own, names)
     own = "circuit.ry(weights[0], 0); circuit.cx(0, 1); circuit.rx(weights[1], 1)"
-    exec(f"weights = []\n{ansatz}" if ansatz else own, names)
+    exec(ansatz or own, names)
     exec(f"{after}\n{readout}", names)
     given = {"weight_params": names["weights"], "observables": names["observables"]}
     return TorchConnector(EstimatorQNN(circuit=circuit, input_params=inputs, **given))
@@ -124,3 +132,34 @@ def test_lines_in_the_circuit_give_the_trials_function(build):
             torch.testing.assert_close(own(x), model.quantum(x), atol=1e-5, rtol=0)
             checked.add(change.code)
     assert checked == set(slots)
+
+
+@pytest.mark.parametrize("build", [in_qiskit, in_pennylane])
+def test_lines_for_fewer_gates_give_the_trials_noisy_function(build):
+    module, row = Plain(), lambda x, y: (torch.cat([x, x[:1] - x[1:]]), y)
+    noise = NoiseModel()
+    noise.add_all_qubit_quantum_error(depolarizing_error(0.2, 2), ["cx"])
+    extra = "circuit.cx(1, 0)" if build is in_qiskit else "qml.CNOT(['b', 'a'])"
+    module.quantum = accelerate(build(after=extra), noise=noise)
+    bench = Workbench(module, *loaders(row=row, rows=32), max_epochs=1, noisy=True)
+    changes = propose(Anatomy(bench, bench.fit(bench.model)))
+    x, fewer = bench.batches["val"][0][0][:3], [c for c in changes if c.code == "too_many_gates"]
+    assert len(fewer) == 2
+    for change in fewer:
+        edit, model = change.edits[0], bench.start().model
+        edit.apply(model)
+        own = accelerate(build(ansatz=edit.lines), noise=noise)
+        values = nn.utils.parameters_to_vector(model.quantum.parameters())
+        nn.utils.vector_to_parameters(values, own.parameters())
+        torch.testing.assert_close(own(x), model.quantum(x), atol=1e-5, rtol=0)
+
+
+def test_lines_of_several_changes_can_be_pasted_together():
+    def change(*edits):
+        return Change("code", "optimizer", "act", edits, 1)
+
+    more, early = on_optimizer("optimizer.more()"), on_optimizer("return optimizer")
+    assert source_of([change(early), change(more)]).endswith("more()\nreturn optimizer")
+    # The new optimizer holds all weights. Added again, they would take two steps for one.
+    new = method("configure_optimizers", "", "return None")
+    assert "more" not in source_of([change(more), change(new)])

@@ -18,8 +18,9 @@ from qmetric_lightning.experiments.ablation.variants import (
     traffic_of,
     trainable_weights,
 )
+from qmetric_lightning.experiments.predictions import Predictions
 from qmetric_lightning.experiments.remedies.change import on_optimizer
-from qmetric_lightning.experiments.workbench import Predictions, Workbench
+from qmetric_lightning.experiments.workbench import Workbench
 from qmetric_lightning.layers.edits import entangling_gates
 from qmetric_lightning.layers.isolation import isolated_copy, isolated_rng
 from qmetric_lightning.recording.batches import batch_size

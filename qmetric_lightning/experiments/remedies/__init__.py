@@ -1,6 +1,7 @@
 """General remedies for each stage of a hybrid model, fitted to the one at hand."""
 
 from qmetric_lightning.experiments.remedies import circuit, device, front, head, loss, optimizer
+from qmetric_lightning.experiments.remedies.all_layers import across_layers
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy
 from qmetric_lightning.experiments.remedies.change import Change
 
@@ -21,4 +22,4 @@ def propose(anatomy: Anatomy, skipped: list[str] | None = None) -> list[Change]:
                 raise
             name = stage.__name__.rpartition(".")[2]
             skipped.append(f"Some remedies for the {name} do not fit this module: {error!r}.")
-    return changes
+    return across_layers(anatomy, changes)

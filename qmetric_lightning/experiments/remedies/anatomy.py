@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from qmetric_lightning.experiments.fitting import optimizers_of, overridden, quietly
-from qmetric_lightning.experiments.predictions import ObservedStep, outside_a_fit
+from qmetric_lightning.experiments.predictions import ObservedStep, outside_a_fit, same
 from qmetric_lightning.experiments.remedies.change import Edit, on_optimizer, statement
 from qmetric_lightning.experiments.workbench import Workbench, observing
 from qmetric_lightning.layers.discovery import find_nested_layers
@@ -72,6 +72,8 @@ class Anatomy:
         self.calls, self.step = _trace(bench, self.model)
         self.trained_calls = {call.name: call for call in _trace(bench, isolated_copy(trained))[0]}
         self.predictions = bench.predict(trained, "train")
+        self.fitted_targets = bench.predict(trained, "train", "training_step").targets
+        """In the units in which the training loss takes them."""
         quantum = {layer.module for layer in find_nested_layers(self.model)}
         inner = {part for module in quantum for part in module.modules()} - quantum
         self.leaves = [
@@ -84,7 +86,9 @@ class Anatomy:
         places = [self.leaves.index(call) for call in self.quantum] or [0]
         self.front = [call for call in self.leaves[: places[-1]] if call not in self.quantum]
         self.head = self.leaves[places[-1] + 1 :]
-        self.fields = batch_fields(bench.batches["train"][0])
+        with observing(self.model):
+            self.batch = bench.received(self.model, bench.batches["train"][0])
+        self.fields = batch_fields(self.batch)
         once = [call for call in self.calls if call.times == 1]
         takers = [call for call in reversed(once) if self.field_of(call.given) is not None]
         self.entry = max(takers, key=lambda call: len([*call.module.modules()]), default=None)
@@ -102,7 +106,8 @@ class Anatomy:
 
     def field_of(self, tensor: Tensor | None) -> str | None:
         """The path of the first batch's tensor with these values."""
-        return next((path for path, part in self.fields.items() if same(part, tensor)), None)
+        paths = sorted(self.fields, key=lambda path: self.fields[path] is not tensor)
+        return next((path for path in paths if same(self.fields[path], tensor)), None)
 
     def before(self, call: ModuleCall) -> list[ModuleCall]:
         return self.leaves[: self.leaves.index(call)]
@@ -141,13 +146,6 @@ class Anatomy:
 def joining(parameters: str) -> Edit:
     """Hand more parameters to the optimizer."""
     return on_optimizer(f'optimizer.param_groups[0]["params"] += {parameters}')
-
-
-def same(first: Tensor | None, second: Tensor | None) -> bool:
-    """Whether two tensors hold the same values, in any shape and precision."""
-    if first is None or second is None or first.numel() != second.numel():
-        return False
-    return torch.allclose(first.flatten().float(), second.flatten().float(), equal_nan=True)
 
 
 def site_of(model: nn.Module, name: str) -> str:

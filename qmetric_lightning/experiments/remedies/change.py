@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from qmetric_lightning.experiments.remedies.anatomy import ModuleCall
 
 IN_INIT = "At the end of __init__"
+_ON_OPTIMIZER = "In configure_optimizers, right after `optimizer` is made"
+_NEW_OPTIMIZER = "In place of your configure_optimizers"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Change:
         layer: The quantum layer that it is about.
         last_resort: Whether it is among those that together rebuild the model round its circuits.
         setting: The name and value of a usual option, if that is all that it changes.
+        for_validation: Whether it acts only outside training, and is not meant for training rows.
     """
 
     code: str
@@ -56,6 +59,7 @@ class Change:
     layer: str | None = None
     last_resort: bool = False
     setting: tuple[str, Any] | None = None
+    for_validation: bool = False
 
     def excludes(self, other: "Change") -> bool:
         return other is self or not set(self.slots).isdisjoint(other.slots)
@@ -65,7 +69,10 @@ def source_of(changes: Iterable[Change]) -> str:
     """The lines of these changes, each group under a comment that says where it goes."""
     blocks: dict[str, list[str]] = {}
     for edit in (edit for change in changes for edit in change.edits):
+        if edit.place == _NEW_OPTIMIZER:  # the lines for the old one go with it
+            blocks.pop(_ON_OPTIMIZER, None)
         blocks.setdefault(edit.place, []).append(edit.lines)
+    blocks.get(_ON_OPTIMIZER, []).sort(key=lambda lines: lines.startswith("return"))
     return "\n\n".join("\n".join([f"# {place}:", *lines]) for place, lines in blocks.items())
 
 
@@ -114,7 +121,7 @@ def on_optimizer(lines: str) -> Edit:
             _configure, model.configure_optimizers, change
         )
 
-    return Edit("In configure_optimizers, right after `optimizer` is made", lines, apply)
+    return Edit(_ON_OPTIMIZER, lines, apply)
 
 
 def method(name: str, arguments: str, body: str) -> Edit:

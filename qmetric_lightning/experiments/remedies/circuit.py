@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 from lightning.pytorch import LightningModule
@@ -16,6 +17,7 @@ from qmetric_lightning.layers import edits
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.description import LayerCircuit
 from qmetric_lightning.layers.layer import flat_copy
+from qmetric_lightning.report.views.formatting import count_of
 from qmetric_lightning.simulator import logical_qubits
 
 _UPLOADS = 3
@@ -88,7 +90,8 @@ def _gates(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
     if writer.inputs:
         edit = _edit(call, writer.angle_encoding(), edits.with_angle_encoding)
         action = f"encode each input of {site} as the angle of one rotation"
-        yield change("weak_encoding", "encoding", action, [edit], 3.0, last_resort=True)
+        slots = [f"encoding of {call.name}"]
+        yield change("weak_encoding", "encoding", action, [edit], 3.0, slots, last_resort=True)
     for blocks, size in ((1, 3.6), (2, 4)):
         edit = _edit(call, writer.new_ansatz(blocks), partial(_with_new_ansatz, blocks=blocks))
         action = f"replace the trainable gates of {site} by a shallow, general ansatz"
@@ -96,6 +99,7 @@ def _gates(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
         yield change(
             "unfit_ansatz", "circuit", action, [edit], size, slots, last_resort=blocks == 2
         )
+    yield from _fewer_entanglers(anatomy, call)
     edit = _edit(call, writer.more_depth(2), edits.with_more_depth)
     action = f"add trainable rotations and entangling gates at the end of {site}"
     yield change("too_shallow", "circuit", action, [edit], 3.25, [f"gates of {call.name}"])
@@ -108,6 +112,28 @@ def _gates(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
             )
             slots = [f"uploads of {call.name}"]
             yield change("few_frequencies", "encoding", action, [edit], 3.2 + uploads / 20, slots)
+
+
+def _fewer_entanglers(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
+    """On a noisy device most errors come from the gates on two qubits."""
+    module, writer = _layer(anatomy.model, call), _writer(anatomy, call)
+    if not module.engine.simulated(module.own_noise).device:
+        return
+    layer, slots = module.quantum_circuit(), [f"gates of {call.name}", f"start of {call.name}"]
+    removable = edits.entangling_gates(layer) - edits.entangling_gates(edits.without_ansatz(layer))
+    chain = list(pairwise(range(len(writer.qubits))))
+    for rank, pairs in enumerate(dict.fromkeys(map(tuple, (chain, chain[::2], ())))):
+        if len(pairs) < removable:
+            variant = partial(edits.with_lean_ansatz, pairs=pairs)
+            place, lines = writer.lean_ansatz(pairs)
+            if not pairs and call.name in anatomy.bench.accelerated:
+                lines += "\n# If your noise then touches no gate, leave it out of accelerate."
+            action = (
+                f"replace the trainable gates of {call.label} by rotations and "
+                f"{count_of(len(pairs), 'CNOT')}, which gather less noise"
+            )
+            edit, size = _edit(call, (place, lines), variant), 3.3 + rank / 10
+            yield Change("too_many_gates", "device", action, [edit], size, slots, layer=call.name)
 
 
 def _with_new_ansatz(layer: LayerCircuit, blocks: int) -> LayerCircuit:

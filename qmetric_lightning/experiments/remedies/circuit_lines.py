@@ -1,5 +1,6 @@
 """The edits of `layers/edits.py` as lines of Qiskit or PennyLane, each with the place for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,14 +69,42 @@ class Writer:
         return f"In the circuit of {self.site}, after the last gate", self._depth(blocks)
 
     def new_ansatz(self, blocks: int) -> Text:
-        return f"In the circuit of {self.site}, {_ANSATZ}", self._depth(blocks)
+        return self._ansatz(self._depth(blocks))
+
+    def lean_ansatz(self, pairs: Sequence[tuple[int, int]]) -> Text:
+        ry, rz = ("qml.RY", "qml.RZ") if self.in_pennylane else ("circuit.ry", "circuit.rz")
+        links = [(self.qubits[control], self.qubits[target]) for control, target in pairs]
+        return self._ansatz(
+            f"{self._new_weights(4 * len(self.qubits))}\n"
+            f"angles = iter(added)\n"
+            f"for pairs in ({links}, []):\n"
+            f"    for q in {self.qubits}:\n"
+            f"        {ry}(next(angles), q)\n"
+            f"        {rz}(next(angles), q)\n"
+            "    for pair in pairs:\n"
+            f"        {'qml.CNOT(pair)' if self.in_pennylane else 'circuit.cx(*pair)'}"
+        )
+
+    def _ansatz(self, lines: str) -> Text:
+        left = "weights = [weight for weight in weights if weight in circuit.parameters]\n"
+        return f"In the circuit of {self.site}, {_ANSATZ}", left * (not self.in_pennylane) + lines
+
+    def _new_weights(self, count: int) -> str:
+        if self.in_pennylane:
+            return (
+                f'# A new argument, `added`: weight_shapes["added"] = {count}, '
+                "starting at 0.3 * torch.randn"
+            )
+        return (
+            f'added = qiskit.circuit.ParameterVector("added", {count})\n'
+            "weights = [*weights, *added]  # start the new weights at 0.3 * torch.randn"
+        )
 
     def _depth(self, blocks: int) -> str:
         added = 2 * len(self.qubits) * (blocks + 1) + 3 * (len(self.qubits) - 1) * blocks
         if self.in_pennylane:
             return (
-                f'# A new argument, `added`: weight_shapes["added"] = {added}, '
-                "starting at 0.3 * torch.randn\n"
+                f"{self._new_weights(added)}\n"
                 f"angles, wires = iter(added), {self.qubits}\n"
                 f"for block in range({blocks + 1}):\n"
                 "    for wire in wires:\n"
@@ -86,8 +115,7 @@ class Writer:
                 "            gate(next(angles), pair)"
             )
         return (
-            f'added = qiskit.circuit.ParameterVector("added", {added})\n'
-            "weights = [*weights, *added]  # start the new weights at 0.3 * torch.randn\n"
+            f"{self._new_weights(added)}\n"
             f"angles, qubits = iter(added), {self.qubits}\n"
             f"for block in range({blocks + 1}):\n"
             "    for q in qubits:\n"

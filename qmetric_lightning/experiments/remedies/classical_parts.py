@@ -6,7 +6,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
+from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, Edit, around, statement
 from qmetric_lightning.layers.layer import flat_copy
 from qmetric_lightning.report.record import Stage

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
-from qmetric_lightning.experiments.remedies.change import Change, Edit, affine, around
+from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
+from qmetric_lightning.experiments.remedies.change import Change, Edit, affine, around, number
 from qmetric_lightning.experiments.remedies.circuit import input_gradients
 from qmetric_lightning.experiments.remedies.classical_parts import bridges, layer_changes
+from qmetric_lightning.experiments.workbench import observing
 from qmetric_lightning.layers.edits import rescaling
+from qmetric_lightning.task import batch_fields
 
 # More columns than this share one scale, as an image's pixels do.
 _OWN_SCALES = 16
@@ -21,12 +25,17 @@ _RANGES = (0, math.pi), (-math.pi / 2, math.pi / 2), (0, 1), (0, 0.3), (-math.pi
 
 def changes(anatomy: Anatomy) -> Iterator[Change]:
     yield from _shuffling(anatomy)
+    yield from _validation_scale(anatomy)
     yield from _model_inputs(anatomy)
     yield from layer_changes(anatomy, anatomy.front, "front")
     yield from bridges(anatomy)
     for call in anatomy.quantum:
         if call.given.numel() and call.given.is_floating_point():
-            has_front = any(earlier.has_weights for earlier in anatomy.before(call))
+            # A quantum layer that ran earlier may only stand beside this one.
+            has_front = any(
+                earlier.has_weights and (call.given.requires_grad or earlier not in anatomy.quantum)
+                for earlier in anatomy.before(call)
+            )
             yield from _new_front(anatomy, call, has_front)
             yield from (_learned_angles if has_front else _fixed_angles)(anatomy, call)
 
@@ -46,6 +55,39 @@ def _shuffling(anatomy: Anatomy) -> Iterator[Change]:
         if is_sorted:
             sign = "The batches come sorted by their targets."
             yield Change("sorted_batches", "data", "shuffle the training rows", [edit], 1, (), sign)
+
+
+def _validation_scale(anatomy: Anatomy) -> Iterator[Change]:
+    """For validation rows that missed the scaler of the training rows."""
+    entry, bench = anatomy.entry, anatomy.bench
+    if entry is None or not entry.given.is_floating_point():
+        return
+    path = anatomy.field_of(entry.given)
+    with observing(anatomy.model):
+        batches = [bench.received(anatomy.model, batch) for batch in bench.batches["val"]]
+    parts = [batch_fields(batch).get(path or "") for batch in batches]
+    if any(part is None or part.shape[1:] != entry.given.shape[1:] for part in parts):
+        return
+    width = entry.given.shape[1] if entry.given.ndim == 2 else 1
+    own, other = (x.double().reshape(-1, width) for x in (entry.inputs, torch.cat(parts)))  # type: ignore[arg-type]
+    ratio = own.std(0) / other.std(0)
+    shift = (other.mean(0) - own.mean(0)).abs() / own.std(0)
+    # A scaler moves most columns. Sets that differ in a few, or in their classes, need no other.
+    if not (ratio.log().abs().nanmedian() > math.log(2) or shift.nanmedian() > 2):
+        return
+    ratio = ratio.nan_to_num(1, 1, 1).where(own.std(0) > 0, 1)
+    source = affine(ratio, other.mean(0) - own.mean(0) / ratio)
+    edit = replace(
+        around(entry, "inputs", f"x if self.training else {source}"),
+        place="On `x`, the validation and test inputs, or else use the training rows' scaler",
+        lines=f"x = {source}",
+    )
+    sign = (
+        f"The inputs run from {own.min():.3g} to {own.max():.3g} in training, and from "
+        f"{other.min():.3g} to {other.max():.3g} in validation."
+    )
+    action = "give the validation inputs the mean and spread of the training inputs"
+    yield Change("validation_scale", "data", action, [edit], 1, (), sign, for_validation=True)
 
 
 def _standardized(inputs: Tensor) -> str:
@@ -88,6 +130,25 @@ def _model_inputs(anatomy: Anatomy) -> Iterator[Change]:
         size=2,
         sign=sign if is_odd else None,
     )
+    for words, source in _tamed(table):
+        edits, action = [around(entry, "inputs", source)], f"{words} the model's inputs"
+        yield change("unscaled_inputs", action=action, edits=edits, size=2.1)
+
+
+def _tamed(table: Tensor) -> Iterator[tuple[str, str]]:
+    """Words and source for columns whose far values would set the scale for all others."""
+    middle = table.median(0).values
+    deviations = (table - middle).abs()
+    usual = deviations.median(0).values
+    if not (deviations.amax(0) > 15 * usual.clamp(min=1e-30)).any():
+        return
+    source = affine((1 / usual).nan_to_num(1, 1, 1), middle)
+    yield "draw in the far values among", f"0.5 * torch.asinh({source})"
+    if table.min() >= 0 and (middle > 0).all():
+        floor = table.where(table > 0, torch.nan).nanquantile(0.02, dim=0)
+        logs = (table + floor).log()
+        source = affine((0.5 / logs.std(0)).nan_to_num(1, 1, 1), logs.mean(0))
+        yield "take the logarithm of", f"(lambda x: {source})((x.relu() + {number(floor)}).log())"
 
 
 def _range_change(call: ModuleCall) -> partial[Change]:
@@ -114,12 +175,8 @@ def _fixed_angles(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
             setting=("input_range", [round(low, 3), round(high, 3)]),
             sign=sign if is_odd else None,
         )
-    deviations = (table - table.median(0).values).abs()
-    usual = deviations.median(0).values
-    if (deviations.amax(0) > 15 * usual.clamp(min=1e-30)).any():
-        source = affine((1 / usual).nan_to_num(1, 1, 1), table.median(0).values)
-        action = f"draw in the far values among the inputs of {call.label}"
-        edit = around(call, "inputs", f"0.5 * torch.asinh({source})")
+    for words, source in _tamed(table):
+        edit, action = around(call, "inputs", source), f"{words} the inputs of {call.label}"
         yield change(action, [edit], 2, sign=sign if is_odd else None)
     for factor in (1, 2, 4):
         start = f"torch.nn.Parameter(torch.full(({call.given.shape[-1]},), {factor:.1f}))"

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
-from qmetric_lightning.experiments.remedies.change import Change, Edit, around, number
+from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
+from qmetric_lightning.experiments.remedies.change import Change, Edit, affine, around, number
 from qmetric_lightning.experiments.remedies.circuit import local_readouts
 from qmetric_lightning.experiments.remedies.classical_parts import layer_changes
 from qmetric_lightning.layers.circuit_module import CircuitModule
@@ -23,6 +24,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
         return
     for call in anatomy.quantum:
         yield from _more_readouts(anatomy, call)
+        yield from _amplified(anatomy, call)
     yield from _output_scale(anatomy)
     yield from _new_heads(anatomy)
 
@@ -61,7 +63,7 @@ def _maker(tensor: Tensor) -> str:
 
 def _to_targets(anatomy: Anatomy, call: ModuleCall, source: str) -> str:
     """Bring numbers near 1 to the size of a regression's targets."""
-    targets = anatomy.predictions.targets
+    targets = anatomy.fitted_targets
     if anatomy.task is None or anatomy.task.kind != "regression" or targets is None:
         return source
     if not same(call.returned, anatomy.step.outputs):
@@ -116,6 +118,18 @@ def _more_readouts(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
         )
 
 
+def _amplified(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
+    """Noise, depth and many outcomes all leave values too close together for the next layer."""
+    later = anatomy.leaves[anatomy.leaves.index(call) + 1 :]
+    spread = float(call.outputs.float().std(0).mean()) if len(call.outputs) > 1 else 0
+    if 1e-5 < spread < 0.05 and any(each.has_weights for each in later):
+        factor, centre = float(f"{0.3 / spread:.1g}"), call.outputs.double().mean()
+        edit = around(call, "outputs", affine(torch.tensor(factor), centre))
+        action = f"multiply the outputs of {call.label} by {factor:g}"
+        slots = [f"out of {call.name}"]
+        yield Change("faint_outputs", "readout", action, [edit], 2.5, slots, layer=call.name)
+
+
 def _reads_each_z(call: ModuleCall) -> bool:
     readout = call.module.quantum_circuit().readout  # type: ignore[operator]
     return isinstance(readout, list) and all(
@@ -126,7 +140,7 @@ def _reads_each_z(call: ModuleCall) -> bool:
 def _output_scale(anatomy: Anatomy) -> Iterator[Change]:
     """A trainable scale and shift, at the last place where the values are free to grow."""
     assert anatomy.task is not None
-    targets, is_regression = anatomy.predictions.targets, anatomy.task.kind == "regression"
+    targets, is_regression = anatomy.fitted_targets, anatomy.task.kind == "regression"
     sites = [call for call in (anatomy.exit, *anatomy.leaves[::-1]) if call]
     call = sites[0] if is_regression else next((c for c in sites if _is_free(anatomy, c)), None)
     if call is None or targets is None:

@@ -5,15 +5,20 @@ from contextlib import suppress
 
 import torch
 
-from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall, same
+from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, around, method, number, statement
 from qmetric_lightning.experiments.remedies.head import TAKE_LOGITS, squashing
 from qmetric_lightning.experiments.workbench import observing
 
+_STEPS_DIFFER = "On the same batch, training_step and validation_step compare different values."
+
 
 def changes(anatomy: Anatomy) -> Iterator[Change]:
     task, last, step = anatomy.task, anatomy.exit, anatomy.step
-    if task is None or last is None or step.outputs is None or step.targets is None:
+    # Scores that come from the validation step hold for any new training step.
+    is_apart = anatomy.bench.scored_step != "training_step"
+    if task is None or last is None or not (is_apart or step.outputs is not None):
         return
     sign: str | None
     form, width = squashing(anatomy, last), last.returned[0].numel()
@@ -29,12 +34,12 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
             "squashed_twice", "head", "leave the sigmoid out", [edit], 1, ["outputs"], sign
         )
         return
-    batch = anatomy.bench.batches["train"][0]
+    batch = anatomy.batch
     own_targets, (site, given) = anatomy.bench.targets_of(batch), _predictor(anatomy, last)
     inputs, targets = (_item(batch, anatomy.field_of(t)) for t in (given, own_targets))
-    if not (inputs and targets) or own_targets is None or not _agree(anatomy):
+    if not (inputs and targets) or own_targets is None or not (is_apart or _agree(anatomy)):
         return
-    is_changed = not same(own_targets, step.targets)
+    is_changed = not (is_apart or same(own_targets, step.targets))
     start = f"x, y = {site}({inputs}), {targets}\nreturn torch.nn.functional."
     options = {}
     if task.kind == "regression" or (width == 1 and task.width > 2):
@@ -73,7 +78,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
                 "imbalance", "loss", "weigh the classes in the loss", edits, 3, ["loss"], sign
             )
         else:
-            sign = _fault(anatomy, form)
+            sign = _fault(anatomy, form) or (_STEPS_DIFFER if is_apart else None)
             # In manual optimization the step is also the optimizer's code.
             yield Change(
                 "faulty_step" if is_manual and not sign else "faulty_loss",
@@ -90,8 +95,12 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
 def _predictor(anatomy: Anatomy, last: ModuleCall) -> tuple[str, torch.Tensor | None]:
     """What to call for the outputs, and with which tensor. A step may repeat `forward`'s lines."""
     entry, model = anatomy.entry, anatomy.model
-    if entry is None or anatomy.field_of(last.given) is not None:
+    if anatomy.field_of(last.given) is not None:
         return last.site, last.given
+    if entry is None:  # the step changes its inputs, so only validation can show what they are
+        fit = [part for part in anatomy.fields.values() if part.shape[1:] == last.given.shape[1:]]
+        is_apart = anatomy.bench.scored_step != "training_step"
+        return last.site, fit[0] if fit and is_apart else None
     with suppress(Exception), observing(model):
         if same(model(entry.given.clone()), last.returned):
             return "self", entry.given
@@ -142,8 +151,8 @@ def _balancing(anatomy: Anatomy) -> torch.Tensor | None:
 def _fault(anatomy: Anatomy, form: str) -> str | None:
     step, last = anatomy.step, anatomy.exit
     assert last is not None
-    assert step.outputs is not None
-    assert step.targets is not None
+    if step.outputs is None or step.targets is None:
+        return None
     shapes = tuple(step.outputs.shape), tuple(step.targets.shape)
     is_compared = same(last.returned, step.outputs)
     if step.comparison and shapes[0] != shapes[1] and step.outputs.numel() == step.targets.numel():
@@ -152,6 +161,10 @@ def _fault(anatomy: Anatomy, form: str) -> str | None:
         )
     if last.returned.requires_grad and (last.gradient is None or not last.gradient.any()):
         return "The loss has no gradient by the model's outputs."
+    if last.gradient is not None and step.targets.shape == last.gradient.shape:
+        unused = (last.gradient.reshape(len(last.gradient), -1) == 0).all(0)
+        if step.targets.ndim == 2 and unused.any():
+            return f"The loss has no gradient by output {int(unused.int().argmax())}."
     if step.comparison in TAKE_LOGITS and is_compared and form in (".softmax(-1)", ".sigmoid()"):
         return f"{step.comparison} takes logits, and gets probabilities."
     if step.comparison == "nll_loss" and step.outputs.logsumexp(-1).abs().max() > 1e-2:

@@ -18,7 +18,10 @@ from qmetric_lightning.experiments.remedies.change import (
 from qmetric_lightning.report.views.formatting import list_names
 
 _change = partial(Change, stage="optimizer")
-_HOOKS = "configure_gradient_clipping", "backward", "optimizer_step", "optimizer_zero_grad"
+_HOOKS = (
+    *("configure_gradient_clipping", "backward", "optimizer_step", "optimizer_zero_grad"),
+    *("configure_callbacks", "lr_scheduler_step"),
+)
 _EVENTS = "on_fit_start", "on_train_", "on_before_", "on_after_", "on_validation_"
 _LONGER = 4
 
@@ -29,7 +32,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
         yield from _settings(anatomy)
     if len(anatomy.optimizers) <= 1:
         for rate in (0.03, 0.1):
-            body = f"return torch.optim.Adam(self.parameters(), lr={rate})"
+            body = f"optimizer = torch.optim.Adam(self.parameters(), lr={rate})\nreturn optimizer"
             yield _change(
                 "weak_optimizer",
                 action=f"train all weights with plain Adam at a learning rate of {rate}",
