@@ -4,11 +4,11 @@ A module may have no `forward` and log nothing. But its loss compares prediction
 units that agree, so they are taken from there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -40,12 +40,14 @@ class ObservedStep:
         outputs: The predictions; None without targets.
         targets: In the form in which the predictions were compared with them.
         comparison: The name of torch's function that compared them; "" if it is none of its losses.
+        given: The targets as the batch holds them.
     """
 
     loss: Tensor | None = None
     outputs: Tensor | None = None
     targets: Tensor | None = None
     comparison: str = ""
+    given: Tensor | None = None
 
     def compares_as(self, other: "ObservedStep") -> bool:
         return same(self.outputs, other.outputs) and same(self.targets, other.targets)
@@ -60,6 +62,23 @@ class Predictions:
     loss: float
     comparison: str
     """The name of the torch loss that compared them, if one did."""
+    known: Tensor | None = None
+    """Which of the batches' rows these are: those with a missing target cannot be scored."""
+
+    @classmethod
+    def of(cls, steps: Sequence[ObservedStep], sizes: Iterable[int], loss: float) -> Self:
+        """Those of these steps, on batches with so many rows."""
+        tables = [
+            [t.detach().to_dense().reshape(rows, -1).cpu() for t in (s.outputs, s.targets, s.given)]
+            for s, rows in zip(steps, sizes, strict=True)
+            if s.outputs is not None and s.targets is not None and s.given is not None
+            if not any(t.numel() % rows for t in (s.outputs, s.targets, s.given))
+        ]
+        if tables:
+            outputs, targets, given = (torch.cat(parts) for parts in zip(*tables, strict=True))
+            if (known := given.isfinite().all(1)).any():
+                return cls(outputs[known], targets[known], loss, steps[0].comparison, known)
+        return cls(None, None, loss, "")
 
     def row_scores(self, task: Task, rows: Rows = slice(None)) -> Tensor:
         """Each of these rows' part in their score."""
@@ -90,7 +109,7 @@ def watch_step(
     model: LightningModule, batch: Any, targets: Tensor | None, max_epochs: int, method: str
 ) -> ObservedStep:
     """Run the step named `method` on `batch`, which holds `targets`, up to its backward pass."""
-    step, returned, forward = ObservedStep(), [], model.forward
+    step, returned, forward = ObservedStep(given=targets), [], model.forward
     watcher = _Watcher(step, batch, targets)
 
     def tapped(*args: Any, **kwargs: Any) -> Any:

@@ -112,7 +112,8 @@ def _investigate(
     has_learned = outcome == "learned" or (outcome == "unknown" and is_near)
     warnings = [finding for finding in report.findings if finding.severity == "warning"]
     kept = warnings if outcome == "learned" else []
-    healthy = result(f"Nothing to mend. {scores}", kept, model=own.model)
+    ideally = " on an ideal device" * bool(search.bench.noiseless)
+    healthy = result(f"Nothing to mend{ideally}. {scores}", kept, model=own.model)
     if has_learned and _is_level(search, own, reference):
         return healthy
     anatomy = Anatomy(search.bench, own.model)

@@ -20,6 +20,7 @@ from qmetric_lightning.experiments.predictions import (
     watch_step,
 )
 from qmetric_lightning.experiments.starts import default_modules, redraw
+from qmetric_lightning.experiments.unlisted import all_listed
 from qmetric_lightning.functional.arguments import require_count
 from qmetric_lightning.layers.isolation import evaluating, isolated_copy, isolated_rng
 from qmetric_lightning.layers.noise.draws import Draws
@@ -83,10 +84,13 @@ class Workbench:
                 "val": _first_rows(self.train if self._val is None else self._val, "val"),
             }
             own = replica.layers
-            self.unsimulated = replica.simulate(lambda m: self.step(m, self.batches["train"][0]))
-            """Why a layer runs as it is, and not on the simulator; by name."""
-            self.noiseless = replica.restore_noise() if noisy else {}
-            """Why a layer runs without its device's noise; by name."""
+            with all_listed(replica.model):
+                self.unsimulated = replica.simulate(
+                    lambda m: self.step(m, self.batches["train"][0])
+                )
+                """Why a layer runs as it is, and not on the simulator; by name."""
+                self.noiseless = replica.restore_noise() if noisy else {}
+                """Why a layer runs without its device's noise; by name."""
         self.bare = [name for name in replica.layers if name not in own]
         """The layers that stand for a QNode which is no module."""
         self.wires: dict[str, list[Any]] = {name: [] for name in self.bare} | {
@@ -185,27 +189,23 @@ class Workbench:
         ]
         total = sum(rows for _, rows in losses)
         loss = sum(value * rows for value, rows in losses) / total if total else math.nan
-        pairs = [
-            (_by_row(step.outputs, rows), _by_row(step.targets, rows))
-            for step, rows in zip(steps, map(batch_size, batches), strict=True)
-            if step.outputs is not None and step.targets is not None
-            if step.outputs.numel() % rows == step.targets.numel() % rows == 0
-        ]
-        if not pairs:
-            return Predictions(None, None, loss, "")
-        outputs, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
-        return Predictions(outputs, targets, loss, steps[0].comparison)
+        return Predictions.of(steps, map(batch_size, batches), loss)
 
     def table(self, split: Split) -> tuple[Tensor, Tensor]:
         """The inputs, and the targets in the form in which the module's loss gets them."""
-        _, targets = self.predict(self.model, split).compared()
+        predictions = self.predict(self.model, split)
         parts = [split_batch(batch, self._pointer)[0] for batch in self.batches[split]]
         found = [part for part in parts if part is not None]
-        if sum(map(len, found)) != len(targets) or len({part.shape[1] for part in found}) > 1:
+        targets, known = predictions.compared()[1], predictions.known
+        if (
+            known is None
+            or sum(map(len, found)) != len(known)
+            or len({part.shape[1] for part in found}) > 1
+        ):
             raise NotMeasurableError(
                 "The batches hold no table of inputs with a row for each target."
             )
-        return torch.cat(found), targets
+        return torch.cat(found)[known], targets
 
     def score(self, model: LightningModule | Predictions, rows: Rows = slice(None)) -> float:
         """`metric`, of which more is better, on these validation `rows`."""
@@ -231,10 +231,6 @@ def observing(model: torch.nn.Module) -> Iterator[None]:
     """A context to run a model just to see what it does: silently, and the same each time."""
     with isolated_rng(0), quietly(), evaluating(model):
         yield
-
-
-def _by_row(values: Tensor, rows: int) -> Tensor:
-    return values.detach().to_dense().reshape(rows, -1).cpu()
 
 
 def _first_rows(loader: Iterable[Any], split: Split) -> list[Any]:

@@ -39,6 +39,7 @@ class Replica(Generic[ModuleT]):
     ) -> None:
         self.model, self.train, self.val = isolated_copy((model, train, val))
         self._originals = {id(p): (name, p) for name, p in model.named_parameters()}
+        self._noiseless: dict[str, str] = {}
 
     def kept_apart(self) -> TorchFunctionMode:
         """A context for a first run, which stops code that reaches the original's weights."""
@@ -55,7 +56,7 @@ class Replica(Generic[ModuleT]):
         Returns:
             For each layer whose device's noise is left out, the reason.
         """
-        reasons = {}
+        reasons = dict(self._noiseless)
         for stream, (name, layer) in enumerate(self.layers.items()):
             if isinstance(module := layer.module, CircuitModule):
                 engine = replace(module.engine, shots="own", draws=Draws(0, stream))
@@ -124,7 +125,9 @@ class Replica(Generic[ModuleT]):
                 from qmetric_lightning.layers.pennylane.stand_ins import simulated_qnodes
 
                 bare = find_bare_qnodes(self.model)
-                undo.enter_context(simulated_qnodes(self.model, bare, memory_budget, reasons))
+                undo.enter_context(
+                    simulated_qnodes(self.model, bare, memory_budget, reasons, self._noiseless)
+                )
             if call is not None:
                 with self.kept_apart(), torch.compiler.set_stance("force_eager"):
                     call(self.model)

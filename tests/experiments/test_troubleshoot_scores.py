@@ -1,8 +1,11 @@
 """The scores that `troubleshoot` states are those that a user measures on the returned model."""
 
 import lightning as L
+import pennylane as qml
 import pytest
 import torch
+from qiskit.primitives import StatevectorEstimator
+from qiskit_aer.noise import NoiseModel, depolarizing_error
 from sklearn.metrics import balanced_accuracy_score, r2_score
 from torch import nn
 from torch.nn import functional as F
@@ -128,3 +131,70 @@ def test_what_the_trials_cannot_repeat_is_said():
     notes = " ".join(troubleshoot(module, *data, max_epochs=10, max_trials=1).notes)
     assert "Meddler" in notes
     assert "has been trained" in notes
+
+
+def test_layers_in_a_plain_list_send_no_job_and_are_mended():
+    class Refusing(StatevectorEstimator):
+        def run(self, *args, **kwargs):
+            raise AssertionError("a job was sent")
+
+    class Listed(Plain):
+        def __init__(self):
+            super().__init__()
+            self.layers = [connector(estimator=Refusing(), default_precision=0), self.head]
+            self.scale = nn.Parameter(torch.ones(()))
+            del self.quantum, self.head
+
+        def forward(self, x):
+            return self.scale * self.layers[1](self.layers[0](x))
+
+    module, (train, val) = Listed(), loaders()
+    before = module.layers[1].weight.clone()
+    result = troubleshoot(module, train, val, max_epochs=12, max_trials=3)
+    assert "self.layers = torch.nn.ModuleList(self.layers)" in result.code
+    assert measured(result.model, val) > 0.85
+    assert torch.equal(module.layers[1].weight, before)
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_rows_without_a_target_are_not_scored(is_masked):
+    class Gaps(Plain):
+        def training_step(self, batch, batch_idx):
+            known = ~batch[1].isnan() if is_masked else ...
+            return F.mse_loss(self(batch[0])[known], batch[1][known])
+
+        validation_step = training_step
+
+    def label(x):
+        return x[:, :1].index_fill(0, torch.arange(0, len(x), 4), torch.nan)
+
+    result = troubleshoot(Gaps(outputs=1), *loaders(label=label), max_epochs=20, max_trials=3)
+    assert [change.code for change in result.changes] == ["faulty_loss"] * (not is_masked)
+    assert measured(result.model, loaders(label=lambda x: x[:, :1])[1]) > 0.9
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_an_accelerated_qnode_keeps_its_noise_or_that_is_said(is_whole):
+    @qml.qnode(qml.device("default.qubit", wires=2))
+    def circuit(angles):
+        qml.RY(angles[0], 0)
+        qml.CNOT([0, 1])
+        return qml.expval(qml.Z(0))
+
+    class Energy(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            noise = NoiseModel()
+            noise.add_all_qubit_quantum_error(depolarizing_error(0.6, 2), ["cx"])
+            self.circuit = accelerate(circuit, noise=noise)
+            self.angles = nn.Parameter(torch.ones(1 if is_whole else 2))
+
+        def training_step(self, batch, batch_idx):
+            return self.circuit(self.angles if is_whole else 2 * self.angles[:1])
+
+        configure_optimizers, lr = Plain.configure_optimizers, 0.1
+
+    result = troubleshoot(Energy(), [torch.zeros(1)] * 10, max_epochs=10, max_trials=1)
+    assert result.trials[0].check == pytest.approx(0.4 if is_whole else 1, abs=0.01)
+    assert any("leave out the device's noise" in note for note in result.notes) != is_whole
+    assert not result.summary.startswith("Nothing to mend.")

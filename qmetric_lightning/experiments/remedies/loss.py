@@ -1,5 +1,6 @@
 """A usual loss in place of the user's, for outputs of the form that `forward` gives."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from qmetric_lightning.experiments.predictions import same
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, around, method, number, statement
 from qmetric_lightning.experiments.remedies.head import TAKE_LOGITS, squashing
+from qmetric_lightning.experiments.remedies.optimizer import plain_adam
 from qmetric_lightning.experiments.workbench import observing
 
 _STEPS_DIFFER = "On the same batch, training_step and validation_step compare different values."
@@ -45,7 +47,10 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
     if task.kind == "regression" or (width == 1 and task.width > 2):
         if is_changed:  # `forward` gives other units than the batch holds
             return
-        options[""] = "mse_loss(x, y.reshape(x.shape).to(x.dtype))"
+        wanted = "y.reshape(x.shape).to(x.dtype)"
+        if _has_gaps(anatomy):
+            wanted = f"{wanted}.where(y.reshape(x.shape).isfinite(), x.detach())"
+        options[""] = f"mse_loss(x, {wanted})"
     elif task.kind == "classes" and width > 1:
         logits = "x.clamp(min=1e-9).log()" if form in (".softmax(-1)", ".sigmoid()") else "x"
         if own_targets[0].numel() > 1:
@@ -68,14 +73,25 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
             ratio = f"pos_weight=x.new_tensor({weights[1] / weights[0]:.3g})"
             options["weights"] = f"binary_cross_entropy_with_logits({logits}, {on}, {ratio})"
     is_manual = not anatomy.model.automatic_optimization
+    stepped = ", stepped by Lightning" * is_manual + " with one Adam" * (
+        len(anatomy.optimizers) > 1
+    )
     for weighted, loss in options.items():
         edits = [method("training_step", "batch, batch_idx=0", start + loss)]
         if is_manual:
             edits.append(statement("self.automatic_optimization = True"))
+        if len(anatomy.optimizers) > 1:  # Lightning steps only one
+            edits.append(plain_adam(0.03))
         if weighted:
             sign = "The classes differ in size, and the model seldom predicts the rarest."
             yield Change(
-                "imbalance", "loss", "weigh the classes in the loss", edits, 3, ["loss"], sign
+                "imbalance",
+                "loss",
+                f"weigh the classes in the loss{stepped}",
+                edits,
+                3,
+                ["loss"],
+                sign,
             )
         else:
             sign = _fault(anatomy, form) or (_STEPS_DIFFER if is_apart else None)
@@ -83,7 +99,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
             yield Change(
                 "faulty_step" if is_manual and not sign else "faulty_loss",
                 "optimizer" if is_manual and not sign else "loss",
-                f"train on a plain {loss.split('(')[0]}" + ", stepped by Lightning" * is_manual,
+                f"train on a plain {loss.split('(')[0]}" + stepped,
                 edits,
                 1.2 if sign else 3.3,
                 ["loss"],
@@ -123,6 +139,11 @@ def _item(batch: object, path: str | None) -> str | None:
     return source
 
 
+def _has_gaps(anatomy: Anatomy) -> bool:
+    known = anatomy.predictions.known
+    return known is not None and not known.all()
+
+
 def _agree(anatomy: Anatomy) -> bool:
     """Whether the step reads `forward`'s outputs as we would: not, say, as ``(1 - z) / 2``."""
     assert anatomy.exit is not None
@@ -153,6 +174,8 @@ def _fault(anatomy: Anatomy, form: str) -> str | None:
     assert last is not None
     if step.outputs is None or step.targets is None:
         return None
+    if _has_gaps(anatomy) and math.isnan(anatomy.predictions.loss):
+        return "Some targets are NaN, and so is the loss."
     shapes = tuple(step.outputs.shape), tuple(step.targets.shape)
     is_compared = same(last.returned, step.outputs)
     if step.comparison and shapes[0] != shapes[1] and step.outputs.numel() == step.targets.numel():

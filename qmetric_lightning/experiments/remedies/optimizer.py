@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule
+from torch import nn
 
 from qmetric_lightning.experiments.fitting import own_methods
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, joining, site_of
@@ -15,6 +16,7 @@ from qmetric_lightning.experiments.remedies.change import (
     on_optimizer,
     statement,
 )
+from qmetric_lightning.experiments.unlisted import find_unlisted
 from qmetric_lightning.report.views.formatting import list_names
 
 _change = partial(Change, stage="optimizer")
@@ -32,16 +34,20 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
         yield from _settings(anatomy)
     if len(anatomy.optimizers) <= 1:
         for rate in (0.03, 0.1):
-            body = f"optimizer = torch.optim.Adam(self.parameters(), lr={rate})\nreturn optimizer"
             yield _change(
                 "weak_optimizer",
                 action=f"train all weights with plain Adam at a learning rate of {rate}",
-                edits=[method("configure_optimizers", "", body)],
+                edits=[plain_adam(rate)],
                 size=2.7 + rate,
                 slots=["rate", "decay", "schedule", "held"],
                 last_resort=rate == 0.03,
             )
     yield from _loop(anatomy)
+
+
+def plain_adam(rate: float) -> Edit:
+    body = f"optimizer = torch.optim.Adam(self.parameters(), lr={rate})\nreturn optimizer"
+    return method("configure_optimizers", "", body)
 
 
 def _left_out(anatomy: Anatomy) -> Iterator[Change]:
@@ -58,6 +64,7 @@ def _left_out(anatomy: Anatomy) -> Iterator[Change]:
         '    if all(p is not q for group in optimizer.param_groups for q in group["params"])\n]'
     )
     joins = [join] if missing and len(anatomy.optimizers) == 1 else []
+    yield from _unlisted(anatomy, held, [join] * (len(anatomy.optimizers) == 1))
     if frozen:
         stage = stages.get(named[frozen[0]], "optimizer")
         is_one = all(stages.get(named[site]) == stage for site in frozen)
@@ -74,6 +81,21 @@ def _left_out(anatomy: Anatomy) -> Iterator[Change]:
         sign = f"The optimizer does not hold {list_names(missing)}."
         action = "give the optimizer all weights"
         yield _change("not_trained", action=action, edits=joins, size=1, slots=["held"], sign=sign)
+
+
+def _unlisted(anatomy: Anatomy, held: set[nn.Parameter], joins: list[Edit]) -> Iterator[Change]:
+    sites, edits = [], []
+    for found in find_unlisted(anatomy.model):
+        kind = "Module" if isinstance(found.values[0], nn.Module) else "Parameter"
+        weights = getattr(nn, f"{kind}List")(found.values).parameters()
+        if found.name.isidentifier() and any(p.requires_grad and p not in held for p in weights):
+            kind += "Dict" if isinstance(found.items, dict) else "List"
+            sites.append(site := f"{site_of(anatomy.model, found.owner)}.{found.name}")
+            edits.append(statement(f"{site} = torch.nn.{kind}({site})"))
+    if sites:
+        sign = f"parameters() does not look into {list_names(sites)}."
+        action, edits = "keep those weights in a container of torch's", [*edits, *joins]
+        yield _change("unregistered_weights", action=action, edits=edits, size=1, sign=sign)
 
 
 def _setting(name: str, value: float) -> Edit:

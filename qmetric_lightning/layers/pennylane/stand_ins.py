@@ -11,6 +11,7 @@ from torch import nn
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.layers.circuit_module import CircuitModule
 from qmetric_lightning.layers.engine import Engine
+from qmetric_lightning.layers.output_noise import OutputNoise
 from qmetric_lightning.layers.pennylane import interception
 from qmetric_lightning.layers.pennylane.bare_qnode import BareQNodeLayer
 from qmetric_lightning.layers.pennylane.qnode_simulator import QNodeSimulator
@@ -72,9 +73,16 @@ class _CopySimulator(QNodeSimulator):
 
 @contextmanager
 def simulated_qnodes(
-    model: nn.Module, layers: Sequence[BareQNodeLayer], memory_budget: int, reasons: dict[str, str]
+    model: nn.Module,
+    layers: Sequence[BareQNodeLayer],
+    memory_budget: int,
+    reasons: dict[str, str],
+    noiseless: dict[str, str],
 ) -> Iterator[None]:
-    """A context for the copy's first run. `reasons` gets those of the layers that get no module."""
+    """A context for the copy's first run.
+
+    `reasons` gets those of the layers that get no module, and `noiseless` too if they had noise.
+    """
     owners = {layer.owner for layer in layers}
     # The model's own route catches a QNode that could not be seen before it was called.
     for owner in owners | {model}:
@@ -96,6 +104,23 @@ def simulated_qnodes(
             _add_stand_in(layer, memory_budget)
         except NotMeasurableError as error:
             reasons[layer.name] = str(error)
+            if _may_be_noisy(layer):
+                noiseless[layer.name] = str(error)
+
+
+def _noise_of(layer: BareQNodeLayer) -> OutputNoise:
+    """The original's: `accelerate` may have got the QNode's owner, or else the QNode itself."""
+    own, simulator = layer.configured_noise(), getattr(layer.qnode, "simulator", None)
+    engine = layer.simulator.earlier or (simulator and simulator.engine)
+    return engine.simulated(own) if engine else own
+
+
+def _may_be_noisy(layer: BareQNodeLayer) -> bool:
+    try:
+        noise = _noise_of(layer)
+    except NotMeasurableError:  # it has channels that cannot be read
+        return True
+    return bool(noise.device) or noise.is_sampled
 
 
 def _add_stand_in(layer: BareQNodeLayer, memory_budget: int) -> None:
@@ -119,14 +144,12 @@ def _add_stand_in(layer: BareQNodeLayer, memory_budget: int) -> None:
     variable = layer.name.rpartition(".")[2]
     name = f"{variable}_simulated" if hasattr(owner, variable) else variable
     held = {f"weight_{index}" if index else "weight": p for index, p in enumerate(parameters)}
-    own = layer.configured_noise()
-    own = simulator.earlier.simulated(own) if simulator.earlier else own
     with torch.inference_mode(False):
         module = CircuitModule(
             replace(circuit, weight_params=in_order),
             held,
             memory_budget=memory_budget,
-            own_noise=own,
+            own_noise=_noise_of(layer),
         )
     owner.add_module(name, module.train(owner.training))
     simulator.owner = owner
