@@ -102,6 +102,8 @@ def _distinct_rows(task: Task, rows: Rows) -> tuple[int, int] | None:
     """How many of how many rows differ, if they lie on a coarse grid and most are repeats."""
     if any(len(column.unique()) > _FEW_LEVELS for column in rows.inputs.T):
         return None
+    if rows.inputs.sum(1).std() == 0:
+        return None  # One-hot columns are categories.
     _, cells, sizes = rows.inputs.unique(dim=0, return_inverse=True, return_counts=True)
     if not 1 < len(sizes) < len(rows) / 2:
         return None

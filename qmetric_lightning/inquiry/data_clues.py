@@ -33,8 +33,7 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
         clues[key] = [float(values.min()), float(values.max())]
     if training and training is not rows:
         clues["training_rows"] = len(training)
-        if training.inputs.shape[1] == rows.inputs.shape[1]:
-            clues["input_shift"] = _shift(training.inputs, rows.inputs)
+        clues["input_shift"] = input_shift(training.inputs, rows.inputs)
     return clues
 
 
@@ -46,8 +45,10 @@ def _batch_bias(task: Task, rows: Rows) -> float:
     return 1 - float(truth.diff(dim=0).square().mean(0).sum() / (2 * truth.var(0).sum()))
 
 
-def _shift(training: Tensor, validation: Tensor) -> dict[str, Any] | None:
+def input_shift(training: Tensor, validation: Tensor) -> dict[str, Any] | None:
     """The column whose quartiles differ most between the sets, if by more than their spread."""
+    if training.shape[1] != validation.shape[1]:
+        return None
     levels = training.new_tensor([0.1, 0.25, 0.5, 0.75, 0.9])
     ours, theirs = (each.nanquantile(levels, dim=0) for each in (training, validation))
     spread = torch.minimum(ours[-1] - ours[0], theirs[-1] - theirs[0])

@@ -18,7 +18,7 @@ from qmetric_lightning.task.scoring import as_table
 _HINTS, _HIDDEN = "hints", 24
 # Turns the distance of a probability or an expectation value from its threshold into a logit.
 _MARGIN_SCALE = 4
-_SAME_LOSS = 1e-4
+_SAME_LOSS, _SANE = 1e-4, 10
 
 
 def with_hints(subject: Subject) -> Subject:
@@ -75,8 +75,12 @@ def ignores_pairing(subject: Subject) -> bool:
     step, real = subject.step, subject.scored.predictions
     if not (step and step.prediction and real is not None):
         raise NotMeasurableError("The predictions were not traced.")
+    # Beside predictions that have diverged, the targets would be lost in rounding.
+    targets, sane = subject.scored.targets, real.clamp(-_SANE, _SANE)
+    if subject.task and subject.task.kind == "regression" and targets.numel() == real.numel():
+        sane = targets.reshape_as(real)
     # Smaller values stay in the loss's domain, and differ even if the real ones are all alike.
-    varied = real * (1 - torch.rand(real.shape) / 2)
+    varied = sane * (1 - torch.rand(real.shape) / 2)
     rows = replace(subject.scored, columns=subject.scored.columns | {_HINTS: varied})
     variant = Variant(stand_ins={step.prediction: lambda rows: rows.columns[_HINTS]})
     rerun = Rerun(replace(subject, training=rows), variant)
@@ -93,7 +97,7 @@ def ignores_pairing(subject: Subject) -> bool:
 def usual_loss(subject: Subject) -> Variant:
     """All but the loss is the user's. Ours reads the predictions as the verdict does."""
     task, real = subject.task, subject.scored.predictions
-    if not (task and real is not None):
+    if not (task and real is not None) or task.is_distance:
         raise NotMeasurableError("The predictions were not traced.")
     real = as_table(real)
     is_distribution = real.min() >= 0 and (real.sum(1) - 1).abs().max() < 1e-3

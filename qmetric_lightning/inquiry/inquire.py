@@ -23,7 +23,7 @@ from qmetric_lightning.inquiry.trials import (
     score_variant,
 )
 from qmetric_lightning.progress_bar import LONG_COST, progress_bar
-from qmetric_lightning.report.outcome import Scores
+from qmetric_lightning.report.outcome import NEAR_PERFECT_SHARE, Scores
 
 Results = Iterator[tuple[str | None, dict[str, Any]]]
 """Named results as they come: for a layer's record, or with None for the run's."""
@@ -35,7 +35,7 @@ _DIAGNOSTIC_TRIALS = ("loss_alone", "head_alone", "front_alone")
 def bypass_score(subject: Subject, seed: int) -> dict[str, float] | None:
     """The score with the circuits' outputs, and with their means, if the inputs go round them."""
     step = subject.step
-    if not (step and step.prediction and step.layers):
+    if not (step and step.prediction and step.layers) or any(map(step.runs_again, step.layers)):
         return None
     if set(step.fields).isdisjoint(ancestry([step.prediction], step.layers)):
         return None
@@ -85,7 +85,7 @@ def inquire(
                 yield None, {"saturated": bool(at_ends.double().mean() > 0.9)}
             yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
     probes: dict[str, Callable[[Subject], object]] = {"ignores_pairing": ignores_pairing}
-    if subject.is_validated:
+    if subject.is_validated or (scores.source == "training" and step.first("dropout")):
         probes["replayed"] = score_final_weights
     for key, probe in probes.items() if task and step.prediction else ():
         try:
@@ -104,7 +104,9 @@ def inquire(
     real = [t.score for name, t in tried.results.items() if name not in _DIAGNOSTIC_TRIALS]
     if real and (task is None or not scores.is_signal(scores.ceiling)):
         scores = scores.model_copy(update={"best_trial": max(real)})
-        if not (task or subject.can_be_ideal) and scores.is_signal(max(*real, scores.model)):
+        best = max(*real, scores.model)
+        is_near = scores.is_signal(best) and scores.share(best) >= NEAR_PERFECT_SHARE
+        if not (task or subject.can_be_ideal or scores.is_clear(scores.model)) and is_near:
             scores.reference = scores.objection = None  # No circuit may give the ideal outputs.
         if scores.outcome == "learned" and not scores.is_clear(scores.model):
             scores.objection = "That is no clear success."

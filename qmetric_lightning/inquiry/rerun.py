@@ -64,6 +64,8 @@ class Rerun:
             front = ancestry(layer.parents)
             size = sum(math.prod(node.shape) for node in front if node.is_parameter)
             if step.stale.intersection(front) or size > _LARGEST_FRONT:
+                if step.runs_again(layer):
+                    raise NotMeasurableError("The layers before the circuit cannot be run again.")
                 self._given[layer.parents[0]] = input_key(str(layer.layer))
         stops = {*self._given, *variant.stand_ins}
         ends = variant.features or [step.prediction or step.loss]

@@ -15,6 +15,8 @@ from qmetric_lightning.task import Task
 
 LAST_OUTPUT, STEP = "last output", "step"
 _MOST_COLUMNS = 1024
+_FOLDING = {"norm", "linalg_norm", "linalg_vector_norm", "square", "pow", "abs"}
+_TO_LENGTHS = _FOLDING | {"sum", "mean", "sqrt", "add", "clamp", "squeeze", "unsqueeze", "view"}
 
 
 def field_key(path: str) -> str:
@@ -74,7 +76,7 @@ def read_rows(columns: dict[str, Tensor], target: str | None, step: TracedStep |
         keys = [each for each in columns if each.startswith(field_key("")) and each != key]
     inputs = side_by_side([columns[each] for each in keys] or [torch.zeros(count, 1)])
     if target is None or key not in columns:
-        return Rows(columns, inputs, torch.zeros(count, 0))
+        return Rows(columns, inputs, torch.zeros(count, 0), columns.get(LAST_OUTPUT))
     rows = Rows(columns, inputs, columns[key], columns.get(LAST_OUTPUT))
     if step is None or step.prediction is None or step.target is None:
         return rows
@@ -109,8 +111,10 @@ def _redo(end: Node, step: TracedStep, columns: dict[str, Tensor]) -> Tensor:
     return torch.cat(parts)[:count]
 
 
-def are_samples(rows: Rows) -> bool:
+def are_samples(rows: Rows, step: TracedStep) -> bool:
     """Whether the targets are draws from a distribution to be learned, with no inputs to go by."""
+    if step.layers and not (step.input_fields or step.stale):
+        return True
     outcomes = 0 if rows.predictions is None else rows.predictions.shape[1:].numel()
     return outcomes > 2 and len(rows) > 1 and bool((rows.inputs == rows.inputs[0]).all())
 
@@ -126,7 +130,22 @@ def read_task(sets: Sequence[Rows], step: TracedStep | None) -> Task:
         step, sets[-1]
     ):
         return replace(task, threshold=0.0)
-    return replace(task, threshold=0.5) if "binary_cross_entropy" in names else task
+    if "binary_cross_entropy" in names:
+        return replace(task, threshold=0.5)
+    is_pair = task.kind == "classes" and task.width == 2
+    return replace(task, is_distance=is_pair and bool(step and _is_distance(step)))
+
+
+def _is_distance(step: TracedStep) -> bool:
+    """Whether the predictions are the lengths of differences between two of the model's values."""
+    node, names = step.prediction, set()
+    while node and len(node.parents) == 1 and node.name in _TO_LENGTHS:
+        names.add(node.name)
+        node = node.parents[0]
+    if node is None or len(node.parents) != 2 or any(each.is_parameter for each in node.parents):
+        return False
+    is_length = not names.isdisjoint(_FOLDING) and node.name == "sub"
+    return is_length or node.name == "pairwise_distance"
 
 
 def _is_margin(step: TracedStep | None, rows: Rows) -> bool:

@@ -35,12 +35,12 @@ def second_look(subject: Subject, scores: Scores, report: Record) -> None:
         scores.objection = (
             f"But training then went on, and ended at {score_text(scores, training)}."
         )
-    elif (seen := run.get("distribution")) and seen["is_missed"]:
+    elif (seen := run.get("goal", {}).get("distribution")) and seen["is_missed"]:
         scores.objection = f"But its fidelity with the target is only {seen['fidelity']:.2f}."
     elif not scores.is_clear(scores.model):
         signs = (sign(subject, scores, report) for sign in (_fault, _relapse, _other_scores))
         scores.objection = next(filter(None, signs), None)
-    elif run.get("damage") or run.get("energy"):
+    elif run.get("damage") or run.get("goal"):
         scores.objection = _fault(subject, scores, report)
     scores.open_question = None if scores.objection else _open_question(subject, scores, report)
 

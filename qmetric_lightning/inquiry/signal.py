@@ -149,7 +149,8 @@ def _read_qubits(described: LayerCircuit) -> set[int]:
     if isinstance(described.readout, Outcomes):
         columns = described.readout.columns
         return set() if columns and len(set(columns)) == 1 else set(described.readout.qubits)
-    supports = (each.paulis.x | each.paulis.z for each in described.readout)
+    simplest = (each.simplify().paulis for each in described.readout)
+    supports = (paulis.x | paulis.z for paulis in simplest)
     return {int(qubit) for support in supports for qubit in support.nonzero()[1]}
 
 

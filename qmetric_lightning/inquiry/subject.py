@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from qmetric_lightning.inquiry.rows import Rows, input_key
+from qmetric_lightning.inquiry.rows import Rows, field_key, input_key
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.layers.description import (
     LayerCircuit,
@@ -24,6 +24,8 @@ from qmetric_lightning.task import Task
 
 T = TypeVar("T")
 DIAGONALISED_QUBITS, _MOST_OBSERVABLES = 8, 64
+# With fewer, the samples are a poor picture of their distribution.
+_DRAWS_OF_EACH = 10
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Subject:
     """By layer, in the order in which they run."""
     is_validated: bool = False
     """Whether `scored` is of a validation at the final weights."""
+    is_noisy: bool = False
+    """Whether a circuit ran under a device's noise, in a run without targets."""
 
     @property
     def can_be_ideal(self) -> bool:
@@ -98,16 +102,22 @@ class Subject:
 
     @property
     def wanted_distribution(self) -> Tensor | None:
-        """A fixed distribution that the loss takes beside that of one circuit with no inputs."""
+        """What the loss holds that of one circuit with no inputs against: fixed, or as samples."""
         if self.step is None or len(self.step.layers) != 1 or not self._has_one_state:
             return None
         (layer,), (circuit,) = self.step.layers, self.circuits.values()
-        held = (n.tensor for n in self.step.loss_nodes if not n.is_parameter)
-        for each in held if isinstance(circuit.described.readout, Outcomes) else ():
-            if each is not None and each.numel() == layer.shape[-1] and not each.is_complex():
-                each = each.detach().cpu().double().flatten()
-                if each.min() >= 0 and abs(each.sum() - 1) < 1e-3:
-                    return each
+        outcomes = layer.shape[-1] if isinstance(circuit.described.readout, Outcomes) else 0
+        for node in self.step.loss_nodes if outcomes else ():
+            if node in self.step.fields:
+                drawn = self.training.columns[field_key(self.step.fields[node])]
+                is_index = drawn.dtype == torch.long and drawn.shape[1:].numel() == 1
+                is_index = is_index and bool(0 <= drawn.min() < drawn.max() < outcomes)
+                if is_index and len(drawn) >= _DRAWS_OF_EACH * len(drawn.unique()):
+                    return drawn.flatten().bincount(minlength=outcomes).double() / len(drawn)
+            elif node.tensor is not None and not (node.is_parameter or node.tensor.is_complex()):
+                held = node.tensor.detach().cpu().double().flatten()
+                if len(held) == outcomes and held.min() >= 0 and abs(held.sum() - 1) < 1e-3:
+                    return held
         return None
 
     @property
@@ -119,13 +129,6 @@ class Subject:
             return False
         is_small = circuit.described.circuit.num_qubits == circuit.qubits <= DIAGONALISED_QUBITS
         return is_small and self._has_one_state
-
-    def final_outputs(self) -> Tensor:
-        """(outputs,) of the first circuit, for the first row."""
-        name, circuit = next(iter(self.circuits.items()))
-        inputs = self.scored.columns.get(input_key(name))
-        first = None if inputs is None else inputs.flatten(0, -2)[:1].double()
-        return circuit.outputs(first, circuit.final).flatten()
 
     @property
     def _has_one_state(self) -> bool:

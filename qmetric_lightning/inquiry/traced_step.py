@@ -40,6 +40,10 @@ class TracedStep:
     def reaches_model(self) -> bool:
         return any(node.layer is not None or node.is_parameter for node in self.nodes)
 
+    def runs_again(self, layer: Node) -> bool:
+        """Whether the step calls this quantum layer more than once, as a recurrent cell does."""
+        return sum(each.layer == layer.layer for each in self.layers) > 1
+
     @property
     def anchors(self) -> list[Node]:
         """The last modules' outputs, from which the prediction follows."""
@@ -167,8 +171,9 @@ def read_step(
         node.parents, node.function, node.tensor = [], None, None
     step.__post_init__()
     nodes = step.nodes
-    outside = (node for node in nodes if node.tensor is not None and id(node.tensor) not in state)
-    step.stale = {n for n in outside if n.shape[:1] == (rows,) and not n.is_parameter}
+    step.stale = {n for n in nodes if n.shape[:1] == (rows,) and _is_from_outside(n, state)}
+    stacked = (n for n in nodes if len(n.parents) == rows > 2 and n.shape[:1] == (rows,))
+    step.stale |= {n for n in stacked if all(_is_from_outside(each, state) for each in n.parents)}
     weighted = [n for n in nodes if n.layer or any(parent.is_parameter for parent in n.parents)]
     feeding = set(ancestry(weighted))
     step.input_fields = [path for node, path in fields.items() if node in feeding]
@@ -198,6 +203,10 @@ def read_step(
         if step.target.parents[0] is source and whole.shape == source.shape:
             step.prediction, step.target = whole, source
     return step
+
+
+def _is_from_outside(node: Node, state: Collection[int]) -> bool:
+    return node.tensor is not None and id(node.tensor) not in state and not node.is_parameter
 
 
 def _as_given(field: Node) -> Node:

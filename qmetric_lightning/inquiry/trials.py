@@ -126,9 +126,10 @@ class Trials:
         attempt("more_depth", partial(self._edited, edits.with_more_depth))
         if subject.task:
             attempt("angle_encoding", partial(self._edited, edits.with_angle_encoding))
+        if subject.task or any(spans):
             attempt("reuploading", partial(self._edited, edits.with_reuploading))
-            if not odd_angles:
-                self._try_ranges()
+        if subject.task and not odd_angles:
+            self._try_ranges()
 
     def _settings_mend(self) -> bool:
         step, circuits = self._step, self._subject.circuits.values()

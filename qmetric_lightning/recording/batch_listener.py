@@ -47,6 +47,7 @@ class BatchListener:
         self.calls: list[_Call] = []
         """Of the present batch, in the order in which they returned."""
         self._counts: Counter[str] = Counter()
+        self._calls_in_step: Counter[str] = Counter()
         self._is_on = False
         self._copies: dict[str, list[Tensor]] = {}
         self._is_attached = False
@@ -91,7 +92,10 @@ class BatchListener:
         columns = {}
         for key, parts in self._copies.items():
             if key.startswith(_LAYER_KEYS):
-                # A layer may be called for each row, or on several patches of each.
+                # A layer may be called for each row, or on several patches or times of each.
+                if len(parts) > 1 and all(len(part) == rows > 1 for part in parts):
+                    columns[key] = torch.stack(parts, 1)
+                    continue
                 whole = parts[0] if len(parts) == 1 else torch.cat(parts)
                 length = whole.shape[0]
                 if len(parts) in (1, rows) and length % rows == 0 and whole.numel():
@@ -136,9 +140,11 @@ class BatchListener:
         if layer := self._layers.get(name):
             if tracer:
                 tracer.note_layer(name, inputs, output)
+                self._calls_in_step[name] = self._counts[name]
             rows = layer.rows(args, kwargs).clone()
             outputs = layer.output_rows(output, count := rows.shape[0]).clone()
-            if self._counts[name] == 1 or count == 1:  # not LBFGS's later evaluations
+            # Not LBFGS's later evaluations.
+            if self._counts[name] <= (self._calls_in_step[name] or 1) or count == 1:
                 self._copies.setdefault(input_key(name), []).append(rows)
                 self._copies.setdefault(output_key(name), []).append(outputs)
             copy = (

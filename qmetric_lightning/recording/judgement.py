@@ -12,12 +12,13 @@ from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.damage import damage_clues
 from qmetric_lightning.inquiry.device_outlook import device_outlook
 from qmetric_lightning.inquiry.inquire import bypass_score, inquire
-from qmetric_lightning.inquiry.loss_scores import distribution_clue, energy_clue, score_loss
+from qmetric_lightning.inquiry.loss_scores import goal_clues, score_loss
 from qmetric_lightning.inquiry.rows import Rows, are_samples, input_key, read_task
 from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
 from qmetric_lightning.inquiry.second_look import heed_final_weights, second_look
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep
+from qmetric_lightning.inquiry.trials import own_generator, score_final_weights
 from qmetric_lightning.layers.layer import QuantumLayer, flat_copy
 from qmetric_lightning.quantities.settings import Settings
 from qmetric_lightning.quantities.shared_work import KnownCircuits
@@ -57,7 +58,7 @@ class Judgement:
         subject, seed = Subject(sets[0], sets[0], None, self.step), self.settings.seed
         labelled = [rows for rows in sets if rows.targets.numel()]
         is_bare = bool(self.layers) and "head" not in self.ledger.run.updates
-        if self.step and labelled and is_bare and are_samples(sets[0]):
+        if self.step and labelled and is_bare and are_samples(sets[0], self.step):
             labelled, subject.step = [], replace(self.step, prediction=None, target=None)
         if labelled:
             subject.task = read_task(labelled, self.step)
@@ -65,6 +66,10 @@ class Judgement:
             scores = score_run(subject.task, training, validation, self._logged_accuracy())
             is_held_out = scores.source == "validation" or sets[0].predictions is None
             subject.scored = validation if validation and is_held_out else sets[0]
+            if scores.outcome != "learned" and subject.scored is training and self._has_dropout():
+                subject.circuits = self._circuits(sets[0])
+                with suppress(Exception), own_generator(seed):
+                    scores.model = score_final_weights(subject)
             damage = damage_clues(subject.task, subject.training, subject.scored, scores)
             self.ledger.note_run(damage=damage)
             subject.is_validated = self.is_current and scores.source == "validation"
@@ -72,11 +77,10 @@ class Judgement:
             raise NotMeasurableError("There are no targets, and several losses may compete.")
         else:
             subject.circuits = self._circuits(sets[0])
-            scores = score_loss(subject, seed, any(each.noise().device for each in self.layers))
-            self.ledger.note_run(
-                energy=energy_clue(subject), distribution=distribution_clue(subject)
-            )
-        if self.step is None and self.loop.trains and scores.outcome != "learned":
+            subject.is_noisy = any(each.noise().device for each in self.layers)
+            scores = score_loss(subject, seed)
+            self.ledger.note_run(goal=goal_clues(subject, self.loop.logged()))
+        if self.step is None and training and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
         if self.has_jumped and scores.outcome == "learned":
             subject.circuits = subject.circuits or self._circuits(sets[0])
@@ -103,6 +107,10 @@ class Judgement:
                     self.ledger.note_run(**results)
                 else:
                     self.ledger.note_layer(layer, **results)
+
+    def _has_dropout(self) -> bool:
+        """Whether training rows meet a dropout that evaluation is sure to turn off."""
+        return any("Dropout" in type(each).__name__ for each in self.loop.model.modules())
 
     def _setback(self) -> str | None:
         """After a sudden end, only the training loss tells of the steps since the validation."""

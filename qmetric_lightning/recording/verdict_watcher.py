@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
+from qmetric_lightning.inquiry.data_clues import input_shift
 from qmetric_lightning.inquiry.rows import Rows, field_key, read_rows
 from qmetric_lightning.inquiry.traced_step import TracedStep, read_step
 from qmetric_lightning.inquiry.trials import own_generator
+from qmetric_lightning.inquiry.validation_targets import with_own_targets
 from qmetric_lightning.recording.batch_listener import BatchListener
 from qmetric_lightning.recording.judgement import Judgement
 from qmetric_lightning.recording.layer_watcher import on_the_side
@@ -225,11 +227,16 @@ class VerdictWatcher(Watcher):
     def _judge(self, hurried: bool) -> None:
         # The last epoch may have been cut short.
         store = self._earlier if self._training.rows < self._earlier.rows / 2 else self._training
-        run = self.loop, self.layers, self.settings, self.ledger, self._step, self._start
+        training, validation, step = self._rows(store), self._rows(self._validation), self._step
+        if training and (checked := with_own_targets(validation, training, self.loop.logged())):
+            shift = input_shift(training.inputs, checked.inputs)
+            self.ledger.note_run(goal={"validation_only": True}, input_shift=shift)
+            training, validation, step = None, checked, None
+        run = self.loop, self.layers, self.settings, self.ledger, step, self._start
         validated = self._validated_after == self._batches, self._validated_in
         length = self._batches, store.offered_rows
         judgement = Judgement(*run, *length, *validated, self._updates.has_jumped)
-        judgement.make(self._rows(store), self._rows(self._validation), hurried)
+        judgement.make(training, validation, hurried)
 
 
 def _copy(field: Tensor) -> Tensor:

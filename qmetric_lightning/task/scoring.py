@@ -37,6 +37,8 @@ class Task:
     """What stands for each class, or for off and on. Empty for one-hot targets."""
     threshold: float | None = None
     """Where a single output changes class. By default the better of 0 and the values' middle."""
+    is_distance: bool = False
+    """Whether a single output is the distance within a pair, which has no fixed threshold."""
 
     @classmethod
     def of(cls, targets: Tensor, outputs: Tensor | None = None) -> Self:
@@ -107,6 +109,9 @@ class Task:
             )
         cuts = [0.0, sum(self.values or (0, 1)) / 2] if self.threshold is None else [self.threshold]
         readings = [(table > cut).double() for cut in cuts]
+        if self.is_distance:  # Either class may stand for "alike".
+            middle = sum(table[self.classes(targets) == k].median() for k in (0, 1)) / 2
+            readings = [(table > middle).double(), (table < middle).double()]
         if self.kind == "classes":
             readings = [torch.cat([1 - on, on], dim=1) * is_number for on in readings]
         return max(readings, key=lambda reading: self.score_reading(reading, targets))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from qmetric_lightning.errors import NotMeasurableError
 
@@ -21,6 +22,8 @@ def batch_fields(batch: Any, path: str = "") -> dict[str, Tensor]:
     if isinstance(batch, Tensor):
         is_plain = batch.ndim and batch.layout == torch.strided and not batch.is_complex()
         return {path: batch} if is_plain else {}
+    if _is_uncollated(batch):
+        return batch_fields(default_collate(batch), path)
     if isinstance(batch, Mapping):
         parts: Any = batch.items()
     elif isinstance(batch, list | tuple):
@@ -32,6 +35,14 @@ def batch_fields(batch: Any, path: str = "") -> dict[str, Tensor]:
     for key, part in parts:
         fields |= batch_fields(part, f"{path}.{key}" if path else str(key))
     return fields
+
+
+def _is_uncollated(batch: Any) -> bool:
+    """Whether it is a list of rows, as from `collate_fn=list`. Only a row holds a bare number."""
+    if not (isinstance(batch, list) and batch and isinstance(batch[0], tuple)):
+        return False
+    shapes = {tuple(getattr(part, "shape", None) for part in row) for row in batch}
+    return len(shapes) == 1 and None not in (first := shapes.pop()) and () in first
 
 
 def target_path(fields: Mapping[str, Tensor]) -> str | None:

@@ -79,6 +79,7 @@ class Recipe:
     accuracy: object = None
     accumulate: int = 1
     prepare: object = field(default=lambda x: x)
+    collate: object = None
 
     def fit(self, *callbacks):
         torch.manual_seed(0)
@@ -94,7 +95,9 @@ class Recipe:
         length["accumulate_grad_batches"] = self.accumulate
         trainer = L.Trainer(callbacks=[*callbacks, monitor], **length, **quiet)
         trainer.fit(
-            module, DataLoader(sets[0], self.batch), self.held_out and DataLoader(sets[1], 128)
+            module,
+            DataLoader(sets[0], self.batch, collate_fn=self.collate),
+            self.held_out and DataLoader(sets[1], 128),
         )
         return monitor.report
 
@@ -106,6 +109,8 @@ class Module(L.LightningModule):
         self.recipe, self.net = recipe, nn.Sequential(*parts)
 
     def training_step(self, batch):
+        if self.recipe.collate and self.training:
+            batch = [torch.stack(column) for column in zip(*batch, strict=True)]
         return self.recipe.loss(self.net(batch[0]), batch[1])
 
     def validation_step(self, batch):

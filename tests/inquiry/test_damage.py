@@ -65,6 +65,14 @@ def test_noisy_labels_on_bits_are_learned():
     assert (report.verdict.outcome, report.run.trials) == ("learned", {})
 
 
+def test_one_hot_categories_are_no_coarse_grid():
+    torch.manual_seed(0)
+    kinds = torch.randint(4, (400,))
+    labels = (torch.rand(400) < kinds / 3).long()
+    assert clues_of(F.one_hot(kinds), labels) == {}
+    assert clues_of(kinds[:, None], labels) == {"distinct_rows": (4, 200)}
+
+
 def clues_of(x, y):
     rows, task = Rows({}, x.double(), y), Task.of(y)
     low = {"model": task.constant, "constant": task.constant, "error": 0, "chance_error": 0}

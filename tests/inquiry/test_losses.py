@@ -103,7 +103,7 @@ def test_an_energy_that_is_driven_elsewhere_is_no_success(loss, words):
     report = recipe.fit()
     assert (report.verdict.outcome, report.findings[0].code) == ("partly", "energy_not_minimised")
     assert words in report.findings[0].message
-    assert report.run.get("energy")["lowest"] == pytest.approx(-math.sqrt(1 + 4 * 0.75**2))
+    assert report.run.get("goal")["energy"]["lowest"] == pytest.approx(-math.sqrt(1 + 4 * 0.75**2))
 
 
 def test_a_cost_of_z_terms_may_be_maximised():
@@ -125,7 +125,7 @@ def test_a_distribution_is_held_against_the_one_in_the_loss(takes_log):
     report = Recipe(parts, loss=loss, span=0, held_out=None, epochs=40).fit()
     warnings = [each.code for each in report.findings if each.severity == "warning"]
     assert warnings[:1] == ([] if takes_log else ["distribution_missed"])
-    fidelity = report.run.get("distribution")["fidelity"]
+    fidelity = report.run.get("goal")["distribution"]["fidelity"]
     assert fidelity == pytest.approx(1 if takes_log else 0.55, abs=0.05)
 
 

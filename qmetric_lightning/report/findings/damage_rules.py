@@ -41,8 +41,8 @@ def catch_all_class(failure: Failure) -> str | None:
 
 @rule("data", Certainty.SHOWN, "Keep the targets as floats", lowers_reference=True)
 def targets_too_coarse(failure: Failure) -> str | None:
-    """Numbers to predict are a few whole ones around 0, most are 0, and no trial fits them."""
-    if failure.is_mendable or not (values := failure.run.get("damage", {}).get("cut_targets")):
+    """Numbers to predict are a few whole ones around 0, most are 0, and the model falls short."""
+    if not (values := _trait(failure, "cut_targets")):
         return None
     return (
         f"The targets are only {list_names(list(map(str, values)))}, and mostly 0: steps that a "
@@ -75,12 +75,17 @@ def inputs_constant(failure: Failure) -> str | None:
     )
 
 
+def _trait(failure: Failure, kind: str) -> Any:
+    """What sound data can have too. It does not count beside a fault that a trial mends."""
+    has_other_fault = not failure.scores.reaches(failure.scores.model) and failure.is_mendable
+    return None if has_other_fault else failure.run.get("damage", {}).get(kind)
+
+
 def _limit(failure: Failure, kind: str) -> Any:
-    """A trait that sound data can have too. It counts if the data is what holds the model back."""
+    """A trait of the inputs, if no model gets far on them."""
     scores = failure.scores
     is_low = scores.share(max(scores.ceiling, scores.model), 1.0) < LEARNED_SHARE
-    has_other_fault = not scores.reaches(scores.model) and failure.is_mendable
-    return failure.run.get("damage", {}).get(kind) if is_low and not has_other_fault else None
+    return _trait(failure, kind) if is_low else None
 
 
 def _shortfall(failure: Failure) -> str:

@@ -18,8 +18,9 @@ OVERFIT_RISE_OF_FIRST = 0.1
 # With a level training loss, a rise is instability, not memorising.
 OVERFIT_TRAINING_FALL = 0.1
 FEW_ROWS = 50
-_TINY_TARGETS = 0.01
 _SORTED = 0.7
+# Of the way to the best score. Sparse columns differ between any two sets.
+_SMALL_GAP = 0.1
 
 
 @rule("data", Certainty.POSSIBLE, "Stop at the epoch in the message, or regularise")
@@ -86,7 +87,9 @@ def sets_differ(failure: Failure) -> str | None:
     scores, shift = failure.scores, failure.run.get("input_shift")
     if scores.source != "validation" or scores.reference is None:
         return None
-    fits = scores.training is not None and scores.reaches(scores.training)
+    training = scores.model if scores.training is None else scores.training
+    gap = scores.share(training - scores.error) - scores.share(scores.model)
+    fits = scores.reaches(training) and gap > _SMALL_GAP
     rows = failure.run.get("training_rows", FEW_ROWS)
     is_starved = rows < FEW_ROWS and scores.reference < scores.ceiling - scores.error
     if scores.transfers and not (shift and fits) and not is_starved:
@@ -137,6 +140,13 @@ def validation_differs(failure: Failure) -> Found | None:
     is_noisy = any(e.device_noise or e.output_noise for x in failure.layers for e in x.evidence)
     if not failure.has_good_weights or (is_noisy and not failure.traced("batch_norm")):
         return None
+    if failure.scores.source == "training":
+        message = (
+            f"Only training rows were scored, under dropout(). Without it, they reach "
+            f"{failure.text(failure.run.get('replayed'))}. All is well if evaluation turns it off: "
+            "use nn.Dropout, or pass training=self.training and validate."
+        )
+        return Found(message, stage=failure.traced("dropout"))
     seen = (
         f"Run as in training, the final weights reach {failure.text(failure.run.get('replayed'))} "
         f"on the validation rows, and in your validation {failure.text(failure.scores.model)}."
@@ -182,11 +192,11 @@ def no_signal(failure: Failure) -> Found | str | None:
 @rule("data", Certainty.SHOWN, "Standardise the targets")
 def targets_too_small(failure: Failure) -> str | None:
     """The targets span under 0.01, and the model's head misses them even on ideal outputs."""
-    least, most = failure.run.get("target_range", (0, 0))
-    if failure.scores.metric != "R²" or not 0 < most - least < _TINY_TARGETS:
+    if not (failure.has_tiny_targets and failure.fails("head_alone")):
         return None
-    if not failure.fails("head_alone") or failure.blames_loss or failure.mends("usual_optimizer"):
+    if failure.blames_loss or failure.mends("usual_optimizer"):
         return None
+    least, most = failure.run.get("target_range")
     return (
         f"The targets lie in [{least:.3g}, {most:.3g}], which is finer than the steps of a usual "
         "optimizer. Standardise them, and scale the predictions back afterwards."

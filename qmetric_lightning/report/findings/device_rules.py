@@ -103,11 +103,12 @@ def noise_hides_signal(failure: Failure) -> str | None:
     is_lost = failure.has_good_weights or failure.loses("exact_outputs", signal.get("outputs"))
     if not (is_lost or failure.mends("usual_optimizer")):
         return None
+    is_well_trained = failure.has_usual_optimizer and failure.scores.metric == "loss"
     for name in failure.report.layers:
         found = latest_evidence(failure.report, name)
         error, spread = found.output_error or 0.0, found.output_spread or 0.0
         is_rough = (found.derivative_noise or 0) > (found.derivative or math.inf)
-        if found.device_noise and (is_lost or error > _NOTICEABLE_ERROR):
+        if found.device_noise and (is_lost or error > _NOTICEABLE_ERROR or is_well_trained):
             cause, remedy = found.device_noise, "Use fewer gates, or a device with less noise."
         elif found.output_noise and (is_lost or is_rough or found.output_noise > spread / 3):
             cause, remedy = "sampling", "Use many more shots, or a finer precision."

@@ -13,6 +13,7 @@ KEPT_SHARE = 0.7
 _TELLING_STEPS = 60
 # Of the way from the constant to the best score.
 _CLEAR_GAIN = 0.12
+_TINY_TARGETS = 0.01
 # Rates that add up to this let Adam turn each angle nearly half way round.
 _HIGHEST_RATE, _AMPLE_SUM = 0.2, 2.5
 
@@ -126,7 +127,13 @@ class Failure:
             return not self.mends("usual_optimizer")
         if self.needs_other_loss or self.run.get("ignores_pairing"):
             return True
-        return self.fails("loss_alone") and not self.mends("head_alone", *WITH_USERS_HEAD)
+        is_spoilt = self.fails("loss_alone") and not self.has_tiny_targets
+        return is_spoilt and not self.mends("head_alone", *WITH_USERS_HEAD)
+
+    @property
+    def has_tiny_targets(self) -> bool:
+        least, most = self.run.get("target_range", (0, 0))
+        return self.scores.metric == "R²" and 0 < most - least < _TINY_TARGETS
 
     @property
     def needs_other_loss(self) -> bool:

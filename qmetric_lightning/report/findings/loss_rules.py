@@ -13,9 +13,6 @@ OVERFLOW_STEPS = 20
 OVERFLOW_SHARE = 0.5
 # The rarest class over an even share.
 _IMBALANCE = 0.5
-# Of the width of a spectrum.
-_NEAR_END = 0.05
-_AT_LOWEST = 0.97
 
 
 @rule(
@@ -119,40 +116,6 @@ def loss_misleads(failure: Failure) -> Found | str | None:
     return (
         f"Given the answers of a classical model with {failure.text(failure.scores.reference)}, a "
         f"linear layer trained on your loss reaches only {score}. {cause}"
-    )
-
-
-@rule("loss", Certainty.BROKEN, "Use the energy itself as the loss", lowers_reference=True)
-def energy_not_minimised(failure: Failure) -> str | None:
-    """The loss is met where a Hamiltonian with X or Y terms is at its highest value, or at 0."""
-    energy, scores = failure.run.get("energy"), failure.scores
-    if not (energy and scores.reaches(scores.model)):
-        return None
-    final, lowest, highest = energy["final"], energy["lowest"], energy["highest"]
-    near = _NEAR_END * (highest - lowest)
-    if lowest > -2 * near:
-        return None  # An observable that is never negative is a score or a distance.
-    seen = f"The energy ends at {final:.3g}, in a spectrum from {lowest:.3g} to {highest:.3g}."
-    if final > highest - 2 * near:
-        return (
-            f"{seen} The loss drives it up. Remove the minus sign, or negate the observable in its "
-            "place if the highest value is meant."
-        )
-    if abs(final) < near and abs(scores.model) < near:
-        return f"{seen} The loss drives it to 0. Minimise the energy, not its square or its size."
-    return None
-
-
-@rule("loss", Certainty.BROKEN, "Give `kl_div` log-probabilities", lowers_reference=True)
-def distribution_missed(failure: Failure) -> str | None:
-    """The loss is at its lowest, and the circuit's distribution is far from the one in the loss."""
-    seen, scores = failure.run.get("distribution"), failure.scores
-    if not (seen and seen["is_missed"] and scores.share(scores.model) > _AT_LOWEST):
-        return None
-    return (
-        f"The loss is as low as it can be, yet the circuit's distribution has a fidelity of only "
-        f"{seen['fidelity']:.2f} with the target. Check the loss's sign and its arguments: kl_div "
-        "and nll_loss take log-probabilities, and cross_entropy logits. Narrow an MMD's kernel."
     )
 
 
