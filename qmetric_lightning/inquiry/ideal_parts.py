@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry.rerun import Rerun, StandIn, Variant
+from qmetric_lightning.inquiry.rerun import StandIn, Variant
 from qmetric_lightning.inquiry.rows import Rows
 from qmetric_lightning.inquiry.subject import DIAGONALISED_QUBITS, Subject
 from qmetric_lightning.layers.description import LayerCircuit, Outcomes
@@ -18,7 +18,6 @@ from qmetric_lightning.task.scoring import as_table
 _HINTS, _HIDDEN = "hints", 24
 # Turns the distance of a probability or an expectation value from its threshold into a logit.
 _MARGIN_SCALE = 4
-_SAME_LOSS, _SANE = 1e-4, 10
 
 
 def with_hints(subject: Subject) -> Subject:
@@ -68,30 +67,6 @@ def ideal_predictions(subject: Subject) -> Variant:
         return free
 
     return Variant(stand_ins={step.prediction: predict}, parameters=[*line.parameters()], rate=0.1)
-
-
-def ignores_pairing(subject: Subject) -> bool:
-    """Whether the loss stays the same when the rows of a batch exchange their predictions."""
-    step, real = subject.step, subject.scored.predictions
-    if not (step and step.prediction and real is not None):
-        raise NotMeasurableError("The predictions were not traced.")
-    # Beside predictions that have diverged, the targets would be lost in rounding.
-    targets, sane = subject.scored.targets, real.clamp(-_SANE, _SANE)
-    if subject.task and subject.task.kind == "regression" and targets.numel() == real.numel():
-        sane = targets.reshape_as(real)
-    # Smaller values stay in the loss's domain, and differ even if the real ones are all alike.
-    varied = sane * (1 - torch.rand(real.shape) / 2)
-    rows = replace(subject.scored, columns=subject.scored.columns | {_HINTS: varied})
-    variant = Variant(stand_ins={step.prediction: lambda rows: rows.columns[_HINTS]})
-    rerun = Rerun(replace(subject, training=rows), variant)
-    batch = rows[torch.randint(len(rows), (rerun.rows,))]
-    given = batch.columns[_HINTS]
-    own, exchanged, halved = (
-        rerun.loss(replace(batch, columns=batch.columns | {_HINTS: each}))
-        for each in (given, given.roll(1, 0), given / 2)
-    )
-    is_mixed = len(batch.targets.unique(dim=0)) > 1
-    return is_mixed and bool((own - exchanged).abs() < _SAME_LOSS * (own - halved).abs())
 
 
 def usual_loss(subject: Subject) -> Variant:

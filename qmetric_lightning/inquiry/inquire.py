@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from qmetric_lightning.inquiry.data_clues import data_clues
-from qmetric_lightning.inquiry.ideal_parts import ignores_pairing
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry
 from qmetric_lightning.inquiry.rerun import Rerun, Variant
+from qmetric_lightning.inquiry.row_probes import ignores_pairing, stage_that_mixes_rows
 from qmetric_lightning.inquiry.rows import field_key, input_key, output_key
 from qmetric_lightning.inquiry.scores import FEWEST_TO_CROSS_VALIDATE
 from qmetric_lightning.inquiry.signal import circuit_clues, follow_signal, signal_rows
@@ -84,7 +84,10 @@ def inquire(
                 at_ends = (inputs.abs() > 0.99 * inputs.abs().max()) | (inputs.abs() < 1e-3)
                 yield None, {"saturated": bool(at_ends.double().mean() > 0.9)}
             yield None, {"signal": follow_signal(task, rows, circuits, first, last)}
-    probes: dict[str, Callable[[Subject], object]] = {"ignores_pairing": ignores_pairing}
+    probes: dict[str, Callable[[Subject], object]] = {
+        "ignores_pairing": ignores_pairing,
+        "mixes_rows": stage_that_mixes_rows,
+    }
     if subject.is_validated or (scores.source == "training" and step.first("dropout")):
         probes["replayed"] = score_final_weights
     for key, probe in probes.items() if task and step.prediction else ():

@@ -152,8 +152,12 @@ class Rerun:
         count, size, parts = len(rows), self.rows if self._task else self._step.rows, []
         for chosen in (torch.arange(count + -count % size) % count).split(size):
             batch = rows[chosen]
-            parts.append(self._prediction(self._run(self._model, batch, {}, False), batch))
+            parts.append(self._prediction(self.values(batch), batch))
         return torch.cat(parts)[:count] if self._task else torch.stack(parts) * self._step.factor
+
+    def values(self, rows: Rows) -> dict[Node, Tensor]:
+        """Of each node of the model, for one batch and without dropout."""
+        return self._run(self._model, rows, {}, False)
 
     def _prediction(self, values: dict[Node, Tensor], rows: Rows) -> Tensor:
         variant, step = self._variant, self._step

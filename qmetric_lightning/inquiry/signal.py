@@ -19,7 +19,7 @@ from qmetric_lightning.task import Task, classical_reference
 from qmetric_lightning.task.classical_reference import kernel_reference
 
 _MOST_ROWS, _WORK, _MOST_AMPLITUDES = 384, 2**28, 2**22
-_ROUNDING = 1e-9
+_ROUNDING, _WHOLE_QUBITS = 1e-9, 16
 
 
 def signal_rows(rows: Rows, circuits: Mapping[str, Circuit]) -> Rows:
@@ -121,6 +121,9 @@ def circuit_clues(task: Task | None, rows: Rows, name: str, circuit: Circuit) ->
         every = replace(circuit, described=with_local_readouts(described))
         qubits = every.run(probe, 0).std(0).reshape(3, -1).amax(0) > _ROUNDING
         clues["states_vary"] = bool(qubits.any())
+        if not qubits.any() and clues.get("entanglers") and circuit.qubits <= _WHOLE_QUBITS:
+            states = circuit.once(_compile_encoding)[0](probe, circuit.random_weights(0))
+            clues["varies_jointly"] = bool((states @ states.mH).abs().min() < 1 - 1e-6)
         read = _read_qubits(described).intersection(logical_qubits(described.circuit))
         places = [logical_qubits(described.circuit).index(qubit) for qubit in read]
         clues["reads_inputs_qubits"] = bool(qubits[places].any())

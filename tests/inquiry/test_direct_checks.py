@@ -66,6 +66,15 @@ def copied(values):
 WIDE = Recipe(target=lambda x: x[:, 3] - x[:, 11] > 0, width=24, rate=0.05)
 SIGNED = Recipe(target=lambda x: x[:, 0].sign(), loss=squared)
 MISTAKES = {
+    "a softmax over the batch": (Recipe(dressed(lambda x: x.softmax(0))), "rows_mixed front"),
+    "a reshape for a transpose": (
+        Recipe(lambda: [quantum(), lambda z: z.T.reshape(-1, 2), nn.Linear(2, 1)]),
+        "rows_mixed head",
+    ),
+    "a sigmoid on raw values": (
+        Recipe(dressed(lambda x: (x + 12).sigmoid())),
+        "front_fades front",
+    ),
     "a circuit in a plain list": (Recipe(lambda: [Listed()]), "unregistered_weights optimizer"),
     "a front that starts large": (
         replace(WIDE, parts=lambda: dressed(enlarged(nn.Linear(24, 2)))()),

@@ -140,6 +140,8 @@ def validation_differs(failure: Failure) -> Found | None:
     is_noisy = any(e.device_noise or e.output_noise for x in failure.layers for e in x.evidence)
     if not failure.has_good_weights or (is_noisy and not failure.traced("batch_norm")):
         return None
+    if failure.run.get("mixes_rows"):
+        return None  # The replay's batches have another size.
     if failure.scores.source == "training":
         message = (
             f"Only training rows were scored, under dropout(). Without it, they reach "

@@ -41,6 +41,24 @@ def gradient_blocked(report: Record, name: str) -> Found | None:
     return Found(message, certainty=Certainty.SHOWN if proof else None)
 
 
+@rule("front", Certainty.SHOWN, "Use `dim=-1`, and `permute` in place of `reshape`")
+def rows_mixed(failure: Failure) -> Found | None:
+    """A row's values depend on the other rows of its batch, by more than BatchNorm. The stage is
+    where that begins.
+    """
+    if not (stage := failure.run.get("mixes_rows")):
+        return None
+    what = "inputs to the circuit" if stage == "front" else "predictions"
+    message = (
+        f"A row's {what} change with the other rows of its batch. Look for a softmax, a mean or a "
+        "recurrent layer along dimension 0 (set batch_first=True), and for a reshape that should "
+        "be a transpose."
+    )
+    # Standardising each batch mixes its rows too, and is mostly harmless.
+    is_harmless = not {"std", "var"}.isdisjoint(failure.traced("front_operations", []))
+    return Found(message, stage=stage, certainty=Certainty.POSSIBLE if is_harmless else None)
+
+
 @rule("front", Certainty.SHOWN, "Keep the tensor in torch all the way to the circuit")
 def front_cut_off(failure: Failure) -> str | None:
     """The graph is cut between trainable layers and the circuit that they feed."""
@@ -147,18 +165,21 @@ def front_loses_signal(failure: Failure) -> Found | str | None:
 
 
 @rule("front", Certainty.LIKELY, "Use fewer squashing layers, or normalise their outputs")
-def front_fades(failure: Failure) -> str | None:
-    """Trainable layers before the circuit turn its angles by under 1.5% of a turn."""
+def front_fades(failure: Failure) -> Found | None:
+    """Trainable or saturated layers before the circuit turn its angles by under 1.5% of a turn."""
     spans = [layer.get("angle_spans", [1])[-1] for layer in failure.layers]
-    if not (spans and failure.updates("front").gradient == "some" and max(spans) < _FADED_ANGLES):
+    is_fixed = not failure.updates("front").names and _is_saturated(failure)
+    is_trained = failure.updates("front").gradient == "some"
+    if not (spans and (is_trained or is_fixed) and max(spans) < _FADED_ANGLES):
         return None
     if failure.run.get("saturated") and failure.mends("usual_optimizer"):
         return None  # Training drove them there.
-    return (
+    message = (
         f"The layers before the circuit give nearly the same values for all rows: no angle covers "
         f"more than {max(spans):.2g} of a turn. Standardise the inputs, use fewer sigmoid or tanh "
         "layers in a row, or put BatchNorm before the circuit."
     )
+    return Found(message, certainty=Certainty.SHOWN if is_fixed else None)
 
 
 @rule("front", Certainty.SHOWN, "Lower the rate, or move the dropout away from the circuit")

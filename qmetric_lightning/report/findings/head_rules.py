@@ -64,7 +64,11 @@ def head_cannot_fit(failure: Failure) -> Found | str | None:
         not failure.layers and failure.fails("usual_optimizer")
     ):
         seen = head_flaw(failure) or "The head cannot use what it gets."
-        return Found(f"{seen} {advice}", certainty=Certainty.LIKELY)
+        # A head that does well on good features may only have got poor ones.
+        is_fed_badly = failure.loses("inputs", failure.run.signal.get("circuit_inputs"))
+        is_sound = is_fed_badly and failure.mends("head_alone") and not head_flaw(failure)
+        certainty = Certainty.POSSIBLE if is_sound else Certainty.LIKELY
+        return Found(f"{seen} {advice}", certainty=certainty)
     last = [name for name in failure.traced("last_operations", []) if name not in SHAPING][-1:]
     if failure.has_bounded_logits and last in (["softmax"], ["sigmoid"]):
         return Found(

@@ -96,6 +96,10 @@ def outputs_ignore_inputs(failure: Failure) -> Found | None:
         seen = f"At any weights, the outputs of layer {name!r} are the same for all inputs."
         if failure.scores.metric == "loss":
             continue
+        if layer.get("varies_jointly"):
+            remedy = "Encode before entangling, or undo the entanglement before the readout."
+            hidden = "The states differ, but each qubit alone is the same in all of them."
+            return Found(f"{seen} {hidden} {remedy}", stage="circuit")
         if not layer.get("states_vary", True):
             remedy = "Encode with RY, or put a Hadamard before RZ: on |0>, RZ does nothing."
             return Found(

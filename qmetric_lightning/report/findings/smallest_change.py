@@ -16,7 +16,7 @@ _EDITS = (
     "angle_encoding",
     "reuploading",
 )
-_GLOBAL_QUBITS = 5
+_GLOBAL_QUBITS = 4
 _SMALL_READOUT = 0.11
 _PICKED_FROM = 4
 _FOLDING = ("square", "pow", "abs", "relu", "clamp", "clip", "cos", "max", "min", "norm")

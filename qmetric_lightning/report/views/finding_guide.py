@@ -30,6 +30,7 @@ GUIDES = {
     "front_loses_signal": Guide("The signal is lost before the circuit", "signal"),
     "unregistered_weights": Guide("Some layers are not part of the model", "trials"),
     "front_starts_too_large": Guide("The layers before the circuit start too large", "angles"),
+    "rows_mixed": Guide("The rows of a batch are mixed with each other", "signal"),
     "front_fades": Guide("The layers before the circuit give all rows alike", "angles"),
     "dropout_too_strong": Guide("The dropout is too strong", "trials"),
     "encoding_wraps": Guide("The encoding's angles wrap round the circle", "angles"),
