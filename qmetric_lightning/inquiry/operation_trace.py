@@ -4,6 +4,7 @@ Running the graph calls torch alone, on copies. So a trial can use the user's ow
 loss without running any of the user's code.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -18,6 +19,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 _MOST_STARTING_VALUES = 2**22
 _CPU = torch.device("cpu")
 _ORDER = count()
+# These leave it to their modules to check shapes, and write out of bounds on wrong ones.
+_UNCHECKED = re.compile(r"(quantized_)?(lstm|gru|rnn_)\w*|_[a-z]\w*")
 # For each operation that samples, the mean of what it draws.
 MEAN_DRAWS: dict[str, Callable[..., Any]] = {
     "randn": lambda *args: 0,
@@ -91,6 +94,9 @@ def run_operation(
 ) -> Tensor:
     """The node's tensor from those of its parents. Without `noise`, a draw gives its mean."""
     assert node.function is not None
+    is_unchecked = _UNCHECKED.fullmatch(getattr(node.function, "__name__", ""))
+    if is_unchecked and any(values[each].shape != each.shape for each in node.parents):
+        raise ValueError(f"{node.name} can only be run again on the shapes that it had.")
     args, kwargs = _mapped(node.arguments, lambda v: values[v] if isinstance(v, Node) else v)
     if "dropout" in node.name and not dropout:
         return args[0]
@@ -161,6 +167,8 @@ class Tracer(TorchFunctionMode):
             if isinstance(value, Tensor):
                 parents.append(self.node(value))
                 return parents[-1]
+            if isinstance(value, torch.Generator):
+                return None  # A rerun must not draw from the user's.
             return _CPU if isinstance(value, torch.device) else value
 
         arguments = _mapped((args, kwargs), replaced)

@@ -176,3 +176,33 @@ def test_a_distribution_is_held_against_its_samples(reps, fidelity):
 def test_a_logged_fidelity_that_ends_low_is_no_success(sign):
     report = fit(Sampled(lambda shares, _: sign * shares[0]), DataLoader(range(10)), epochs=8)
     assert warnings_of(report)[:1] == [("loss_met_in_vain", "loss")] * (sign == 1)
+
+
+class LastStep(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.cell = kind(1, 8, batch_first=True)
+
+    def forward(self, x):
+        return self.cell(x[..., None])[0][:, -1, :2]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_front_is_tried_again_on_batches_of_its_own_size(kind):
+    report = Recipe(lambda: [LastStep(kind), *sines(1)()], rate=1e-4, batch=16).fit()
+    assert warnings_of(report)[0] == ("optimizer_falls_short", "optimizer")
+    assert report.run.trials["usual_optimizer"].score > 0.9
+
+
+def test_no_trial_draws_from_the_users_generator():
+    states = []
+    for steps_matter in (False, True):
+        own = torch.Generator().manual_seed(0)
+
+        def jitter(x, own=own):
+            return x + 0.01 * torch.randn(x.shape, generator=own)
+
+        report = Recipe(lambda: [jitter, *sines(1)()], rate=0.1 if steps_matter else 1e-4).fit()
+        assert bool(report.run.trials) != steps_matter
+        states.append(own.get_state())
+    assert states[0].equal(states[1])
