@@ -145,13 +145,16 @@ def _investigate(
         is_direct = any(change.sign for change in best.changes) and _is_level(
             search, best, reference
         )
+        findings = found + noise if is_direct else [*noise, *watched, *found]
+        findings = explanation.led_by(cause, findings)
+        # A fault that stays in the data holds the classical model back too.
+        is_left = findings[0].stage == "data" and findings[0] not in found
+        is_mended = _is_level(search, best, reference, 0.25) and not is_left
         summary = (
-            f"{'Mended' if _is_level(search, best, reference, 0.25) else 'Improved'}. {scores} "
+            f"{'Mended' if is_mended else 'Improved'}. {scores} "
             f"The returned model's is {words(best.validation)}. A remedy's scores are means of "
             f"{len(SEEDS)} seeds{', on rows that did not choose it' * bool(search.bench.task)}."
         )
-        findings = found + noise if is_direct else [*noise, *watched, *found]
-        findings = explanation.led_by(cause, findings)
         return result(summary, findings, changes=best.changes, model=best.model)
     if search.bench.task is None and own.merit > search.untrained and not (noise or watched):
         return result(f"No trial gets much further. {scores}", model=own.model)

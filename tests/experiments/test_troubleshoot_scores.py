@@ -198,3 +198,15 @@ def test_an_accelerated_qnode_keeps_its_noise_or_that_is_said(is_whole):
     assert result.trials[0].check == pytest.approx(0.4 if is_whole else 1, abs=0.01)
     assert any("leave out the device's noise" in note for note in result.notes) != is_whole
     assert not result.summary.startswith("Nothing to mend.")
+
+
+def test_a_model_is_not_called_mended_while_its_data_hold_it_back():
+    def label(x):
+        return (x[:, 0] + 0.6 * x[:, 1] > 0.8).long()
+
+    mirrored = loaders(label=label, row=lambda x, y: (torch.stack([x[0], 1 - x[1]]), y))[1]
+    result = troubleshoot(
+        Plain(lr=1e-6), loaders(label=label)[0], mirrored, max_epochs=12, max_trials=6
+    )
+    assert result.findings[0].stage == "data"
+    assert result.summary.startswith("Improved")
