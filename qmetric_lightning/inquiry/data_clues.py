@@ -26,6 +26,8 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
         if counts.count_nonzero() == 1:
             clues["lone_class_share"] = float(trained[counts.argmax()] / trained.sum())
         clues["rarest_share"] = float(trained[trained > 0].min() / trained.sum())
+        rarest = trained.where(trained > 0, math.inf).argmin()
+        clues["rarest_scored_share"] = float(counts[rarest] / counts.sum())
         clues["balance"] = clues["rarest_share"] * task.width
     clues["batch_bias"] = _batch_bias(task, training or rows)
     assert rows.predictions is not None

@@ -72,7 +72,7 @@ def ideal_predictions(subject: Subject) -> Variant:
 def usual_loss(subject: Subject) -> Variant:
     """All but the loss is the user's. Ours reads the predictions as the verdict does."""
     task, real = subject.task, subject.scored.predictions
-    if not (task and real is not None) or task.is_distance:
+    if not (task and real is not None) or task.outputs != "direct":
         raise NotMeasurableError("The predictions were not traced.")
     real = as_table(real)
     is_distribution = real.min() >= 0 and (real.sum(1) - 1).abs().max() < 1e-3

@@ -30,6 +30,12 @@ MEAN_DRAWS: dict[str, Callable[..., Any]] = {
     "binomial": lambda count, chance, *args: count * chance,
     "poisson": lambda rate, *args: rate,
 }
+# And what leaves the rows as they are, for the draws that augment them.
+PLAIN_DRAWS: dict[str, Callable[..., Any]] = MEAN_DRAWS | {
+    "rand": lambda *args: 0.5,
+    "rand_like": lambda *args: 0.5,
+    "randperm": lambda count, *args: torch.arange(count),
+}
 
 
 @dataclass(eq=False)
@@ -54,6 +60,7 @@ class Node:
     """The module calls that returned it, innermost first."""
     dtype: torch.dtype = torch.float32
     """The precision to run it in again, if it holds real numbers."""
+    is_mask: bool = False
     order: int = field(default_factory=lambda: next(_ORDER))
 
     @property
@@ -105,8 +112,8 @@ def run_operation(
     if node.in_place:
         args = (args[0].clone(), *args[1:])
     result = node.function(*args, **kwargs)
-    if node.name in MEAN_DRAWS and not noise:
-        return torch.zeros_like(result) + MEAN_DRAWS[node.name](*args[node.in_place :])
+    if node.name in PLAIN_DRAWS and not noise:
+        return torch.zeros_like(result) + PLAIN_DRAWS[node.name](*args[node.in_place :])
     return args[0] if node.in_place else result if node.part is None else result[node.part]
 
 
@@ -173,6 +180,11 @@ class Tracer(TorchFunctionMode):
 
         arguments = _mapped((args, kwargs), replaced)
         for part, tensor in tensors:
+            if tensor in self._nodes and not in_place:
+                continue  # such as the base of a view
+            if name == "broadcast_tensors" and parents[part or 0].shape == tensor.shape:
+                self._nodes[tensor] = parents[part or 0]  # It does not depend on the others.
+                continue
             node = _node_for(tensor, function=function, arguments=arguments, parents=parents)
             node.part, node.in_place = part, in_place
             self._nodes[tensor] = node
@@ -180,7 +192,8 @@ class Tracer(TorchFunctionMode):
 
 def _node_for(value: Tensor, **fields: Any) -> Node:
     dtype = torch.float64 if value.dtype == torch.float64 else torch.float32
-    return Node(tuple(value.shape), value.requires_grad, dtype=dtype, **fields)
+    is_mask = value.dtype == torch.bool
+    return Node(tuple(value.shape), value.requires_grad, dtype=dtype, is_mask=is_mask, **fields)
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -162,8 +162,10 @@ class Rerun:
     def _prediction(self, values: dict[Node, Tensor], rows: Rows) -> Tensor:
         variant, step = self._variant, self._step
         if variant.own_head:
-            parts = [values[node].reshape(len(rows), -1).float() for node in variant.features]
-            return variant.own_head(torch.cat(parts, dim=1))
+            parts = [values[node].float() for node in variant.features]
+            if len(parts) == len(rows) and all(len(part) == 1 for part in parts):
+                parts = [torch.cat(parts)]  # The step calls the layer for each row.
+            return variant.own_head(torch.cat([p.reshape(len(rows), -1) for p in parts], dim=1))
         if step.prediction and len(values[step.prediction]) != len(rows):
             raise ValueError("The step holds its batch's size.")
         return values[step.prediction or step.loss]

@@ -41,15 +41,17 @@ def ignores_pairing(subject: Subject) -> bool:
 def stage_that_mixes_rows(subject: Subject) -> str | None:
     """Where a row's values first depend on the other rows of its batch, but for BatchNorm."""
     step, rows = subject.step, subject.training
-    if not (step and step.prediction) or step.first("randperm") or step.first("roll"):
-        return None  # Mixup means to.
+    if not (step and step.prediction) or step.first("roll"):
+        return None  # Mixup means to. Its random order is taken out below.
     if subject.circuits.keys() != {layer.layer for layer in step.layers} or not step.layers:
         return None  # A circuit that was not found fills its outputs where the trace cannot see.
     rerun = Rerun(subject, Variant(noise=False, batch_statistics=False))
     chosen = torch.randint(len(rows), (2, rerun.rows))
     half = rerun.rows // 2
     chosen[1, :half] = chosen[0, :half]
-    ours, theirs = (rerun.values(rows[each]) for each in chosen)
+    with torch.random.fork_rng(devices=[]):  # Both batches get the same draws.
+        ours = rerun.values(rows[chosen[0]])
+    theirs = rerun.values(rows[chosen[1]])
     ends = [("front", node) for layer in step.layers for node in layer.parents]
     for stage, node in (*ends, ("head", step.prediction)):
         if node in ours and ours[node].shape[:1] == (rerun.rows,) and half:

@@ -84,6 +84,8 @@ def read_rows(columns: dict[str, Tensor], target: str | None, step: TracedStep |
         predictions, targets = (_redo(end, step, columns) for end in (step.prediction, step.target))
     except (KeyError, RuntimeError, IndexError, ValueError):
         return rows  # Validation takes another way through the model.
+    if len(predictions) != count or len(targets) != count:
+        return rows
     is_spoilt = len(targets.unique()) < min(2, len(rows.targets.unique()))
     return replace(rows, predictions=predictions, targets=rows.targets if is_spoilt else targets)
 
@@ -124,16 +126,33 @@ def read_task(sets: Sequence[Rows], step: TracedStep | None) -> Task:
     if len({rows.targets.shape[1:].numel() for rows in sets}) > 1:
         raise NotMeasurableError("The targets have one shape in training, another in validation.")
     targets = torch.cat([rows.targets.reshape(len(rows), -1).double() for rows in sets])
+    if step and step.compares_rows and (task := Task.of(targets)).kind == "classes":
+        return replace(task, outputs="embedding")
     task = Task.of(targets, sets[-1].predictions)
-    names = {node.name for node in step.loss_nodes} if step and step.prediction else set()
+    names = set(step.loss_operations) if step and step.prediction else set()
     if names & {"binary_cross_entropy_with_logits", "soft_margin_loss"} or _is_margin(
         step, sets[-1]
     ):
         return replace(task, threshold=0.0)
     if "binary_cross_entropy" in names:
         return replace(task, threshold=0.5)
-    is_pair = task.kind == "classes" and task.width == 2
-    return replace(task, is_distance=is_pair and bool(step and _is_distance(step)))
+    if step and task.kind == "classes" and task.width == 2 and _is_distance(step):
+        return replace(task, outputs="distance")
+    takes_exp = step and any(n.name == "exp" and n.parents == [step.prediction] for n in step.nodes)
+    is_rate = task.kind == "regression" and (takes_exp or "poisson_nll_loss" in names)
+    return replace(task, outputs="log_rate") if is_rate else task
+
+
+def labelled_rows(rows: Rows, step: TracedStep | None) -> Rows:
+    """Without the rows whose target is missing: NaN, or a negative code that the loss skips."""
+    table = rows.targets.reshape(len(rows), -1).double()
+    is_missing = ~table.isfinite()
+    if step and step.skips_rows and len(values := table[~is_missing].unique()) > 2:
+        code, lowest, highest = values[[0, 1, -1]].tolist()
+        if code < 0 and code.is_integer() and (lowest >= 0 or lowest - code > highest - lowest):
+            is_missing |= table == code
+    is_kept = ~is_missing.any(1)
+    return rows[is_kept] if is_kept.any() and not is_kept.all() else rows
 
 
 def _is_distance(step: TracedStep) -> bool:

@@ -137,6 +137,7 @@ class Trials:
         options = {
             "no_penalty": step.has_penalty and Variant(penalty=False),
             "no_noise": step.sampling and Variant(noise=False),
+            "no_augmentation": step.augmentation and not step.sampling and Variant(noise=False),
             "no_dropout": step.first("dropout") and Variant(dropout=False),
             "thawed": (frozen or not all(c.trains for c in circuits)) and Variant(thaw=True),
         }

@@ -14,6 +14,7 @@ from qmetric_lightning.inquiry.device_outlook import device_outlook
 from qmetric_lightning.inquiry.inquire import bypass_score, inquire
 from qmetric_lightning.inquiry.loss_scores import goal_clues, score_loss
 from qmetric_lightning.inquiry.rows import Rows, are_samples, input_key, read_task
+from qmetric_lightning.inquiry.scored_sets import ScoredSets
 from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
 from qmetric_lightning.inquiry.second_look import heed_final_weights, second_look
 from qmetric_lightning.inquiry.subject import Circuit, Subject
@@ -24,6 +25,8 @@ from qmetric_lightning.quantities.settings import Settings
 from qmetric_lightning.quantities.shared_work import KnownCircuits
 from qmetric_lightning.recording.ledger import Ledger, explain
 from qmetric_lightning.recording.loop import Loop
+from qmetric_lightning.report.outcome import Scores
+from qmetric_lightning.task import Task
 
 # A shorter run only checks that the code works, and needs no trial to explain its score.
 _FEWEST_STEPS = 5
@@ -50,11 +53,11 @@ class Judgement:
     has_jumped: bool
     """Whether the weights changed a lot after the last rows that can be scored."""
 
-    def make(self, training: Rows | None, validation: Rows | None, hurried: bool) -> None:
-        sets = [rows for rows in (training, validation) if rows]
-        if not sets:
+    def make(self, given: ScoredSets, hurried: bool) -> None:
+        if not (sets := given.both):
             raise NotMeasurableError("No batch ran.")
         self.ledger.note_run(non_finite=_non_finite(sets, [layer.name for layer in self.layers]))
+        sets, training = (given := given.labelled()).both, given.training
         subject, seed = Subject(sets[0], sets[0], None, self.step), self.settings.seed
         labelled = [rows for rows in sets if rows.targets.numel()]
         is_bare = bool(self.layers) and "head" not in self.ledger.run.updates
@@ -62,24 +65,9 @@ class Judgement:
             labelled, subject.step = [], replace(self.step, prediction=None, target=None)
         if labelled:
             subject.task = read_task(labelled, self.step)
-            validation = validation if validation and validation.targets.numel() else None
-            scores = score_run(subject.task, training, validation, self._logged_accuracy())
-            is_held_out = scores.source == "validation" or sets[0].predictions is None
-            subject.scored = validation if validation and is_held_out else sets[0]
-            if scores.outcome != "learned" and subject.scored is training and self._has_dropout():
-                subject.circuits = self._circuits(sets[0])
-                with suppress(Exception), own_generator(seed):
-                    scores.model = score_final_weights(subject)
-            damage = damage_clues(subject.task, subject.training, subject.scored, scores)
-            self.ledger.note_run(damage=damage)
-            subject.is_validated = self.is_current and scores.source == "validation"
-        elif len(self.loop.optimizers()) > 1:
-            raise NotMeasurableError("There are no targets, and several losses may compete.")
+            scores = self._score_predictions(subject, subject.task, given)
         else:
-            subject.circuits = self._circuits(sets[0])
-            subject.is_noisy = any(each.noise().device for each in self.layers)
-            scores = score_loss(subject, seed)
-            self.ledger.note_run(goal=goal_clues(subject, self.loop.logged()))
+            scores = self._score_loss(subject)
         if self.step is None and training and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
         if self.has_jumped and scores.outcome == "learned":
@@ -108,9 +96,31 @@ class Judgement:
                 else:
                     self.ledger.note_layer(layer, **results)
 
-    def _has_dropout(self) -> bool:
-        """Whether training rows meet a dropout that evaluation is sure to turn off."""
-        return any("Dropout" in type(each).__name__ for each in self.loop.model.modules())
+    def _score_predictions(self, subject: Subject, task: Task, sets: ScoredSets) -> Scores:
+        validation = (
+            sets.validation if sets.validation and sets.validation.targets.numel() else None
+        )
+        scores = score_run(task, sets.training, validation, self._logged_accuracy())
+        if validation and (scores.source == "validation" or subject.training.predictions is None):
+            subject.scored = validation
+        # Evaluation is sure to turn off the dropout of a module, which training rows have met.
+        has_dropout = any("Dropout" in type(each).__name__ for each in self.loop.model.modules())
+        if scores.outcome != "learned" and subject.scored is sets.training and has_dropout:
+            subject.circuits = self._circuits(subject.training)
+            with suppress(Exception), own_generator(self.settings.seed):
+                scores.model = score_final_weights(subject)
+        self.ledger.note_run(damage=damage_clues(task, subject.training, subject.scored, scores))
+        subject.is_validated = self.is_current and scores.source == "validation"
+        return scores
+
+    def _score_loss(self, subject: Subject) -> Scores:
+        if len(self.loop.optimizers()) > 1:
+            raise NotMeasurableError("There are no targets, and several losses may compete.")
+        subject.circuits = self._circuits(subject.training)
+        subject.is_noisy = any(each.noise().device for each in self.layers)
+        scores = score_loss(subject, self.settings.seed)
+        self.ledger.note_run(goal=goal_clues(subject, self.loop.logged()))
+        return scores
 
     def _setback(self) -> str | None:
         """After a sudden end, only the training loss tells of the steps since the validation."""
@@ -159,6 +169,8 @@ class Judgement:
     def _logged_accuracy(self) -> float | None:
         run, history = self.ledger.run, self.ledger.report.history
         key = (run.score_key or "").lower()
+        if run.get("traced", {}).get("targets", 1) > 1:
+            return None  # It may be another target's.
         if "acc" not in key or "train" in key or "top" in key:
             return None
         values = history.get(run.score_key or "", [])

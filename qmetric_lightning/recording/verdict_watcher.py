@@ -9,11 +9,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry.data_clues import input_shift
 from qmetric_lightning.inquiry.rows import Rows, field_key, read_rows
-from qmetric_lightning.inquiry.traced_step import TracedStep, read_step
+from qmetric_lightning.inquiry.scored_sets import (
+    ScoredSets,
+    as_validated,
+    weakest_head,
+    with_own_targets,
+)
+from qmetric_lightning.inquiry.step_roles import read_steps
+from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.inquiry.trials import own_generator
-from qmetric_lightning.inquiry.validation_targets import with_own_targets
 from qmetric_lightning.recording.batch_listener import BatchListener
 from qmetric_lightning.recording.judgement import Judgement
 from qmetric_lightning.recording.layer_watcher import on_the_side
@@ -39,7 +44,7 @@ class VerdictWatcher(Watcher):
         self._training, self._earlier, self._validation = RowStore(), RowStore(), RowStore()
         self._validating = RowStore()
         self._updates = UpdateLog(self.loop.model)
-        self._step: TracedStep | None = None
+        self._heads: list[TracedStep] = []
         self._target: str | None = None
         self._wanted: set[str] = set()
         self._stages: dict[int, str] = {}
@@ -68,7 +73,7 @@ class VerdictWatcher(Watcher):
             self._updates.start_batch()
             self._batches, self._optimizer_steps = self._batches + 1, 0
             if not self._training.is_stale:
-                trace = self._step is None and self._batches <= _TRACED_ATTEMPTS
+                trace = not self._heads and self._batches <= _TRACED_ATTEMPTS
                 trace = trace and listener.can_trace and self.loop.is_traceable
                 if self._training.wants_next() or trace:
                     self._begin_keeping(listener, batch, trace)
@@ -88,8 +93,8 @@ class VerdictWatcher(Watcher):
     def end_batch(self, result: BatchResult) -> None:
         if self._is_kept:
             self._keep(self._training, result.batch)
-            if self._step and self._batches <= _TRACED_ATTEMPTS:
-                self._step.factor = result.loss_factor
+            for step in self._heads if self._batches <= _TRACED_ATTEMPTS else ():
+                step.factor = result.loss_factor
         self._updates.end_batch(self._optimizer_steps > 0)
 
     def start_validation(self) -> None:
@@ -157,7 +162,7 @@ class VerdictWatcher(Watcher):
             fields = {_MODEL_INPUT: inputs} | fields
         rows = next(iter(fields.values())).shape[0] if fields else 1
         fields = {path: field for path, field in fields.items() if field.shape[0] == rows}
-        if self._step is None and self._batches <= _TRACED_ATTEMPTS:
+        if not self._heads and self._batches <= _TRACED_ATTEMPTS:
             self._read_roles(listener, fields, rows)
         if _POINTED_TO in fields:  # a plain loop may give them in some steps only
             self._target = _POINTED_TO
@@ -194,13 +199,14 @@ class VerdictWatcher(Watcher):
             nodes = {tracer.node(field): path for path, field in fields.items()}
             held = [*model.buffers(), *(v for m in model.modules() for v in vars(m).values())]
             state = set(map(id, held))
-            step = read_step(
+            self._heads = read_steps(
                 tracer.loss, nodes, rows, self._target, is_certain=is_certain, state=state
             )
-            self._step, self._target = step, step.target_field
+            step, anchors = self._heads[0], [node for head in self._heads for node in head.anchors]
+            self._target = step.target_field
             self._stages |= {id(n.tensor): step.stage_of(n) for n in step.nodes if n.is_parameter}
-            self._wanted = {node.modules[end] for node in step.anchors for end in (0, -1)}
-        if listener.calls and (self._step or self._batches >= _TRACED_ATTEMPTS):
+            self._wanted = {node.modules[end] for node in anchors for end in (0, -1)}
+        if listener.calls and (self._heads or self._batches >= _TRACED_ATTEMPTS):
             ends = (
                 listener.calls[end][0] for end in ((0, -1) if _MODEL_INPUT in fields else (-1,))
             )
@@ -213,30 +219,39 @@ class VerdictWatcher(Watcher):
         for each in updates.values() if self._is_resumed else ():
             each.moved = each.shrunk = each.rate_sum = None  # The start was not seen.
         self.ledger.note_run(updates=updates)
+        self.ledger.note_run(unlisted=unlisted_weights(self.loop.model, self._known_weights()))
+
+    def _known_weights(self) -> set[int]:
         groups = (group for each in self.loop.optimizers() for group in each.param_groups)
         held = [*self.loop.model.parameters(), *(p for each in groups for p in each["params"])]
-        known = set(map(id, held))
-        self.ledger.note_run(unlisted=unlisted_weights(self.loop.model, known))
-        if step := self._step:
-            self.ledger.note_run(traced=step.describe(known))
+        return set(map(id, held))
 
-    def _rows(self, store: RowStore) -> Rows | None:
-        rows = read_rows(store.columns(), self._target, self._step) if store.rows else None
+    def _rows(self, store: RowStore, step: TracedStep | None) -> Rows | None:
+        target = step.target_field if step and self._target != _POINTED_TO else self._target
+        rows = read_rows(store.columns(), target, step) if store.rows else None
         return replace(rows, predictions=None) if rows and store.is_stale else rows
 
     def _judge(self, hurried: bool) -> None:
         # The last epoch may have been cut short.
         store = self._earlier if self._training.rows < self._earlier.rows / 2 else self._training
-        training, validation, step = self._rows(store), self._rows(self._validation), self._step
-        if training and (checked := with_own_targets(validation, training, self.loop.logged())):
-            shift = input_shift(training.inputs, checked.inputs)
+        steps: list[TracedStep | None] = [*self._heads] or [None]
+        heads = [
+            ScoredSets(self._rows(store, step), self._rows(self._validation, step), step)
+            for step in steps
+        ]
+        (sets, targets), logged = weakest_head(heads), self.loop.logged()
+        if sets.step:
+            traced = sets.step.describe(self._known_weights())
+            self.ledger.note_run(traced=traced | {"targets": targets})
+        if checked := with_own_targets(sets, logged):
+            sets, shift = checked
             self.ledger.note_run(goal={"validation_only": True}, input_shift=shift)
-            training, validation, step = None, checked, None
-        run = self.loop, self.layers, self.settings, self.ledger, step, self._start
+        elif len(self._heads) == 1:
+            sets = as_validated(sets, self._rows(self._validation, None), logged)
+        run = self.loop, self.layers, self.settings, self.ledger, sets.step, self._start
         validated = self._validated_after == self._batches, self._validated_in
         length = self._batches, store.offered_rows
-        judgement = Judgement(*run, *length, *validated, self._updates.has_jumped)
-        judgement.make(training, validation, hurried)
+        Judgement(*run, *length, *validated, self._updates.has_jumped).make(sets, hurried)
 
 
 def _copy(field: Tensor) -> Tensor:

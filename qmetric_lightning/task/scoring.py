@@ -12,6 +12,7 @@ from qmetric_lightning.errors import NotMeasurableError
 
 # Whole numbers with more values than this are counts, unless there is an output for each.
 _MOST_CLASSES = 20
+_VOTERS = 3
 
 
 def as_table(values: Tensor) -> Tensor:
@@ -37,8 +38,8 @@ class Task:
     """What stands for each class, or for off and on. Empty for one-hot targets."""
     threshold: float | None = None
     """Where a single output changes class. By default the better of 0 and the values' middle."""
-    is_distance: bool = False
-    """Whether a single output is the distance within a pair, which has no fixed threshold."""
+    outputs: Literal["direct", "distance", "embedding", "log_rate"] = "direct"
+    """Other outputs: the distance within a pair, a place among the other rows, a count's log."""
 
     @classmethod
     def of(cls, targets: Tensor, outputs: Tensor | None = None) -> Self:
@@ -96,7 +97,14 @@ class Task:
         """
         table = as_table(outputs)
         columns, is_number = table.shape[1], ~table.isnan().any(1, keepdim=True)
+        if self.outputs == "embedding":  # The nearest other rows vote.
+            distances = torch.cdist(table, table).nan_to_num(math.inf).fill_diagonal_(math.inf)
+            nearest = distances.topk(min(_VOTERS, len(table) - 1), largest=False).indices
+            votes = self.encode(targets)[nearest].sum(1)
+            return F.one_hot(votes.argmax(1), self.width).double() * is_number
         if self.kind == "regression" and columns == self.width:
+            if self.outputs == "log_rate":  # A trial's own head gives the rate itself.
+                return max(table, table.exp(), key=lambda each: self.score_reading(each, targets))
             return table
         if self.kind == "classes" and columns == self.width:
             return F.one_hot(table.argmax(1), self.width).double() * is_number
@@ -109,7 +117,7 @@ class Task:
             )
         cuts = [0.0, sum(self.values or (0, 1)) / 2] if self.threshold is None else [self.threshold]
         readings = [(table > cut).double() for cut in cuts]
-        if self.is_distance:  # Either class may stand for "alike".
+        if self.outputs == "distance":  # Either class may stand for "alike".
             middle = sum(table[self.classes(targets) == k].median() for k in (0, 1)) / 2
             readings = [(table > middle).double(), (table < middle).double()]
         if self.kind == "classes":

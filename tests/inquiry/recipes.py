@@ -122,6 +122,22 @@ class Module(L.LightningModule):
         return torch.optim.Adam(self.parameters(), self.recipe.rate)
 
 
+def warnings_of(report):
+    return [(each.code, each.stage) for each in report.findings if each.severity == "warning"]
+
+
+def fit(module, *loaders, epochs):
+    monitor = QMetric(verbose=False, html=False)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    L.Trainer(max_epochs=epochs, callbacks=[monitor], **quiet).fit(module, *loaders)
+    return monitor.report
+
+
+class Trained(L.LightningModule):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+
 def bare(*after, **circuit):
     return lambda: [quantum(**{"readout": ["IZ"]} | circuit), *after]
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks import diagnosis
-from tests.inquiry.recipes import WAVE, Recipe, bare, dressed, logistic, quantum, squared
+from tests.inquiry.recipes import WAVE, Apply, Recipe, bare, dressed, logistic, quantum, squared
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +46,11 @@ class Listed(nn.Module):
         return self.scale * self.members[0](values)
 
 
+class Augmented(Apply):
+    def forward(self, values):
+        return self.function(values) if self.training else values
+
+
 def enlarged(layer):
     nn.init.normal_(layer.weight, std=5)
     return layer
@@ -66,6 +71,10 @@ def copied(values):
 WIDE = Recipe(target=lambda x: x[:, 3] - x[:, 11] > 0, width=24, rate=0.05)
 SIGNED = Recipe(target=lambda x: x[:, 0].sign(), loss=squared)
 MISTAKES = {
+    "an augmentation that changes the class": (
+        Recipe(dressed(Augmented(lambda x: x * (1 - 2 * (torch.rand(len(x), 1) < 0.5))))),
+        "augmentation_harms data",
+    ),
     "a softmax over the batch": (Recipe(dressed(lambda x: x.softmax(0))), "rows_mixed front"),
     "a reshape for a transpose": (
         Recipe(lambda: [quantum(), lambda z: z.T.reshape(-1, 2), nn.Linear(2, 1)]),

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import lightning as L
 import pytest
 import torch
 from qiskit.circuit import QuantumCircuit
@@ -14,26 +13,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from qmetric_lightning import QMetric, accelerate
-from tests.inquiry.recipes import Recipe, quantum, sines, squared
+from qmetric_lightning import accelerate
+from tests.inquiry.recipes import Recipe, Trained, fit, quantum, sines, squared, warnings_of
 
 pytestmark = pytest.mark.slow
-
-
-def warnings_of(report):
-    return [(each.code, each.stage) for each in report.findings if each.severity == "warning"]
-
-
-def fit(module, *loaders, epochs):
-    monitor = QMetric(verbose=False, html=False)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    L.Trainer(max_epochs=epochs, callbacks=[monitor], **quiet).fit(module, *loaders)
-    return monitor.report
-
-
-class Trained(L.LightningModule):
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.1)
 
 
 class Recurrent(nn.Module):

@@ -132,6 +132,18 @@ def rows_sorted(failure: Failure) -> str | None:
     )
 
 
+@rule("data", Certainty.SHOWN, "Weaken it, and keep each row's target true")
+def augmentation_harms(failure: Failure) -> str | None:
+    """The model learns without the random draws that the step makes before the circuit."""
+    if not failure.mends("no_augmentation"):
+        return None
+    return (
+        f"The step changes its rows with {failure.traced('augmentation')}() before the circuit."
+        f"{failure.proof('no_augmentation')} Weaken that, and check that it leaves each row's "
+        "target true."
+    )
+
+
 @rule("data", Certainty.SHOWN, "Let both steps call the same code")
 def validation_differs(failure: Failure) -> Found | None:
     """The trained weights do well on the validation rows when the training step runs them. With

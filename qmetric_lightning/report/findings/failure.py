@@ -25,7 +25,14 @@ _ARITHMETIC |= {"asin", "acos", "atan", "arcsin", "arccos", "arctan", "sqrt", "l
 QUANTISING = {"round", "floor", "trunc", "long", "int", "sign", "gt", "ge"}
 
 # Trials that leave every layer as it is.
-SAME_MODEL = ("usual_optimizer", "no_penalty", "no_noise", "no_dropout", "thawed")
+SAME_MODEL = (
+    "usual_optimizer",
+    "no_penalty",
+    "no_noise",
+    "no_augmentation",
+    "no_dropout",
+    "thawed",
+)
 WITH_USERS_HEAD = ("new_weights", "more_depth", "angle_encoding", "reuploading", "input_range")
 
 _TRIAL_WORDS = {
@@ -33,6 +40,7 @@ _TRIAL_WORDS = {
     "usual_loss": "under a usual loss with balanced classes",
     "no_penalty": "without the penalty",
     "no_noise": "without the noise",
+    "no_augmentation": "without the random draws",
     "no_dropout": "without dropout",
     "thawed": "with the frozen weights trained",
     "new_weights": "from small random weights",

@@ -4,7 +4,7 @@ import math
 
 from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
-from qmetric_lightning.report.record import Record, Run
+from qmetric_lightning.report.record import Record, Run, Stage
 from qmetric_lightning.report.views.formatting import count_of
 
 # A gradient scaler overflows a few times while it finds its scale, and then about once in 2,000
@@ -13,6 +13,8 @@ OVERFLOW_STEPS = 20
 OVERFLOW_SHARE = 0.5
 # The rarest class over an even share.
 _IMBALANCE = 0.5
+# A class's share in validation over that in training.
+_UNDERSAMPLED = 4
 
 
 @rule(
@@ -85,6 +87,7 @@ def loss_misleads(failure: Failure) -> Found | str | None:
     if not failure.blames_loss:
         return None
     least = failure.run.get("target_range", [0])[0]
+    stage: Stage | None = None
     if broadcasts:
         cause = (
             f"It broadcasts a column against a row (shapes {' and '.join(map(str, shapes))}), and "
@@ -96,10 +99,15 @@ def loss_misleads(failure: Failure) -> Found | str | None:
             "before taking the mean."
         )
     elif failure.run.get("balance", 1) < _IMBALANCE and least >= 0:
-        cause = (
-            f"The rarest class has {failure.run.get('rarest_share'):.0%} of the rows, and the loss "
-            "gives it up. Weight the classes (pos_weight or weight), or resample."
-        )
+        share, scored = map(failure.run.get, ("rarest_share", "rarest_scored_share"))
+        cause = f"The rarest class has {share:.1%} of the training rows, and the loss gives it up. "
+        if (scored or 0) > _UNDERSAMPLED * share:
+            cause += (
+                f"It has {scored:.1%} in validation: check the split and the sampler's weights."
+            )
+            stage = "data"
+        else:
+            cause += "Weight the classes (pos_weight or weight), or resample."
     elif failure.has_negative_classes:
         cause = f"Cross-entropy needs targets from 0, and they begin at {least:g}. Use (y + 1) / 2."
     else:
@@ -109,7 +117,8 @@ def loss_misleads(failure: Failure) -> Found | str | None:
             "±1, and cross-entropy 0 and 1."
         )
     if failure.needs_other_loss:
-        return f"The loss does not reward good predictions.{failure.proof('usual_loss')} {cause}"
+        seen = f"The loss does not reward good predictions.{failure.proof('usual_loss')}"
+        return Found(f"{seen} {cause}", stage=stage)
     if not failure.fails("loss_alone"):
         return f"The loss cannot be met. {cause}"
     score = failure.text(failure.run.trials["loss_alone"].score)

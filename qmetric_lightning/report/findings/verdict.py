@@ -19,6 +19,8 @@ def judge(report: Record) -> Verdict:
         return Verdict(message="The run has not ended.")
     if scores := report.run.scores:
         remark = scores.objection or scores.open_question or _gap(scores)
+        if (targets := report.run.get("traced", {}).get("targets", 1)) > 1:
+            remark = f"That is on the hardest of its {targets} targets. {remark}"
         return Verdict(outcome=scores.outcome, message=f"{_comparison(scores)} {remark}".strip())
     # Reports from before the scores, and those of a single monitor, have only their curves.
     if not report.run.unscored and (success := _reached_target(report)):

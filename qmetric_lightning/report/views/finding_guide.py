@@ -16,6 +16,7 @@ GUIDES = {
     "overfitting": Guide("The model fits only its training rows", "loss"),
     "class_not_trained": Guide("A class is missing from the training rows", "references"),
     "sets_differ": Guide("The training rows say little about the validation rows", "references"),
+    "augmentation_harms": Guide("The augmentation spoils the rows", "trials"),
     "rows_sorted": Guide("The training rows are sorted by their targets", "trials"),
     "validation_differs": Guide("Validation runs the model otherwise than training", "loss"),
     "targets_slip": Guide("Some targets belong to other rows", "references"),
