@@ -20,8 +20,8 @@ _LIMITED = 0.85
 _FEW_LEVELS = 8
 # Kuiper's statistic, which errors in a random order pass once in a thousand times.
 _BUNCHED = 2.3
-_WORTHLESS, _LONGEST_SLIP = 0.4, 3
-_FOUND, _SCATTERED, _FEWEST_STRAYS = 0.88, 0.6, 0.25
+_WORTHLESS, _AS_VARIED, _LONGEST_SLIP = 0.4, 0.5, 3
+_FOUND, _SCATTERED, _FEWEST_STRAYS, _IN_CORE = 0.88, 0.6, 0.25, 0.7
 # With fewer rows, rare classes that overlap a common one can look the same.
 _TELLING_OTHERS = 60
 _STILL_SHARE, _STILL_COLUMNS = 0.98, 0.25
@@ -46,7 +46,7 @@ def _worthless_stretch(task: Task, training: Rows, scored: Rows) -> dict[str, fl
     targets, truth = scored.targets, task.encode(scored.targets)
     test = None if scored is training else (scored.inputs, targets)
     known = training.inputs, training.targets
-    reading = classical_reference(task, *known, test, trees=False).reading
+    _, _, estimates, reading = classical_reference(task, *known, test, trees=False)
     errors = ((reading - truth).square() / truth.var(0).clamp(min=1e-24)).mean(1).clamp(max=1)
     if task.kind == "classes":  # A hard class is no stretch, though the rows be sorted.
         errors = errors - truth @ (errors @ truth / truth.sum(0).clamp(min=1))
@@ -58,6 +58,9 @@ def _worthless_stretch(task: Task, training: Rows, scored: Rows) -> dict[str, fl
         return None
     places = torch.arange(len(errors))
     inside = (places >= start) & (places < end)
+
+    if not estimates[inside].var(0).sum() > _AS_VARIED * estimates[~inside].var(0).sum():
+        return None  # The rows are sorted, and these lie near a border.
 
     def score(chosen: Tensor, slip: int = 0) -> float:
         return task.score_reading(reading[chosen], targets.roll(-slip, 0)[chosen])
@@ -75,7 +78,7 @@ def _catch_all_class(task: Task, rows: Rows) -> dict[str, float] | None:
     """The largest class, if its rows lie among all others, which are distinct from each other."""
     if task.kind != "classes" or task.width < 3:
         return None
-    reading = classical_reference(task, rows.inputs, rows.targets, trees=False).reading
+    _, _, estimates, reading = classical_reference(task, rows.inputs, rows.targets, trees=False)
     table = task.encode(rows.targets).T @ reading  # (true class, predicted class)
     largest = int(table.sum(1).argmax())
     others = torch.arange(task.width) != largest
@@ -84,26 +87,33 @@ def _catch_all_class(task: Task, rows: Rows) -> dict[str, float] | None:
     is_alone = is_alone and table[others].sum() >= _TELLING_OTHERS
     if not (is_alone and strays[others].min() > _FEWEST_STRAYS):
         return None
+    # A middle class strays into the edges of its neighbours, and a catch-all into their cores too.
+    sureness = (estimates * reading).sum(1)[elsewhere := reading[:, largest] == 0]
+    is_stray = task.classes(rows.targets)[elsewhere] == largest
+    in_core = is_stray[sureness > sureness.quantile(0.75)]
+    if in_core.double().mean() < _IN_CORE * is_stray.double().mean():
+        return None
     name = (task.values or range(task.width))[largest]
     return {"name": name, "strays": float(strays[others].mean())}
 
 
 def _cut_targets(task: Task, targets: Tensor) -> list[int] | None:
-    """The few whole numbers that a cast leaves, most of them 0. Counts are never negative."""
-    if task.kind != "regression":
-        return None
-    values = targets.double().unique()
-    is_cut = len(values) <= _FEW_LEVELS and values.equal(values.round())
-    is_cut = is_cut and values[0] < 0 < values[-1] and (targets == 0).double().mean() > 0.5
-    return values.long().tolist() if is_cut else None
+    is_cut = task.kind == "regression" and _is_cast(targets)
+    return targets.long().unique().tolist() if is_cut else None
+
+
+def _is_cast(values: Tensor) -> bool:
+    """Whether they are what a cast to integers leaves. Counts and codes are never negative."""
+    levels = values.double().unique()
+    is_whole = len(levels) <= _FEW_LEVELS and levels.equal(levels.round())
+    return is_whole and bool(levels[0] < 0 < levels[-1] and (values == 0).double().mean() > 0.5)
 
 
 def _distinct_rows(task: Task, rows: Rows) -> tuple[int, int] | None:
-    """How many of how many rows differ, if they lie on a coarse grid and most are repeats."""
-    if any(len(column.unique()) > _FEW_LEVELS for column in rows.inputs.T):
-        return None
-    if rows.inputs.sum(1).std() == 0:
-        return None  # One-hot columns are categories.
+    """How many of how many rows differ, if they were cast or made bits, and most are repeats."""
+    is_bits = (rows.inputs * (rows.inputs - math.pi)).abs().max() < 1e-4
+    if not (is_bits or _is_cast(rows.inputs)):
+        return None  # Categories and answers are coarse by nature.
     _, cells, sizes = rows.inputs.unique(dim=0, return_inverse=True, return_counts=True)
     if not 1 < len(sizes) < len(rows) / 2:
         return None
@@ -121,5 +131,7 @@ def _distinct_rows(task: Task, rows: Rows) -> tuple[int, int] | None:
 def _still_columns(inputs: Tensor) -> list[int] | None:
     """Those that nearly never change, if they are many of a few. Images have blank margins."""
     is_still = (inputs == inputs.mode(0).values).double().mean(0) >= _STILL_SHARE
+    while len(is_still) > 1 and is_still[-1]:  # Columns are padded at the end.
+        is_still = is_still[:-1]
     is_many = is_still.double().mean() >= _STILL_COLUMNS and len(is_still) <= 2 * _FEW_LEVELS
     return is_still.nonzero()[:, 0].tolist() if is_many else None

@@ -102,8 +102,11 @@ def ideal_outputs(subject: Subject) -> Variant:
     for name, circuit in subject.circuits.items():
         nodes = [node for node in subject.step.layers if node.layer == name]
         for node in nodes:
-            by_row = node.shape[:1] == (subject.step.rows,) and bool(node.parents)
-            size = math.prod(node.shape[1:] if by_row else node.shape)
+            rows = subject.step.rows
+            by_row = bool(node.parents and node.shape) and node.shape[0] % rows == 0
+            if subject.task and not by_row:
+                raise NotMeasurableError("A circuit's outputs are not in the order of the rows.")
+            size = math.prod(node.shape) // (rows if by_row else 1)
             is_state = subject.task is None and subject.is_eigenproblem
             size = 2 * 2**circuit.qubits if is_state else size
             network = _network(subject.training.columns[_HINTS].shape[1], size)

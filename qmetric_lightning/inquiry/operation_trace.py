@@ -21,6 +21,7 @@ _CPU = torch.device("cpu")
 _ORDER = count()
 # These leave it to their modules to check shapes, and write out of bounds on wrong ones.
 _UNCHECKED = re.compile(r"(quantized_)?(lstm|gru|rnn_)\w*|_[a-z]\w*")
+_DROPS_WITHIN = re.compile(r"lstm|gru|rnn_(tanh|relu)|.*attention(_forward)?")
 # For each operation that samples, the mean of what it draws.
 MEAN_DRAWS: dict[str, Callable[..., Any]] = {
     "randn": lambda *args: 0,
@@ -55,7 +56,7 @@ class Node:
     tensor: Tensor | None = None
     """The tensor itself, if no traced operation made it."""
     start: Tensor | None = None
-    """A parameter's values during the step."""
+    """A parameter's values in the first step that was traced."""
     modules: list[str] = field(default_factory=list)
     """The module calls that returned it, innermost first."""
     dtype: torch.dtype = torch.float32
@@ -107,10 +108,15 @@ def run_operation(
     args, kwargs = _mapped(node.arguments, lambda v: values[v] if isinstance(v, Node) else v)
     if "dropout" in node.name and not dropout:
         return args[0]
+    if not dropout and _DROPS_WITHIN.fullmatch(node.name):  # The rate is its only real argument.
+        args = tuple(0.0 if isinstance(each, float) else each for each in args)
+        kwargs |= {"dropout_p": 0.0} if "dropout_p" in kwargs else {}
     if node.function is nn.functional.batch_norm and not batch_statistics and args[1] is not None:
         kwargs["training"] = False
     if node.in_place:
         args = (args[0].clone(), *args[1:])
+    if node.name.startswith("sparse_") and node.name.endswith("_tensor"):
+        kwargs["check_invariants"] = True  # Other rows may give indices beyond its size.
     result = node.function(*args, **kwargs)
     if node.name in PLAIN_DRAWS and not noise:
         return torch.zeros_like(result) + PLAIN_DRAWS[node.name](*args[node.in_place :])
@@ -118,13 +124,19 @@ def run_operation(
 
 
 class Tracer(TorchFunctionMode):
-    """While entered, notes every operation up to the first backward pass, and changes none."""
+    """While entered, notes every operation up to the first backward pass, and changes none.
 
-    def __init__(self) -> None:
+    Args:
+        starts: The parameters' values when an earlier tracer first met them. It adds others.
+    """
+
+    def __init__(self, starts: WeakTensorKeyDictionary | None = None) -> None:
         super().__init__()
+        self._starts = WeakTensorKeyDictionary() if starts is None else starts
         self.loss: Node | None = None
         self.has_failed = False
         self._nodes = WeakTensorKeyDictionary()
+        self._outdated: set[Node] = set()
         self._room = _MOST_STARTING_VALUES
 
     def __torch_function__(
@@ -143,7 +155,9 @@ class Tracer(TorchFunctionMode):
         if tensor not in self._nodes:
             node = self._nodes[tensor] = _node_for(tensor, tensor=tensor)
             if node.is_parameter and tensor.numel() <= self._room:
-                node.start, self._room = tensor.detach().clone(), self._room - tensor.numel()
+                if tensor not in self._starts:
+                    self._starts[tensor] = tensor.detach().clone()
+                node.start, self._room = self._starts[tensor], self._room - tensor.numel()
         return self._nodes[tensor]
 
     def note_layer(self, name: str, inputs: Tensor | None, output: Tensor) -> None:
@@ -179,9 +193,13 @@ class Tracer(TorchFunctionMode):
             return _CPU if isinstance(value, torch.device) else value
 
         arguments = _mapped((args, kwargs), replaced)
+        if name != "__setitem__" and not self._outdated.isdisjoint(parents):
+            raise ValueError("A tensor was changed through a view, which the graph does not show.")
+        if in_place and (base := args[0]._base) is not None and base in self._nodes:
+            self._outdated.add(self._nodes[base])
         for part, tensor in tensors:
-            if tensor in self._nodes and not in_place:
-                continue  # such as the base of a view
+            if name == "__get__" and tensor in self._nodes:
+                continue  # The base of a view is no new tensor.
             if name == "broadcast_tensors" and parents[part or 0].shape == tensor.shape:
                 self._nodes[tensor] = parents[part or 0]  # It does not depend on the others.
                 continue

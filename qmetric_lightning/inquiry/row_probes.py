@@ -45,6 +45,8 @@ def stage_that_mixes_rows(subject: Subject) -> str | None:
         return None  # Mixup means to. Its random order is taken out below.
     if subject.circuits.keys() != {layer.layer for layer in step.layers} or not step.layers:
         return None  # A circuit that was not found fills its outputs where the trace cannot see.
+    if any(node.name == "batch_norm" and node.arguments[0][1] is None for node in step.nodes):
+        return None  # It has no running statistics to take the batch's place.
     rerun = Rerun(subject, Variant(noise=False, batch_statistics=False))
     chosen = torch.randint(len(rows), (2, rerun.rows))
     half = rerun.rows // 2

@@ -126,8 +126,9 @@ def read_task(sets: Sequence[Rows], step: TracedStep | None) -> Task:
     if len({rows.targets.shape[1:].numel() for rows in sets}) > 1:
         raise NotMeasurableError("The targets have one shape in training, another in validation.")
     targets = torch.cat([rows.targets.reshape(len(rows), -1).double() for rows in sets])
-    if step and step.compares_rows and (task := Task.of(targets)).kind == "classes":
-        return replace(task, outputs="embedding")
+    if step and step.compares_rows:
+        task = Task.of(targets)
+        return replace(task, outputs="rank" if task.kind == "regression" else "embedding")
     task = Task.of(targets, sets[-1].predictions)
     names = set(step.loss_operations) if step and step.prediction else set()
     if names & {"binary_cross_entropy_with_logits", "soft_margin_loss"} or _is_margin(

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.data_clues import input_shift
+from qmetric_lightning.inquiry.operation_trace import ancestry
 from qmetric_lightning.inquiry.rows import Rows, field_key, labelled_rows, read_task
 from qmetric_lightning.inquiry.scores import score_run
 from qmetric_lightning.inquiry.traced_step import TracedStep
@@ -33,6 +34,11 @@ class ScoredSets:
         """Those that there are."""
         return [rows for rows in (self.training, self.validation) if rows]
 
+    @property
+    def has_circuit(self) -> bool:
+        step = self.step
+        return bool(step and step.prediction and {*step.layers} & {*ancestry([step.prediction])})
+
     def labelled(self) -> "ScoredSets":
         """Without the rows whose target is missing."""
         sets = (
@@ -50,8 +56,10 @@ def weakest_head(heads: Sequence[ScoredSets]) -> tuple[ScoredSets, int]:
             task = read_task(each.both, each.step)
             scores = score_run(task, each.training, each.validation, None)
             share = scores.share(scores.model) + (scores.outcome == "learned")
-            by_target[as_table(each.both[0].targets).numpy().tobytes()].append((share, head))
-    best = [max(found, key=lambda pair: pair[0]) for found in by_target.values()]
+            target = as_table(each.both[0].targets).numpy().tobytes()
+            by_target[target].append((share, head))
+    # A head that goes round the circuits says nothing of them.
+    best = [max(found, key=lambda p: (p[1].has_circuit, p[0])) for found in by_target.values()]
     return min(best, key=lambda pair: pair[0], default=(0, heads[0]))[1], len(best) or 1
 
 

@@ -37,7 +37,7 @@ def second_look(subject: Subject, scores: Scores, report: Record) -> None:
         )
     elif (seen := run.get("goal", {}).get("distribution")) and seen["is_missed"]:
         scores.objection = f"But its fidelity with the target is only {seen['fidelity']:.2f}."
-    elif not scores.is_clear(scores.model):
+    elif not _is_clear(subject, scores):
         signs = (sign(subject, scores, report) for sign in (_fault, _relapse, _other_scores))
         scores.objection = next(filter(None, signs), None)
     elif run.get("damage") or run.get("goal"):
@@ -50,7 +50,7 @@ def heed_final_weights(subject: Subject, scores: Scores, seed: int) -> None:
     fewer = replace(subject, scored=signal_rows(subject.scored, subject.circuits))
     try:
         with own_generator(seed):
-            final = score_final_weights(fewer)
+            final = score_final_weights(fewer, batch_statistics=False)
     except Exception:
         scores.open_question = "But its weights then changed a lot. Validate the last ones."
         return
@@ -59,13 +59,19 @@ def heed_final_weights(subject: Subject, scores: Scores, seed: int) -> None:
         scores.objection = f"But its last weights reach only {score_text(scores, final)}."
 
 
+def _is_clear(subject: Subject, scores: Scores) -> bool:
+    # Rows that are near at first stay near in an embedding that never trained.
+    is_embedding = subject.task is not None and subject.task.outputs == "embedding"
+    return scores.is_clear(scores.model) and not is_embedding
+
+
 def _fault(subject: Subject, scores: Scores, report: Record) -> str | None:
     """Ask the rules what they would be sure of, had the run failed."""
     assert report.run is not None
     clues = data_clues(subject.task, subject.training, subject.scored) if subject.task else {}
     failed = {"scores": scores.model_copy(update={"objection": "?"}), "status": "finished"}
     run = report.run.model_copy(update=clues | failed)
-    code = seen_fault(report.model_copy(update={"run": run}), scores.is_clear(scores.model))
+    code = seen_fault(report.model_copy(update={"run": run}), _is_clear(subject, scores))
     return code and f"That is no clear success, and the run shows a fault ({code})."
 
 

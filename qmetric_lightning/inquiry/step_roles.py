@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry, descendants
+from qmetric_lightning.inquiry.row_loops import batch_row_loops
 from qmetric_lightning.inquiry.traced_step import TracedStep
 
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
@@ -28,10 +29,10 @@ def read_steps(
         state: The ids of the tensors that the model holds.
     """
     fields = {_as_given(node): path for node, path in fields.items()}
-    step = TracedStep(loss, dict(fields), rows)
     for node in fields:  # a plain loop makes its batch within the step
         node.parents, node.function, node.tensor = [], None, None
-    step.__post_init__()
+    batch_row_loops(loss, rows)
+    step = TracedStep(loss, dict(fields), rows)
     nodes = step.nodes
     step.stale = {n for n in nodes if n.shape[:1] == (rows,) and _is_from_outside(n, state)}
     stacked = (n for n in nodes if len(n.parents) == rows > 2 and n.shape[:1] == (rows,))
@@ -72,11 +73,15 @@ def _heads(
     joins = [node for node in nodes if node in known and node in model]
     tests = [node for node in nodes if node in known - model and node.name in _COMPARISONS]
     indexed = any(join.name in ("cross_entropy", "nll_loss") for join in joins)
+    # A classifier beside a loss on pairs of rows is the main head.
+    paired = descendants((n for n in tests if len(n.parents) == 2 and {*n.parents} <= known), nodes)
+    compares_rows = bool(paired) and paired.issuperset(joins)
+    joins = joins if compares_rows else [join for join in joins if join not in paired]
     step = replace(
         step,
         target_field=step.fields[source],
         skips_rows=indexed or any(len(node.parents) == 1 for node in tests),
-        compares_rows=any(len(n.parents) == 2 and {*n.parents} <= known for n in tests),
+        compares_rows=compares_rows,
     )
     if step.compares_rows:
         embeddings = [n for n in ancestry(joins) if n in returned and n not in known]

@@ -38,7 +38,7 @@ class TracedStep:
     skips_rows: bool = False
     """Whether the loss may leave out the rows that have a certain target."""
     compares_rows: bool = False
-    """Whether the loss only asks which rows share a class, so that it trains an embedding."""
+    """Whether the loss only compares the rows' targets with each other, to embed or rank them."""
     factor: int = 1
     """What the loop has divided the user's loss by, in order to accumulate batches."""
 

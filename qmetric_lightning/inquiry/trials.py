@@ -62,9 +62,10 @@ def score_variant(subject: Subject, rerun: Rerun) -> float:
     return subject.task.score_reading(reading, rows.targets)
 
 
-def score_final_weights(subject: Subject) -> float:
-    """As the training step runs them: exactly, and without dropout."""
-    return score_variant(subject, Rerun(subject, Variant(weights="final")))
+def score_final_weights(subject: Subject, *, batch_statistics: bool = True) -> float:
+    """As the training step runs them, but exactly and without dropout."""
+    variant = Variant(weights="final", batch_statistics=batch_statistics)
+    return score_variant(subject, Rerun(subject, variant))
 
 
 class Trials:

@@ -1,4 +1,4 @@
-"""Listens to what a model's modules return within one batch, and traces one training step."""
+"""Listens to what a model's modules return within one batch, and traces a training step."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 from torchmetrics import Metric, MetricCollection
 
 from qmetric_lightning.inquiry.operation_trace import Tracer
@@ -42,7 +43,7 @@ class BatchListener:
             and (self.can_trace or module is model)
         } | {layer.name: layer.module for layer in layers}
         self._listeners = {name: partial(self._note, name) for name in self._modules}
-        self._tracing = ExitStack()
+        self._tracing, self._starts = ExitStack(), WeakTensorKeyDictionary()
         self.tracer: Tracer | None = None
         self.calls: list[_Call] = []
         """Of the present batch, in the order in which they returned."""
@@ -64,7 +65,10 @@ class BatchListener:
         self.stop()
         self.calls, self._copies, self._is_on = [], {}, True
         self._counts.clear()
-        self.tracer = self._tracing.enter_context(Tracer()) if trace else None
+        for name in self._modules.keys() - self._listeners.keys() if trace else ():
+            self._listeners[name] = partial(self._note, name)
+            listen(self._modules[name], self._listeners[name])
+        self.tracer = self._tracing.enter_context(Tracer(self._starts)) if trace else None
 
     def stop(self) -> None:
         self._is_on = False

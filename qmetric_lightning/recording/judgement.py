@@ -105,10 +105,12 @@ class Judgement:
             subject.scored = validation
         # Evaluation is sure to turn off the dropout of a module, which training rows have met.
         has_dropout = any("Dropout" in type(each).__name__ for each in self.loop.model.modules())
-        if scores.outcome != "learned" and subject.scored is sets.training and has_dropout:
+        is_exact = not any(each.noise().device or each.noise().is_sampled for each in self.layers)
+        is_hidden = has_dropout and is_exact and subject.scored is sets.training
+        if is_hidden and scores.outcome != "learned":
             subject.circuits = self._circuits(subject.training)
             with suppress(Exception), own_generator(self.settings.seed):
-                scores.model = score_final_weights(subject)
+                scores.model = score_final_weights(subject, batch_statistics=False)
         self.ledger.note_run(damage=damage_clues(task, subject.training, subject.scored, scores))
         subject.is_validated = self.is_current and scores.source == "validation"
         return scores

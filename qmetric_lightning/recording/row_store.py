@@ -1,9 +1,11 @@
 """Keeps some of the batches of an epoch, evenly spread, however many there are."""
 
+from collections.abc import Mapping, Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from qmetric_lightning.inquiry.rows import STEP, field_key
 
@@ -52,8 +54,16 @@ class RowStore:
             self.rows = sum(count for _, count, _ in self._batches)
             self._values = self._values * self.rows // before
 
-    def columns(self) -> dict[str, Tensor]:
-        """On the CPU, those that all batches have in one shape, and each row's step."""
+    def shapes(self, key: str) -> set[torch.Size]:
+        """Those that a column's rows have."""
+        return {batch[key].shape[1:] for _, _, batch in self._batches if key in batch}
+
+    def columns(self, padded: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+        """On the CPU, those that all batches have in one shape, and each row's step.
+
+        Args:
+            padded: The shapes to which the rows of some columns are filled with zeros.
+        """
         # A plain loop may give targets in some steps only.
         fields = [sum(key.startswith(field_key("")) for key in each[2]) for each in self._batches]
         complete = compress(self._batches, (count == max(fields) for count in fields))
@@ -61,8 +71,24 @@ class RowStore:
         joined = {STEP: torch.tensor(steps).repeat_interleave(torch.tensor(counts))}
         for key in batches[-1]:
             parts = [batch[key] for batch in batches if key in batch]
+            parts = [_filled(part, padded[key]) for part in parts] if key in padded else parts
             if len(parts) == len(batches) and len({p.shape[1:].numel() for p in parts}) == 1:
                 column = torch.cat([part.reshape(-1, *parts[0].shape[1:]).cpu() for part in parts])
                 is_half = column.is_floating_point() and column.element_size() < 4
                 joined[key] = column.float() if is_half else column.clone()
         return joined
+
+
+def widest_shapes(stores: Sequence[RowStore], keys: Sequence[str]) -> dict[str, list[int]]:
+    """For the columns that each batch pads to a length of its own, the shape that holds all."""
+    shapes = {key: set().union(*(store.shapes(key) for store in stores)) for key in keys}
+    return {
+        key: list(map(max, *each))
+        for key, each in shapes.items()
+        if len(each) > 1 and len(set(map(len, each))) == 1
+    }
+
+
+def _filled(part: Tensor, shape: Sequence[int]) -> Tensor:
+    gaps = [wanted - size for wanted, size in zip(shape, part.shape[1:], strict=True)]
+    return F.pad(part, [side for gap in reversed(gaps) for side in (0, gap)])

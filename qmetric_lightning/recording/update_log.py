@@ -1,7 +1,7 @@
 """What the optimizers do to the weights, from a look at fewer and fewer of the steps."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from statistics import fmean
 
@@ -163,19 +163,21 @@ class UpdateLog:
 
 
 def unlisted_weights(model: nn.Module, known: Collection[int]) -> list[str]:
-    """The plain lists and dictionaries whose weights got a gradient, but are not `known` by id."""
+    """The attributes, such as plain lists, whose weights got a gradient but are not `known`."""
 
-    def is_stray(item: object) -> bool:
-        held = item.parameters() if isinstance(item, nn.Module) else [item]
-        weights = (each for each in held if isinstance(each, nn.Parameter))
-        return any(id(each) not in known and each.grad is not None for each in weights)
+    def weights_in(value: object) -> Iterator[Tensor]:
+        if isinstance(value, list | tuple | dict):
+            for item in islice(value.values() if isinstance(value, dict) else value, 64):
+                yield from item.parameters() if isinstance(item, nn.Module) else ()
+                yield from [item] if isinstance(item, nn.Parameter) else ()
+        elif isinstance(value, Tensor) and value.is_leaf:
+            yield value
 
     return [
         f"{path}.{name}".lstrip(".")
         for path, module in model.named_modules()
-        for name, items in vars(module).items()
-        if isinstance(items, list | tuple | dict)
-        and any(map(is_stray, islice(items.values() if isinstance(items, dict) else items, 64)))
+        for name, value in vars(module).items()
+        if any(id(each) not in known and each.grad is not None for each in weights_in(value))
     ]
 
 

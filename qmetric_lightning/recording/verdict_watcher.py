@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry.rows import Rows, field_key, read_rows
+from qmetric_lightning.inquiry.rows import field_key, read_rows
 from qmetric_lightning.inquiry.scored_sets import (
     ScoredSets,
     as_validated,
@@ -23,7 +23,7 @@ from qmetric_lightning.recording.batch_listener import BatchListener
 from qmetric_lightning.recording.judgement import Judgement
 from qmetric_lightning.recording.layer_watcher import on_the_side
 from qmetric_lightning.recording.ledger import explain
-from qmetric_lightning.recording.row_store import RowStore
+from qmetric_lightning.recording.row_store import RowStore, widest_shapes
 from qmetric_lightning.recording.update_log import UpdateLog, unlisted_weights
 from qmetric_lightning.recording.watcher import BatchResult, Moment, Watcher
 from qmetric_lightning.task import batch_fields, find_targets
@@ -45,6 +45,7 @@ class VerdictWatcher(Watcher):
         self._validating = RowStore()
         self._updates = UpdateLog(self.loop.model)
         self._heads: list[TracedStep] = []
+        self._attempts = _TRACED_ATTEMPTS
         self._target: str | None = None
         self._wanted: set[str] = set()
         self._stages: dict[int, str] = {}
@@ -67,14 +68,17 @@ class VerdictWatcher(Watcher):
         else:
             self._training.is_stale = True
         self._listen(not self._training.is_stale)
+        # A step may change as the run goes on, by a warm-up or a schedule.
+        is_first_end = not self.loop.may_end_with(epoch - 1)
+        if self._heads and self.loop.may_end_with(epoch) and (is_rare or is_first_end):
+            self._attempts = 1
 
     def start_batch(self, batch: Any) -> None:
         if listener := self._listener:
             self._updates.start_batch()
             self._batches, self._optimizer_steps = self._batches + 1, 0
             if not self._training.is_stale:
-                trace = not self._heads and self._batches <= _TRACED_ATTEMPTS
-                trace = trace and listener.can_trace and self.loop.is_traceable
+                trace = self._attempts > 0 and listener.can_trace and self.loop.is_traceable
                 if self._training.wants_next() or trace:
                     self._begin_keeping(listener, batch, trace)
                     if not self._validation.rows:
@@ -92,8 +96,8 @@ class VerdictWatcher(Watcher):
 
     def end_batch(self, result: BatchResult) -> None:
         if self._is_kept:
-            self._keep(self._training, result.batch)
-            for step in self._heads if self._batches <= _TRACED_ATTEMPTS else ():
+            self._keep(self._training, result.batch, reads_roles := self._attempts > 0)
+            for step in self._heads if reads_roles else ():
                 step.factor = result.loss_factor
         self._updates.end_batch(self._optimizer_steps > 0)
 
@@ -146,7 +150,7 @@ class VerdictWatcher(Watcher):
         self._is_kept, self._early_copies = True, {id(f): (f, _copy(f)) for f in fields}
         listener.start(trace=trace)
 
-    def _keep(self, store: RowStore, batch: Any) -> None:
+    def _keep(self, store: RowStore, batch: Any, reads_roles: bool = False) -> None:
         listener, early = self._listener, self._early_copies
         assert listener is not None
         listener.stop()
@@ -162,7 +166,8 @@ class VerdictWatcher(Watcher):
             fields = {_MODEL_INPUT: inputs} | fields
         rows = next(iter(fields.values())).shape[0] if fields else 1
         fields = {path: field for path, field in fields.items() if field.shape[0] == rows}
-        if not self._heads and self._batches <= _TRACED_ATTEMPTS:
+        if reads_roles or (self._attempts and not self._heads):
+            self._attempts -= reads_roles
             self._read_roles(listener, fields, rows)
         if _POINTED_TO in fields:  # a plain loop may give them in some steps only
             self._target = _POINTED_TO
@@ -186,7 +191,8 @@ class VerdictWatcher(Watcher):
 
     def _read_roles(self, listener: BatchListener, fields: dict[str, Tensor], rows: int) -> None:
         is_certain, model = _POINTED_TO in fields, self.loop.model
-        self._target = _POINTED_TO if is_certain else target_path(fields)
+        guess = _POINTED_TO if is_certain else target_path(fields)
+        self._target = self._target if self._heads else guess
         self._note_weights()
         stage = "front" if self.layers else "head"
         modules, layers = dict(model.named_modules()), {layer.name for layer in self.layers}
@@ -200,13 +206,14 @@ class VerdictWatcher(Watcher):
             held = [*model.buffers(), *(v for m in model.modules() for v in vars(m).values())]
             state = set(map(id, held))
             self._heads = read_steps(
-                tracer.loss, nodes, rows, self._target, is_certain=is_certain, state=state
+                tracer.loss, nodes, rows, guess, is_certain=is_certain, state=state
             )
+            self._attempts = 0
             step, anchors = self._heads[0], [node for head in self._heads for node in head.anchors]
             self._target = step.target_field
             self._stages |= {id(n.tensor): step.stage_of(n) for n in step.nodes if n.is_parameter}
             self._wanted = {node.modules[end] for node in anchors for end in (0, -1)}
-        if listener.calls and (self._heads or self._batches >= _TRACED_ATTEMPTS):
+        if listener.calls and not self._attempts:
             ends = (
                 listener.calls[end][0] for end in ((0, -1) if _MODEL_INPUT in fields else (-1,))
             )
@@ -226,19 +233,21 @@ class VerdictWatcher(Watcher):
         held = [*self.loop.model.parameters(), *(p for each in groups for p in each["params"])]
         return set(map(id, held))
 
-    def _rows(self, store: RowStore, step: TracedStep | None) -> Rows | None:
+    def _sets(self, training: RowStore, step: TracedStep | None) -> ScoredSets:
         target = step.target_field if step and self._target != _POINTED_TO else self._target
-        rows = read_rows(store.columns(), target, step) if store.rows else None
-        return replace(rows, predictions=None) if rows and store.is_stale else rows
+        stores, inputs = (training, self._validation), [h.input_fields for h in self._heads]
+        padded = widest_shapes(stores, [field_key(path) for each in inputs for path in each])
+        rows, validation = (
+            read_rows(store.columns(padded), target, step) if store.rows else None
+            for store in stores
+        )
+        rows = replace(rows, predictions=None) if rows and training.is_stale else rows
+        return ScoredSets(rows, validation, step)
 
     def _judge(self, hurried: bool) -> None:
         # The last epoch may have been cut short.
         store = self._earlier if self._training.rows < self._earlier.rows / 2 else self._training
-        steps: list[TracedStep | None] = [*self._heads] or [None]
-        heads = [
-            ScoredSets(self._rows(store, step), self._rows(self._validation, step), step)
-            for step in steps
-        ]
+        heads = [self._sets(store, step) for step in self._heads] or [self._sets(store, None)]
         (sets, targets), logged = weakest_head(heads), self.loop.logged()
         if sets.step:
             traced = sets.step.describe(self._known_weights())
@@ -247,7 +256,7 @@ class VerdictWatcher(Watcher):
             sets, shift = checked
             self.ledger.note_run(goal={"validation_only": True}, input_shift=shift)
         elif len(self._heads) == 1:
-            sets = as_validated(sets, self._rows(self._validation, None), logged)
+            sets = as_validated(sets, self._sets(store, None).validation, logged)
         run = self.loop, self.layers, self.settings, self.ledger, sets.step, self._start
         validated = self._validated_after == self._batches, self._validated_in
         length = self._batches, store.offered_rows

@@ -38,8 +38,8 @@ class Task:
     """What stands for each class, or for off and on. Empty for one-hot targets."""
     threshold: float | None = None
     """Where a single output changes class. By default the better of 0 and the values' middle."""
-    outputs: Literal["direct", "distance", "embedding", "log_rate"] = "direct"
-    """Other outputs: the distance within a pair, a place among the other rows, a count's log."""
+    outputs: Literal["direct", "distance", "embedding", "rank", "log_rate"] = "direct"
+    """Others are the distance within a pair, a place or an order among rows, or a count's log."""
 
     @classmethod
     def of(cls, targets: Tensor, outputs: Tensor | None = None) -> Self:
@@ -103,6 +103,10 @@ class Task:
             votes = self.encode(targets)[nearest].sum(1)
             return F.one_hot(votes.argmax(1), self.width).double() * is_number
         if self.kind == "regression" and columns == self.width:
+            if self.outputs == "rank":  # The best rising line gives it the targets' units.
+                truth, centred = as_table(targets), table - table.mean(0)
+                slope = (centred * truth).sum(0) / centred.square().sum(0)
+                return truth.mean(0) + slope.nan_to_num().clamp(min=0) * centred
             if self.outputs == "log_rate":  # A trial's own head gives the rate itself.
                 return max(table, table.exp(), key=lambda each: self.score_reading(each, targets))
             return table

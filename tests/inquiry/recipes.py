@@ -18,7 +18,7 @@ from qmetric_lightning import QMetric, accelerate
 
 
 def quantum(
-    words="ry:x ry cz ry", qubits=2, readout=None, start=None, input_gradients=True, noise=None
+    words="ry:x ry cz ry", qubits=2, readout=None, start=None, input_gradients=True, **device
 ):
     """Each word is a layer: "ry:x" encodes, "ry" trains, "h" is fixed, "cz" joins neighbours."""
     x, weights, used = ParameterVector("x", qubits), ParameterVector("w", 999), count()
@@ -41,7 +41,7 @@ def quantum(
         input_gradients=input_gradients,
     )
     values = start(len(weights)) if start else 2 * torch.rand(len(weights)) - 1
-    return accelerate(TorchConnector(network, values.numpy()), noise=noise)
+    return accelerate(TorchConnector(network, values.numpy()), **device)
 
 
 class Apply(nn.Module):

@@ -44,8 +44,14 @@ DAMAGED = {
         Recipe(sines(1), lambda x: (0.9 * x.sum(1)).trunc(), squared),
         "only -1, 0, 1",
     ),
-    "inputs_too_coarse": (Recipe(prepare=lambda x: (x > 0).float() - 0.5), "4 different inputs"),
-    "inputs_constant": (Recipe(prepare=lambda x: x * torch.tensor([1, 0])), "in input 1"),
+    "inputs_too_coarse": (
+        Recipe(prepare=lambda x: torch.pi * (x > 0), parts=dressed(lambda x: x / 2)),
+        "4 different inputs",
+    ),
+    "inputs_constant": (
+        Recipe(prepare=lambda x: x * torch.tensor([0, 1]), target=lambda x: x.sum(1) > 0),
+        "in input 0",
+    ),
 }
 
 
@@ -61,16 +67,16 @@ def test_damage_is_named_though_classical_models_do_no_better(code):
 
 @pytest.mark.slow
 def test_noisy_labels_on_bits_are_learned():
-    report = Recipe(dressed(), lambda x: flipped(x[:, 0] > 0, 0.2), prepare=torch.sign).fit()
+    recipe = Recipe(dressed(lambda x: x / 2), lambda x: flipped(x[:, 0] > 0, 0.2))
+    report = replace(recipe, prepare=lambda x: torch.pi * (x > 0)).fit()
     assert (report.verdict.outcome, report.run.trials) == ("learned", {})
 
 
-def test_one_hot_categories_are_no_coarse_grid():
+def test_answers_and_padding_are_no_damage():
     torch.manual_seed(0)
-    kinds = torch.randint(4, (400,))
-    labels = (torch.rand(400) < kinds / 3).long()
-    assert clues_of(F.one_hot(kinds), labels) == {}
-    assert clues_of(kinds[:, None], labels) == {"distinct_rows": (4, 200)}
+    answers = torch.randint(2, (400, 3))
+    labels = (torch.rand(400) < answers.sum(1) / 3).long()
+    assert clues_of(F.pad(answers, (0, 1)), labels) == {}
 
 
 def clues_of(x, y):
@@ -85,7 +91,9 @@ def test_noise_is_no_damage_in_any_order_of_the_rows(seed):
     torch.manual_seed(seed)
     x = torch.randn(400, 2)
     guesses = torch.where(torch.rand(400) < 0.3, torch.randint(4, (400,)), quadrants(x))
-    for y in (flipped(side(x)).long(), guesses, x[:, 0] + torch.randn(400)):
+    blurred = x[:, 0] + 0.5 * torch.randn(400)
+    graded = (blurred > 0).long(), (blurred > -1.2).long() + (blurred > 1.2)
+    for y in (flipped(side(x)).long(), guesses, x[:, 0] + torch.randn(400), *graded):
         for order in (torch.arange(400), y.argsort(), x[:, 0].argsort()):
             assert clues_of(x[order], y[order]) == {}
 

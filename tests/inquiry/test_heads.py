@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from qmetric_lightning import accelerate
-from tests.inquiry.recipes import Trained, fit, sines, warnings_of
+from tests.inquiry.recipes import Trained, fit, quantum, sines, warnings_of
 
 pytestmark = pytest.mark.slow
 mse = F.mse_loss
@@ -89,6 +89,7 @@ HEALTHY = {
         lambda x: [torch.poisson((2 + 2 * x[:, 0].sin()).exp())],
     ),
     "triplets": (triplets, classes),
+    "ranks": (lambda a, b, y: F.softplus(b - b[:, None])[y[:, None] > y].mean(), number),
 }
 
 
@@ -110,6 +111,26 @@ def test_the_verdict_is_on_the_target_that_is_learned_least():
     assert report.run.scores.model == pytest.approx(expected, abs=1e-5)
     assert warnings_of(report)[0] == ("head_cannot_fit", "head")
     assert "hardest of its 2 targets" in report.verdict.message
+
+
+def test_a_classifier_beside_a_triplet_loss_is_the_head_that_counts():
+    def loss(logits, value, label):
+        return F.cross_entropy(logits * 0, label) + triplets(value[:, None], None, label)
+
+    assert run(lambda: TwoHeads(loss), classes)[0].verdict.outcome == "not_learned"
+
+
+class Beside(Trained):
+    def __init__(self):
+        super().__init__()
+        self.main, self.helper = nn.Sequential(quantum("rz:x ry"), nn.Linear(2, 2)), nn.Linear(2, 2)
+
+    def training_step(self, batch):
+        return sum(F.cross_entropy(head(batch[0]), batch[1]) for head in (self.helper, self.main))
+
+
+def test_a_head_that_goes_round_the_circuit_does_not_speak_for_it():
+    assert warnings_of(run(Beside, classes)[0])[0] == ("outputs_ignore_inputs", "encoding")
 
 
 class Rescaled(Trained):

@@ -75,6 +75,13 @@ def test_training_rows_are_scored_without_the_dropout_that_evaluation_turns_off(
     assert report.run.scores.model == pytest.approx(expected)
 
 
+def test_scoring_without_dropout_does_not_take_the_shots_away():
+    def parts():
+        return [quantum("ry:x ry", shots=1), nn.Dropout(0.05), nn.Linear(2, 1)]
+
+    assert Recipe(parts, held_out=None, span=0.4).fit().verdict.has_failed
+
+
 def test_a_dropout_that_may_stay_on_is_named():
     circuit, head = sines(1)()
     recipe = Recipe(lambda: [circuit, lambda z: F.dropout(z, 0.8), head], held_out=None, epochs=12)

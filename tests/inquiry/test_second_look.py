@@ -38,7 +38,7 @@ def drifting(steps, offset):
 
     def loss(out, y):
         is_late = torch.is_grad_enabled() and next(done) >= steps
-        return squared(out, y + offset * is_late)
+        return squared(out, y) + is_late * offset * (offset - 2 * (out[:, 0] - y).mean())
 
     return loss
 

@@ -53,7 +53,7 @@ def targets_too_coarse(failure: Failure) -> str | None:
 
 @rule("data", Certainty.SHOWN, "Do not round the inputs, or add columns", lowers_reference=True)
 def inputs_too_coarse(failure: Failure) -> str | None:
-    """No input has over 8 values, most rows repeat another's inputs, and no model does well."""
+    """The inputs are a few whole numbers around 0, or only 0 and π, and no model does well."""
     if not (counts := _limit(failure, "distinct_rows")):
         return None
     return (

@@ -5,7 +5,8 @@ from qmetric_lightning.report.findings.rule import STAGES, Certainty, all_rules
 from qmetric_lightning.report.findings.verdict import has_learned
 from qmetric_lightning.report.record import Finding, Record
 
-_UNTRAINED = ("gradient_blocked", "not_trained")
+# Seen directly, though a model may learn in spite of them.
+_HANDICAPS = ("gradient_blocked", "not_trained", "shot_noise")
 
 
 def diagnose(report: Record) -> list[Finding]:
@@ -33,7 +34,7 @@ def seen_fault(report: Record, is_clear: bool) -> str | None:
     """
     shared = {rule.code for rule in all_rules() if rule.lowers_reference}
     for (is_note, certainty, _), finding in _ranked(report):
-        is_sure = not is_note and (certainty <= Certainty.SHOWN or finding.code in _UNTRAINED)
+        is_sure = not is_note and (certainty <= Certainty.SHOWN or finding.code in _HANDICAPS)
         if is_sure and (finding.code in shared or not is_clear):
             return finding.code
     return None

@@ -79,13 +79,13 @@ def front_cut_off(failure: Failure) -> str | None:
 @rule("front", Certainty.SHOWN, "Make each layer an attribute, in `__init__`")
 def unregistered_weights(failure: Failure) -> Found | None:
     """The step uses weights that neither the model nor an optimizer holds. The stage is theirs,
-    or the optimizer if they are kept in a plain list.
+    or the optimizer if the model keeps them as a plain tensor or list.
     """
     if unlisted := failure.run.get("unlisted"):
         message = (
-            f"The weights in {list_names(unlisted)} get gradients, but parameters() does not look "
-            "into a plain list or dictionary, so they never train. Use nn.ModuleList, "
-            "nn.ModuleDict or nn.ParameterList."
+            f"The weights in {list_names(unlisted)} get gradients, but are not among the model's "
+            "parameters(), so they never train. Use nn.Parameter for a tensor, and nn.ModuleList "
+            "or nn.ParameterList for a list."
         )
         return Found(message, stage="optimizer")
     if not (stage := failure.traced("stray")):

@@ -30,7 +30,8 @@ def smallest_change(failure: Failure) -> str | None:
     if (is_lost or head_flaw(failure)) and failure.mends("own_head") and not starves_head(failure):
         return "own_head"
     is_inert = failure.updates("circuit").gradient == "zero" and _has_only_dead_weights(failure)
-    if is_inert and failure.mends("more_depth"):
+    is_late = any(layer.get("weights_after_encoding") == 0 for layer in failure.layers)
+    if (is_inert or (is_late and "circuit" in failure.run.updates)) and failure.mends("more_depth"):
         return "more_depth"
     if readout_flaw(failure) and failure.mends("more_readouts"):
         return "more_readouts"
