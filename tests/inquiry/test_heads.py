@@ -173,4 +173,6 @@ class RowByRow(Trained):
 def test_a_qnode_that_is_called_for_each_row_gets_its_trials():
     report, _, _ = run(RowByRow, lambda x: [x[:, 0].sign()], epochs=6)
     assert warnings_of(report)[0] == ("encoding_too_narrow", "encoding")
-    assert report.run.trials["input_range"].score > 0.85
+    assert report.run.trials["angle_encoding"].score > 0.85
+    assert report.run.trials["head_alone"].score > 0.85
+    assert report.run.trials["usual_optimizer"].steps == 200
