@@ -63,7 +63,7 @@ def main():
             row = measure(case, scores.get(name), options.verbose)
         except Exception as error:  # counts as a miss, and the other cases still run
             row = {"seconds": 0, "trials": 0, "changed": False, "stage": None, "recovery": 0.0}
-            row["remedy"] = f"raised {error!r}"
+            row |= {"remedy": f"raised {error!r}", "raised": True}
         rows.append((case, row))
         kind = ("yes" if case.mendable else "no") if case.stages else "healthy"
         print(
@@ -74,7 +74,7 @@ def main():
         )
 
     mistakes = [(case, row) for case, row in rows if case.stages]
-    healthy = [row for case, row in rows if not case.stages]
+    healthy = [row for case, row in rows if not case.stages and "raised" not in row]
     mended = [row["recovery"] >= RECOVERY for case, row in mistakes if case.mendable]
     met = "met" if mended and fmean(mended) >= SHARE else "not met"
     seconds = [row["seconds"] for _, row in rows]
@@ -84,6 +84,7 @@ def main():
     print(f"First finding at the right stage: {share(r['stage'] in c.stages for c, r in mistakes)}")
     print(f"Healthy runs that were changed: {share(row['changed'] for row in healthy)}")
     print(f"Healthy runs with a warning: {share(row['stage'] is not None for row in healthy)}")
+    print(f"Cases that raised: {share('raised' in row for _, row in rows)}")
     print(f"CPU seconds a case: median {median(seconds):.1f}, most {max(seconds):.1f}")
 
 
