@@ -81,6 +81,12 @@ def uncontradicted(watched: Sequence[Finding]) -> list[Finding]:
     ]
 
 
+def hidden_from_scores(watched: Sequence[Finding]) -> list[Finding]:
+    """Faults of the data or the goal, which stay however well a trial scores."""
+    codes = {rule.code for rule in all_rules() if rule.lowers_reference}
+    return [found for found in uncontradicted(watched) if found.code in codes]
+
+
 def led_by(cause: Finding | None, findings: Sequence[Finding]) -> list[Finding]:
     """The unchanged run's `cause` first, or a remedy at its stage: others only make up for it."""
     if cause is None or any(finding.stage == "device" for finding in findings[:1]):

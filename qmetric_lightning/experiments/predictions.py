@@ -1,230 +1,152 @@
-"""What a module predicts for a batch, found by watching one of its steps.
+"""What a module predicts for many batches, with the targets."""
 
-A module may have no `forward` and log nothing. But its loss compares predictions with targets, in
-units that agree, so they are taken from there.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from typing import Self
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.experiments.fitting import (
-    ignore,
-    new_trainer,
-    optimizers_of,
-    overridden,
-    step_loss,
-)
-from qmetric_lightning.task import Task, batch_fields
+from qmetric_lightning.experiments.observed_step import ObservedStep, same
+from qmetric_lightning.inquiry.rows import STEP, Rows, are_samples, labelled_rows, read_task
+from qmetric_lightning.inquiry.scored_sets import ScoredSets, weakest_head
+from qmetric_lightning.inquiry.scores import reading_of, score_run
+from qmetric_lightning.inquiry.traced_step import TracedStep
+from qmetric_lightning.task import Task
 
-Rows = slice | Tensor
-
-_DIFFERENCES = {"sub", "subtract", "__sub__", "__rsub__"}
-_CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as", "broadcast_tensors"}
-
-
-@dataclass
-class ObservedStep:
-    """One pass of a step, without the update.
-
-    Args:
-        loss: With its graph, if gradients were on.
-        outputs: The predictions; None without targets.
-        targets: In the form in which the predictions were compared with them.
-        comparison: The name of torch's function that compared them; "" if it is none of its losses.
-        given: The targets as the batch holds them.
-    """
-
-    loss: Tensor | None = None
-    outputs: Tensor | None = None
-    targets: Tensor | None = None
-    comparison: str = ""
-    given: Tensor | None = None
-
-    def compares_as(self, other: "ObservedStep") -> bool:
-        return same(self.outputs, other.outputs) and same(self.targets, other.targets)
+Chosen = slice | Tensor
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A model's outputs and the targets, `(rows, ...)` or None if there are none, and its loss."""
+    """One head's outputs and targets, `(rows, ...)` or None if there are none, and the loss."""
 
     outputs: Tensor | None
     targets: Tensor | None
     loss: float
-    comparison: str
-    """The name of the torch loss that compared them, if one did."""
-    known: Tensor | None = None
-    """Which of the batches' rows these are: those with a missing target cannot be scored."""
+    inputs: Tensor | None = None
+    """(rows, columns)"""
+    threshold: float | None = None
+    """Where the loss takes a single output to change class."""
+    has_gaps: bool = False
+    """Whether rows were left out, because their target is missing."""
+    head: int = 0
+    traced: TracedStep | None = None
 
     @classmethod
-    def of(cls, steps: Sequence[ObservedStep], sizes: Iterable[int], loss: float) -> Self:
-        """Those of these steps, on batches with so many rows."""
-        tables = [
-            [t.detach().to_dense().reshape(rows, -1).cpu() for t in (s.outputs, s.targets, s.given)]
-            for s, rows in zip(steps, sizes, strict=True)
-            if s.outputs is not None and s.targets is not None and s.given is not None
-            if not any(t.numel() % rows for t in (s.outputs, s.targets, s.given))
-        ]
-        if tables:
-            outputs, targets, given = (torch.cat(parts) for parts in zip(*tables, strict=True))
-            if (known := given.isfinite().all(1)).any():
-                return cls(outputs[known], targets[known], loss, steps[0].comparison, known)
-        return cls(None, None, loss, "")
+    def of(cls, steps: Sequence[Sequence[ObservedStep]], sizes: Sequence[int]) -> list[Self]:
+        """For each target, those of its best head. `steps` has the heads of each batch."""
+        losses = [(s[0].loss, rows) for s, rows in zip(steps, sizes, strict=True)]
+        parts = [(float(loss.mean()) * rows, rows) for loss, rows in losses if loss is not None]
+        loss = sum(p[0] for p in parts) / sum(p[1] for p in parts) if parts else math.nan
+        heads = []
+        for head, first in enumerate(steps[0]):
+            tables = [
+                table
+                for each, rows in zip(steps, sizes, strict=True)
+                if head < len(each) and (table := _table(each[head], rows))
+            ]
+            with suppress(NotMeasurableError):
+                heads.append(cls._of_head(tables, first, head, loss))
+        heads.sort(key=lambda pair: -pair[0])
+        best: list[Self] = []
+        for _, found in heads:
+            if not any(same(found.targets, other.targets) for other in best):
+                best.append(found)
+        return sorted(best, key=lambda found: found.head) or [cls(None, None, loss)]
 
-    def row_scores(self, task: Task, rows: Rows = slice(None)) -> Tensor:
+    @classmethod
+    def _of_head(
+        cls, tables: list[list[Tensor]], step: ObservedStep, head: int, loss: float
+    ) -> tuple[float, Self]:
+        # A short last batch may be read otherwise.
+        tables = [t for t in tables if all(t[i].shape[1] == tables[0][i].shape[1] for i in (1, 2))]
+        if not tables:
+            raise NotMeasurableError("No batch has predictions for its targets.")
+        if len({table[0].shape[1] for table in tables}) > 1:  # such as padded sequences
+            tables = [[inputs[:, :0], *others] for inputs, *others in tables]
+        inputs, outputs, targets = (torch.cat(parts) for parts in zip(*tables, strict=True))
+        rows = labelled_rows(Rows({}, inputs, targets, outputs), step.traced)
+        if not rows.targets.isfinite().all():
+            raise NotMeasurableError("No row has all its targets.")
+        task = read_task([rows], step.traced)
+        if step.comparison == "mse_loss" and task.outputs == "direct":
+            task = replace(task, threshold=sum(task.values or (0, 1)) / 2)
+        reading = reading_of(task, rows)
+        is_number = task.kind == "regression" and task.width == 1 < outputs.shape[1]
+        found = cls(
+            reading if is_number else rows.predictions,
+            rows.targets,
+            loss,
+            rows.inputs,
+            task.threshold,
+            len(rows) < len(targets),
+            head,
+            step.traced,
+        )
+        return task.score_reading(reading, rows.targets), found
+
+    @property
+    def rows(self) -> Rows:
+        """As the verdict takes them."""
+        outputs, targets = self.compared()
+        assert self.inputs is not None
+        return Rows({STEP: torch.zeros(len(targets))}, self.inputs.double(), targets, outputs)
+
+    def row_scores(self, task: Task, rows: Chosen = slice(None)) -> Tensor:
         """Each of these rows' part in their score."""
         outputs, targets = self.compared(rows)
         return task.row_scores(self.as_read(task).read(outputs, targets), targets)
 
-    def compared(self, rows: Rows = slice(None)) -> tuple[Tensor, Tensor]:
+    def score(self, task: Task, rows: Chosen = slice(None)) -> float:
+        return self.as_read(task).score(*self.compared(rows))
+
+    def compared(self, rows: Chosen = slice(None)) -> tuple[Tensor, Tensor]:
         """The outputs and the targets of these rows."""
         if self.outputs is None or self.targets is None:
             raise NotMeasurableError("The module's loss no longer compares it with the targets.")
         return self.outputs[rows], self.targets[rows]
 
     def as_read(self, task: Task) -> Task:
-        """The task, with a single output changing class where the loss takes it to."""
-        cuts = {"binary_cross_entropy_with_logits": 0.0, "binary_cross_entropy": 0.5}
-        cuts["mse_loss"] = sum(task.values or (0, 1)) / 2
-        return replace(task, threshold=cuts.get(self.comparison))
+        return replace(task, threshold=self.threshold)
 
 
-def same(first: Tensor | None, second: Tensor | None) -> bool:
-    """Whether two tensors hold the same values, in any shape and precision."""
-    if first is None or second is None or first.numel() != second.numel():
-        return False
-    return torch.allclose(first.flatten().float(), second.flatten().float(), equal_nan=True)
+def task_of(train: Predictions | None, val: Predictions | None) -> Task | None:
+    """None if the validation rows have no targets that the outputs can be read as predicting."""
+    if val is None or val.targets is None:
+        return None
+    sets = [each for each in (val, train) if each and each.targets is not None]
+    last, step = sets[-1].rows, sets[-1].traced
+    if step and step.ends_in_circuit and are_samples(last, step):
+        return None
+    with suppress(NotMeasurableError):
+        task = replace(read_task([each.rows for each in sets], step), threshold=None)
+        for each in sets:
+            each.score(task)
+        return task
+    return None
 
 
-def watch_step(
-    model: LightningModule, batch: Any, targets: Tensor | None, max_epochs: int, method: str
-) -> ObservedStep:
-    """Run the step named `method` on `batch`, which holds `targets`, up to its backward pass."""
-    step, returned, forward = ObservedStep(given=targets), [], model.forward
-    watcher = _Watcher(step, batch, targets)
-
-    def tapped(*args: Any, **kwargs: Any) -> Any:
-        returned.append(forward(*args, **kwargs))
-        return returned[-1]
-
-    with (
-        outside_a_fit(model, max_epochs),
-        overridden(model, forward=tapped),
-        suppress(_BackwardError),
-        watcher,
-    ):
-        step.loss = step_loss(getattr(model, method))(batch, 0)
-    if targets is None or not watcher.uses_targets:
-        return step
-    outputs = returned[0] if returned and isinstance(returned[0], Tensor) else None
-    if not step.comparison:
-        # A loss written by hand may meet the targets with log(p), or with -y: the originals serve.
-        step.targets = targets
-        if outputs is not None and outputs.shape[:1] == targets.shape[:1]:
-            step.outputs = outputs
-    elif (
-        outputs is not None
-        and outputs.shape == targets.shape
-        and _is_part(step.outputs, outputs)
-        and _is_part(step.targets, targets)
-    ):  # A loss may take the columns one by one, or leave one out. All of them count.
-        step.outputs, step.targets = outputs, targets
-    return step
+def weakest(train: Sequence[Predictions], val: Sequence[Predictions]) -> tuple[int, bool]:
+    """Which target is learned least, and whether even that one is learned."""
+    heads = [ScoredSets(t.rows, v.rows, t.traced) for t, v in zip(train, val, strict=False)]
+    head = weakest_head(heads)[0]
+    index = [each is head for each in heads].index(True)
+    with suppress(NotMeasurableError):
+        scores = score_run(read_task(head.both, head.step), head.training, head.validation, None)
+        return index, scores.outcome == "learned"
+    return index, False
 
 
-def _is_part(part: Tensor | None, whole: Tensor) -> bool:
-    if part is None or part.numel() >= whole.numel():
-        return False
-    return bool((torch.isin(part.detach(), whole.detach().to(part)) | part.isnan()).all())
-
-
-class _BackwardError(BaseException):
-    """Ends a step of manual optimization before it changes a weight."""
-
-
-class _Watcher(TorchFunctionMode):
-    """Follows all that is computed from the targets, to where it first meets something else."""
-
-    def __init__(self, step: ObservedStep, batch: Any, targets: Tensor | None) -> None:
-        super().__init__()
-        self._step, self.uses_targets = step, False
-        self._derived = {} if targets is None else {id(targets): targets}
-        self._of_batch = {id(tensor): tensor for tensor in batch_fields(batch).values()}
-        self._rows = () if targets is None else targets.shape[:1]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        step, name = self._step, getattr(func, "__name__", "")
-        if name == "backward":
-            step.loss = args[0]
-            raise _BackwardError
-        result = func(*args, **(kwargs or {}))
-        if not step.comparison:
-            given = [*args, *(kwargs or {}).values()]
-            given += [part for value in given if isinstance(value, tuple) for part in value]
-            tensors = [value for value in given if isinstance(value, Tensor)]
-            if isinstance(result, Tensor):
-                self._follow_targets(name, tensors, result)
-            self._follow_batch(name, tensors, args[0] if name == "__setitem__" else result)
-        return result
-
-    def _follow_targets(self, name: str, tensors: list[Tensor], result: Tensor) -> None:
-        step, derived = self._step, [t for t in tensors if id(t) in self._derived]
-        others = [t for t in tensors if id(t) not in self._derived and self._may_predict(t)]
-        if name in _DIFFERENCES:  # y - x[:, -1] is another target, and no error of a prediction
-            others = [t for t in others if id(t) not in self._of_batch]
-        self.uses_targets |= bool(derived)
-        if derived and others and name not in _CASTS:
-            if name in _DIFFERENCES or name.endswith(("_loss", "entropy", "logits", "kl_div")):
-                step.comparison = "mse_loss" if name in _DIFFERENCES else name
-            if step.comparison or step.outputs is None:
-                step.outputs, step.targets = others[0], derived[0]
-        elif derived and (name not in _CASTS or id(tensors[0]) in self._derived):
-            self._derived[id(result)] = result
-
-    def _follow_batch(self, name: str, tensors: list[Tensor], result: Any) -> None:
-        """Keep track of what is computed from the batch alone."""
-        sources = tensors[:1] if name in _CASTS else tensors
-        is_blank = name.startswith("new_") or name.endswith("_like")  # the model may fill it
-        if sources and not is_blank and all(id(t) in self._of_batch for t in sources):
-            self._of_batch[id(result)] = result
-        else:
-            self._of_batch.pop(id(result), None)  # it may have been changed in place
-
-    def _may_predict(self, tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and tensor.shape[:1] == self._rows
-
-
-@contextmanager
-def outside_a_fit(model: LightningModule, max_epochs: int) -> Iterator[None]:
-    """Let the module's code log, and ask for its Trainer or optimizers, although none runs."""
-
-    def optimizers(*args: Any, **kwargs: Any) -> Any:
-        found = optimizers_of(model.configure_optimizers())[0]
-        return found[0] if len(found) == 1 else found
-
-    def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        loss.backward()
-
-    skipped = dict.fromkeys(("log", "log_dict", "toggle_optimizer", "lr_schedulers"), ignore)
-    stand_ins = {"optimizers": optimizers, "manual_backward": backward, **skipped}
-    with overridden(model, _trainer=_IdleTrainer(model, max_epochs), **stand_ins):
-        yield
-
-
-class _IdleTrainer:
-    """Few steps read their Trainer, and making one is slow."""
-
-    def __init__(self, model: LightningModule, max_epochs: int) -> None:
-        self._make = cache(lambda: new_trainer(model, max_epochs=max_epochs))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._make(), name)
+def _table(step: ObservedStep, rows: int) -> list[Tensor] | None:
+    """The inputs, outputs and targets, each as (rows, columns)."""
+    if step.outputs is None or step.targets is None:
+        return None
+    if step.outputs.numel() % rows or step.targets.numel() % rows:
+        return None
+    inputs = [torch.zeros(rows, 0), *(part.reshape(rows, -1).float() for part in step.inputs)]
+    ends = (part.to_dense().reshape(rows, -1) for part in (step.outputs, step.targets))
+    return [torch.cat(inputs, 1), *ends]

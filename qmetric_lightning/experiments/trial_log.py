@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from qmetric_lightning.experiments.fitting import quietly
-from qmetric_lightning.experiments.predictions import Predictions, Rows
+from qmetric_lightning.experiments.predictions import Chosen, Predictions
 from qmetric_lightning.experiments.remedies import Change
 from qmetric_lightning.experiments.workbench import Split, Workbench
 from qmetric_lightning.layers.isolation import isolated_rng
@@ -22,7 +22,7 @@ _LEAST_GAIN = 0.04
 
 @dataclass(eq=False)
 class RemedyTrial:
-    """One training of a copy. More is better in each score; NaN means that it raised `error`."""
+    """One training of a copy. More is better in each score; NaN means none, as after an `error`."""
 
     changes: tuple[Change, ...]
     seed: int
@@ -35,6 +35,8 @@ class RemedyTrial:
     """On both halves."""
     error: str | None = None
     merit: float = field(default=-math.inf, repr=False)
+    by_target: list[float] = field(default_factory=list, repr=False)
+    """As `validation`, for each of the module's targets."""
     row_scores: dict[Split, Tensor] = field(default_factory=dict, repr=False)
     """Each row's part in `train` and in `check`."""
     model: LightningModule | None = field(default=None, repr=False)
@@ -57,7 +59,9 @@ class TrialLog:
         self._trials: dict[tuple[frozenset[Change], int], RemedyTrial] = {}
         self._start = {split: bench.predict(bench.model, split) for split in bench.batches}
         self._halves = _halves(bench, self._start["val"])
-        self._confirming: dict[Split, Rows] = {"train": slice(None), "val": self._halves[1]}
+        self._confirming: dict[Split, Chosen] = {"train": slice(None), "val": self._halves[1]}
+        if bench.task and self._start["train"].targets is None:  # such as a physics-informed loss
+            del self._start["train"], self._confirming["train"]
         self.untrained = self._scored((), 0, bench.model).merit
 
     @property
@@ -120,7 +124,8 @@ class TrialLog:
     ) -> bool:
         """A dozen rows prove little. Training rows back them up, unless learned by heart."""
         task = self.bench.task
-        if not (task and self.bench.has_validation and self.is_gain(trials, control, 0.5)):
+        has_both = self.bench.has_validation and "train" in self._start
+        if not (task and has_both and self.is_gain(trials, control, 0.5)):
             return False
         train, val = fmean(t.train for t in trials), fmean(t.validation for t in trials)
         least = max(train - 2 * self.noise(val), task.constant + 2 * self.noise(task.constant))
@@ -162,8 +167,9 @@ class TrialLog:
     ) -> RemedyTrial:
         bench, task = self.bench, self.bench.task
         # Another loss may take the targets in another form.
+        every = {split: bench.predict_all(model, split) for split in self._start}
         found = {
-            split: replace(bench.predict(model, split), targets=start.targets)
+            split: replace(bench.scored(every[split]), targets=start.targets)
             for split, start in self._start.items()
         }
         # One wild prediction is one bad row.
@@ -172,14 +178,19 @@ class TrialLog:
             for split, chosen in self._confirming.items()
             if task
         }
-        train = bench.score(found["train"])
+        train = bench.score(found["train"]) if "train" in found else math.nan
         choice, check, both = (bench.score(found["val"], r) for r in (*self._halves, slice(None)))
         if any(change.for_validation for change in changes):  # training rows never meet it
             plain = self.run((change for change in changes if not change.for_validation), seed)
             train, rows = plain.train, plain.row_scores | {"val": rows["val"]}
         # Training rows steady the choice, unless they were learned by heart.
-        merit = (choice + min(train, choice + 0.1)) / 2 if task else choice
-        return RemedyTrial(changes, seed, train, choice, check, both, None, merit, rows, model)
+        merit = (choice + min(train, choice + 0.1)) / 2 if task and "train" in found else choice
+        each = [one.score(its) for one, its in zip(every["val"], bench.tasks, strict=False)]
+        if changes and len(each) > 1:  # One target is not mended at another's cost.
+            drops = (a - b for a, b in zip(self.run().by_target, each, strict=True))
+            merit -= sum(max(drop - _LEAST_GAIN, 0) for drop in drops)
+        scores = train, choice, check, both
+        return RemedyTrial(changes, seed, *scores, None, merit, each, rows, model)
 
 
 def _halves(bench: Workbench, val: Predictions) -> tuple[Any, Any]:

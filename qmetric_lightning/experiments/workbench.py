@@ -1,8 +1,9 @@
 """Trains and scores copies of a user's LightningModule, with no effect on the original."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile, zip_longest
 from typing import Any, Literal
 
 import torch
@@ -12,13 +13,13 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.experiments.feed import BATCH_HOOKS, Feed, fresh, loaders
 from qmetric_lightning.experiments.fitting import fit, quietly
-from qmetric_lightning.experiments.predictions import (
+from qmetric_lightning.experiments.observed_step import (
     ObservedStep,
-    Predictions,
-    Rows,
     outside_a_fit,
+    same,
     watch_step,
 )
+from qmetric_lightning.experiments.predictions import Chosen, Predictions, task_of, weakest
 from qmetric_lightning.experiments.starts import default_modules, redraw
 from qmetric_lightning.experiments.unlisted import all_listed
 from qmetric_lightning.functional.arguments import require_count
@@ -27,7 +28,7 @@ from qmetric_lightning.layers.noise.draws import Draws
 from qmetric_lightning.layers.pennylane.torch_layer import PennyLaneLayer
 from qmetric_lightning.layers.replica import Replica
 from qmetric_lightning.recording.batches import batch_size
-from qmetric_lightning.task import TargetPointer, Task, find_targets, split_batch
+from qmetric_lightning.task import TargetPointer, Task, find_targets
 
 Split = Literal["train", "val"]
 
@@ -37,6 +38,7 @@ TRAINER_OPTIONS = (
 )
 """The Trainer's arguments that shape the training."""
 
+_TRAINING, _VALIDATION = "training_step", "validation_step"
 _SCORED_ROWS = {"train": 512, "val": 4096}
 
 
@@ -74,20 +76,20 @@ class Workbench:
                 f"max_epochs, {', '.join(TRAINER_OPTIONS)}."
             )
         self.max_epochs, self._pointer, self.trainer_options = max_epochs, targets, trainer_options
-        replica = Replica(module, train, val)
+        replica, self._head = Replica(module, train, val), 0
         with isolated_rng(0), quietly():
-            self.train, self._val = loaders(replica.model.cpu(), replica.train, replica.val)
-            self.has_validation = self._val is not None
+            self.train, val = loaders(replica.model.cpu(), replica.train, replica.val)
+            self.has_validation = val is not None
             self._feeds: dict[int, Feed] = {}
             self.batches: dict[Split, list[Any]] = {
                 "train": _first_rows(self.train, "train"),
-                "val": _first_rows(self.train if self._val is None else self._val, "val"),
+                "val": _first_rows(self.train if val is None else val, "val"),
             }
+            self._val = self.batches["val"] if self.has_validation else None
             own = replica.layers
             with all_listed(replica.model):
-                self.unsimulated = replica.simulate(
-                    lambda m: self.step(m, self.batches["train"][0])
-                )
+                first = self.batches["train"][0]
+                self.unsimulated = replica.simulate(lambda model: self.step(model, first))
                 """Why a layer runs as it is, and not on the simulator; by name."""
                 self.noiseless = replica.restore_noise() if noisy else {}
                 """Why a layer runs without its device's noise; by name."""
@@ -103,10 +105,17 @@ class Workbench:
         self.model = replica.model
         """The module with its circuits on the simulator. Copy it with `start`."""
         self.default_modules = default_modules(self.model)
-        self.scored_step = self._step_to_score()
+        self.methods = self._steps_to_score()
         """The method whose predictions are scored."""
-        self.task = _task_of(self.predict(self.model, "train"), self.predict(self.model))
-        """None if the loss compares no predictions with targets."""
+        found = zip_longest(*(self.predict_all(self.model, split) for split in self.batches))
+        self.tasks = list(filter(None, takewhile(bool, (task_of(*pair) for pair in found))))
+        """One for each target that the loss compares with predictions."""
+        self.target = 0
+        """Which of them is scored."""
+
+    @property
+    def task(self) -> Task | None:
+        return self.tasks[self.target] if self.tasks else None
 
     @property
     def metric(self) -> str:
@@ -139,7 +148,7 @@ class Workbench:
     ) -> LightningModule:
         """A trained copy of `model`. `options`, such as ``max_epochs``, are the Trainer's."""
         options = {"max_epochs": self.max_epochs, **isolated_copy(self.trainer_options), **options}
-        val = Feed(self.batches["val"], 0) if self.has_validation else None
+        val = Feed(self._val, 0) if self._val else None
         with isolated_rng(seed):
             return fit(
                 model, self.feed(seed) if train is None else Feed(train, seed), val, **options
@@ -156,74 +165,88 @@ class Workbench:
                 batch = getattr(model, name)(batch, 0)
         return batch
 
-    def step(
-        self, model: LightningModule, batch: Any, method: str = "training_step"
-    ) -> ObservedStep:
-        """The model's step on one of `batches`, without the update."""
-        batch = self.received(model, batch)
-        return watch_step(model, batch, self.targets_of(batch), self.max_epochs, method)
+    def step(self, model: LightningModule, batch: Any) -> ObservedStep:
+        """The model's training step on one of `batches`, without the update."""
+        heads = self._heads(model, batch, _TRAINING)
+        return heads[min(self._head, len(heads) - 1)]
 
-    def _step_to_score(self) -> str:
+    def _heads(self, model: LightningModule, batch: Any, method: str) -> list[ObservedStep]:
+        batch = self.received(model, batch)
+        # A loss may hold derivatives by the inputs.
+        with outside_a_fit(model, self.max_epochs), torch.set_grad_enabled(method == _TRAINING):
+            return watch_step(model, batch, self._pointer, method)
+
+    def _steps_to_score(self) -> dict[Split, str]:
         """Validation's, if it compares other things: training may augment, or be at fault."""
-        steps = []
-        with suppress(Exception):  # it may need a running Trainer, or other batches
-            for method in ("training_step", "validation_step"):
-                with observing(model := isolated_copy(self.model)), torch.no_grad():
-                    steps.append(self.step(model, self.batches["train"][0], method))
-            if steps[1].comparison and not steps[1].compares_as(steps[0]):
-                found = (self.predict(model, split, method) for split in self.batches)
-                return method if _task_of(*found) else "training_step"
-        return "training_step"
+
+        def seen(split: Split, method: str) -> list[ObservedStep]:
+            # It may need a running Trainer, or other batches.
+            with suppress(Exception), observing(model := isolated_copy(self.model)):
+                return self._heads(model, self.batches[split][0], method)
+            return []
+
+        own, check = seen("train", _TRAINING), seen("train", _VALIDATION)
+        has_one_target = all(same(head.targets, own[0].targets) for head in own[1:])
+        is_other = check and check[0].comparison and not any(map(check[0].compares_as, own))
+        if is_other and has_one_target:
+            with suppress(Exception):
+                found = (self.predict_all(self.model, s, _VALIDATION)[0] for s in self.batches)
+                if task_of(*found):
+                    return {"train": _VALIDATION, "val": _VALIDATION}
+        own = seen("val", _TRAINING)
+        if all(head.targets is None for head in own):
+            if any(head.comparison for head in seen("val", _VALIDATION)):
+                return {"train": _TRAINING, "val": _VALIDATION}
+            if not own:
+                self.batches["val"], self.has_validation = self.batches["train"], False
+        return {"train": _TRAINING, "val": _TRAINING}
+
+    def predict_all(
+        self, model: LightningModule, split: Split = "val", method: str = ""
+    ) -> list[Predictions]:
+        """By target, in evaluation mode, on the first 4096 validation or 512 training rows."""
+        steps: list[list[ObservedStep]] = []
+        with observing(model):
+            for batch in self.batches[split]:
+                heads = self._heads(model, batch, method or self.methods[split])
+                steps.append([head.without_graph(keeps_trace=not steps) for head in heads])
+        return Predictions.of(steps, list(map(batch_size, self.batches[split])))
 
     def predict(
         self, model: LightningModule, split: Split = "val", method: str = ""
     ) -> Predictions:
-        """Outputs in evaluation mode, on the first 4096 validation or 512 training rows."""
-        batches = self.batches[split]
-        with observing(model), torch.no_grad():
-            steps = [self.step(model, batch, method or self.scored_step) for batch in batches]
-        losses = [
-            (float(step.loss.detach().mean()), batch_size(batch))
-            for step, batch in zip(steps, batches, strict=True)
-            if isinstance(step.loss, Tensor)
-        ]
-        total = sum(rows for _, rows in losses)
-        loss = sum(value * rows for value, rows in losses) / total if total else math.nan
-        return Predictions.of(steps, map(batch_size, batches), loss)
+        """Those for the `target` that is scored."""
+        return self.scored(self.predict_all(model, split, method))
+
+    def scored(self, found: Sequence[Predictions]) -> Predictions:
+        return found[min(self.target, len(found) - 1)]
+
+    def aim_at_weakest(self, trained: LightningModule) -> None:
+        """From now on, score the target that this model has learned least."""
+        if len(self.tasks) > 1:
+            train, val = (self.predict_all(trained, split) for split in self.batches)
+            self.target = weakest(train[: len(self.tasks)], val)[0]
+            self._head = train[self.target].head
+
+    def learns_all(self, trained: LightningModule) -> bool:
+        """Whether this model has learned each of several targets."""
+        return weakest(*(self.predict_all(trained, split) for split in self.batches))[1]
 
     def table(self, split: Split) -> tuple[Tensor, Tensor]:
         """The inputs, and the targets in the form in which the module's loss gets them."""
-        predictions = self.predict(self.model, split)
-        parts = [split_batch(batch, self._pointer)[0] for batch in self.batches[split]]
-        found = [part for part in parts if part is not None]
-        targets, known = predictions.compared()[1], predictions.known
-        if (
-            known is None
-            or sum(map(len, found)) != len(known)
-            or len({part.shape[1] for part in found}) > 1
-        ):
+        found = self.predict(self.model, split)
+        if found.inputs is None or not found.inputs.numel():
             raise NotMeasurableError(
                 "The batches hold no table of inputs with a row for each target."
             )
-        return torch.cat(found)[known], targets
+        return found.inputs, found.compared()[1]
 
-    def score(self, model: LightningModule | Predictions, rows: Rows = slice(None)) -> float:
+    def score(self, model: LightningModule | Predictions, rows: Chosen = slice(None)) -> float:
         """`metric`, of which more is better, on these validation `rows`."""
         found = model if isinstance(model, Predictions) else self.predict(model)
         if self.task is None:
             return -math.inf if math.isnan(found.loss) else -found.loss
-        return found.as_read(self.task).score(*found.compared(rows))
-
-
-def _task_of(train: Predictions, val: Predictions) -> Task | None:
-    if train.outputs is None or train.targets is None or val.targets is None:
-        return None
-    task = Task.of(torch.cat([train.targets, val.targets]), train.outputs)
-    try:
-        task.read(train.outputs, train.targets)
-    except NotMeasurableError:
-        return None
-    return task
+        return found.score(self.task, rows)
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from torch import nn
+
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry, descendants
 from qmetric_lightning.inquiry.row_loops import batch_row_loops
 from qmetric_lightning.inquiry.traced_step import TracedStep
 
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
-_ERRORS = re.compile(r"r?sub|.*loss|.*cross_entropy.*|kl_div")
+ERRORS = re.compile(r"r?sub|.*loss|.*cross_entropy.*|kl_div")
 
 
 def read_steps(
@@ -59,9 +61,15 @@ def read_steps(
     return [head for source in sources for head in _heads(step, source, weighted, returned)]
 
 
+def state_of(model: nn.Module) -> set[int]:
+    """The ids of the tensors that the model holds."""
+    held = [*model.buffers(), *(v for m in model.modules() for v in vars(m).values())]
+    return set(map(id, held))
+
+
 def _is_compared(source: Node, meeting: Node) -> bool:
     """Whether a field first meets the model as the target of an error, not as its weights."""
-    return bool(_ERRORS.fullmatch(meeting.name)) and source in ancestry(meeting.parents[:2])
+    return bool(ERRORS.fullmatch(meeting.name)) and source in ancestry(meeting.parents[:2])
 
 
 def _heads(

@@ -50,6 +50,12 @@ class TracedStep:
     def reaches_model(self) -> bool:
         return any(node.layer is not None or node.is_parameter for node in self.nodes)
 
+    @property
+    def ends_in_circuit(self) -> bool:
+        """Whether no weights follow the quantum layers."""
+        stages = {self.stage_of(node) for node in self.nodes if node.is_parameter}
+        return bool(self.layers) and "head" not in stages
+
     def runs_again(self, layer: Node) -> bool:
         """Whether the step calls this quantum layer more than once, as a recurrent cell does."""
         return sum(each.layer == layer.layer for each in self.layers) > 1

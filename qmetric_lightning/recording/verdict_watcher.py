@@ -16,7 +16,7 @@ from qmetric_lightning.inquiry.scored_sets import (
     weakest_head,
     with_own_targets,
 )
-from qmetric_lightning.inquiry.step_roles import read_steps
+from qmetric_lightning.inquiry.step_roles import read_steps, state_of
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.inquiry.trials import own_generator
 from qmetric_lightning.recording.batch_listener import BatchListener
@@ -203,10 +203,8 @@ class VerdictWatcher(Watcher):
         tracer, listener.tracer = listener.tracer, None
         if tracer and tracer.loss and not tracer.has_failed:
             nodes = {tracer.node(field): path for path, field in fields.items()}
-            held = [*model.buffers(), *(v for m in model.modules() for v in vars(m).values())]
-            state = set(map(id, held))
             self._heads = read_steps(
-                tracer.loss, nodes, rows, guess, is_certain=is_certain, state=state
+                tracer.loss, nodes, rows, guess, is_certain=is_certain, state=state_of(model)
             )
             self._attempts = 0
             step, anchors = self._heads[0], [node for head in self._heads for node in head.anchors]

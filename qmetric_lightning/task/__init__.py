@@ -2,7 +2,7 @@
 
 from qmetric_lightning.task.classical_reference import Reference, classical_reference
 from qmetric_lightning.task.scoring import Task
-from qmetric_lightning.task.targets import TargetPointer, batch_fields, find_targets, split_batch
+from qmetric_lightning.task.targets import TargetPointer, batch_fields, find_targets
 
 __all__ = [
     "Reference",
@@ -11,5 +11,4 @@ __all__ = [
     "batch_fields",
     "classical_reference",
     "find_targets",
-    "split_batch",
 ]

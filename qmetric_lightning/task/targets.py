@@ -84,11 +84,3 @@ def find_targets(batch: Any, pointer: TargetPointer = None) -> Tensor | None:
             f"targets={pointer!r} names no tensor of the batch. Its tensors are: {known}."
         )
     return found
-
-
-def split_batch(batch: Any, pointer: TargetPointer = None) -> tuple[Tensor | None, Tensor | None]:
-    """The inputs, side by side as (rows, columns), and the targets. Either may be missing."""
-    targets, fields = find_targets(batch, pointer), batch_fields(batch)
-    parts = [t for key, t in fields.items() if t is not targets and not _BOOKKEEPING.fullmatch(key)]
-    parts = [part.reshape(len(part), -1).float() for part in parts if len(part) == len(parts[0])]
-    return torch.cat(parts, dim=1) if parts else None, targets

@@ -168,7 +168,7 @@ def _trial(bench: Workbench, model: LightningModule, seed: int, factor: float) -
         return bench.predict(bench.fit(scaled, seed))
     except (RuntimeError, ValueError):  # a rate that the user never chose made the loss refuse NaN
         outputs, targets = bench.predict(model).compared()
-        return Predictions(outputs * math.nan, targets, math.nan, "")
+        return Predictions(outputs * math.nan, targets, math.nan)
 
 
 def _floored(rows: Tensor) -> Tensor:

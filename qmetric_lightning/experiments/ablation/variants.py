@@ -47,7 +47,7 @@ def traffic_of(bench: Workbench, model: LightningModule) -> dict[str, Traffic]:
         def outputs(inputs: Tensor | None, weights: Tensor | None) -> Tensor:
             assert inputs is not None
             result = exact(inputs, weights)
-            seen.setdefault(name, []).append(Traffic(inputs, result.shape[1:]))
+            seen.setdefault(name, []).append(Traffic(inputs.detach(), result.shape[1:]))
             return result
 
         return outputs

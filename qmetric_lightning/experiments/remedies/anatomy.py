@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from qmetric_lightning.experiments.fitting import optimizers_of, overridden, quietly
-from qmetric_lightning.experiments.predictions import ObservedStep, outside_a_fit, same
+from qmetric_lightning.experiments.observed_step import ObservedStep, outside_a_fit, same
 from qmetric_lightning.experiments.remedies.change import Edit, on_optimizer, statement
 from qmetric_lightning.experiments.workbench import Workbench, observing
 from qmetric_lightning.layers.discovery import find_nested_layers
@@ -101,6 +101,8 @@ class Anatomy:
     @property
     def overfits(self) -> bool:
         """Whether the trained model does far better on its training rows than on others."""
+        if self.predictions.targets is None:
+            return False
         own, other = self.bench.score(self.predictions), self.bench.score(self.trained)
         return self.task is not None and own > max(other + 0.12, 0.8)
 
@@ -202,8 +204,8 @@ def _trace(bench: Workbench, model: LightningModule) -> tuple[list[ModuleCall], 
             undo.enter_context(module.register_forward_hook(watching(name)))
         undo.enter_context(overridden(model, forward=forward))
         for batch in bench.batches["train"]:
-            with torch.set_grad_enabled(not steps):
-                steps.append(bench.step(model, batch))
+            step = bench.step(model, batch)
+            steps = steps or [step]
         loss, reached = steps[0].loss, [c for c in calls.values() if c.returned.requires_grad]
         if loss is not None and loss.requires_grad and reached:
             found = torch.autograd.grad(

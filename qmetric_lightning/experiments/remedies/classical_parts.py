@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.observed_step import same
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, Edit, around, statement
 from qmetric_lightning.layers.layer import flat_copy

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
-from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.observed_step import same
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, Edit, affine, around, number
 from qmetric_lightning.experiments.remedies.circuit import input_gradients

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.observed_step import same
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, Edit, affine, around, number
 from qmetric_lightning.experiments.remedies.circuit import local_readouts

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from qmetric_lightning.experiments.predictions import same
+from qmetric_lightning.experiments.observed_step import same
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, ModuleCall
 from qmetric_lightning.experiments.remedies.change import Change, around, method, number, statement
 from qmetric_lightning.experiments.remedies.head import TAKE_LOGITS, squashing
@@ -19,8 +19,11 @@ _STEPS_DIFFER = "On the same batch, training_step and validation_step compare di
 def changes(anatomy: Anatomy) -> Iterator[Change]:
     task, last, step = anatomy.task, anatomy.exit, anatomy.step
     # Scores that come from the validation step hold for any new training step.
-    is_apart = anatomy.bench.scored_step != "training_step"
+    is_apart = anatomy.bench.methods["train"] != "training_step"
     if task is None or last is None or not (is_apart or step.outputs is not None):
+        return
+    # A plain loss would drop the other targets, and fits no distance or rate.
+    if len(anatomy.bench.tasks) > 1 or task.outputs != "direct":
         return
     sign: str | None
     form, width = squashing(anatomy, last), last.returned[0].numel()
@@ -37,7 +40,9 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
         )
         return
     batch = anatomy.batch
-    own_targets, (site, given) = anatomy.bench.targets_of(batch), _predictor(anatomy, last)
+    path = step.traced.target_field if step.traced else None
+    own_targets = anatomy.fields.get(path or "", anatomy.bench.targets_of(batch))
+    site, given = _predictor(anatomy, last)
     inputs, targets = (_item(batch, anatomy.field_of(t)) for t in (given, own_targets))
     if not (inputs and targets) or own_targets is None or not (is_apart or _agree(anatomy)):
         return
@@ -48,7 +53,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
         if is_changed:  # `forward` gives other units than the batch holds
             return
         wanted = "y.reshape(x.shape).to(x.dtype)"
-        if _has_gaps(anatomy):
+        if anatomy.predictions.has_gaps:
             wanted = f"{wanted}.where(y.reshape(x.shape).isfinite(), x.detach())"
         options[""] = f"mse_loss(x, {wanted})"
     elif task.kind == "classes" and width > 1:
@@ -115,7 +120,7 @@ def _predictor(anatomy: Anatomy, last: ModuleCall) -> tuple[str, torch.Tensor | 
         return last.site, last.given
     if entry is None:  # the step changes its inputs, so only validation can show what they are
         fit = [part for part in anatomy.fields.values() if part.shape[1:] == last.given.shape[1:]]
-        is_apart = anatomy.bench.scored_step != "training_step"
+        is_apart = anatomy.bench.methods["train"] != "training_step"
         return last.site, fit[0] if fit and is_apart else None
     with suppress(Exception), observing(model):
         if same(model(entry.given.clone()), last.returned):
@@ -137,11 +142,6 @@ def _item(batch: object, path: str | None) -> str | None:
         else:
             return None
     return source
-
-
-def _has_gaps(anatomy: Anatomy) -> bool:
-    known = anatomy.predictions.known
-    return known is not None and not known.all()
 
 
 def _agree(anatomy: Anatomy) -> bool:
@@ -174,7 +174,7 @@ def _fault(anatomy: Anatomy, form: str) -> str | None:
     assert last is not None
     if step.outputs is None or step.targets is None:
         return None
-    if _has_gaps(anatomy) and math.isnan(anatomy.predictions.loss):
+    if anatomy.predictions.has_gaps and math.isnan(anatomy.predictions.loss):
         return "Some targets are NaN, and so is the loss."
     shapes = tuple(step.outputs.shape), tuple(step.targets.shape)
     is_compared = same(last.returned, step.outputs)

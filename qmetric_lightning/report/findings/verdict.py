@@ -18,7 +18,7 @@ def judge(report: Record) -> Verdict:
     if is_running(report):
         return Verdict(message="The run has not ended.")
     if scores := report.run.scores:
-        remark = scores.objection or scores.open_question or _gap(scores)
+        remark = scores.objection or scores.open_question or open_gap(scores)
         if (targets := report.run.get("traced", {}).get("targets", 1)) > 1:
             remark = f"That is on the hardest of its {targets} targets. {remark}"
         return Verdict(outcome=scores.outcome, message=f"{_comparison(scores)} {remark}".strip())
@@ -62,7 +62,7 @@ def _comparison(scores: Scores) -> str:
     return message
 
 
-def _gap(scores: Scores) -> str:
+def open_gap(scores: Scores) -> str:
     """What a verdict leaves open, though nothing speaks against it."""
     if scores.outcome == "unknown":
         return "So few rows cannot tell."

@@ -1,0 +1,90 @@
+"""`troubleshoot` on models that are no plain classifier or regression."""
+
+import pytest
+import torch
+from sklearn.metrics import balanced_accuracy_score, r2_score
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from qmetric_lightning import troubleshoot
+from tests.inquiry.test_heads import HEALTHY, TwoHeads, classes, number
+from tests.inquiry.test_other_models import Sampled, Solver
+
+pytestmark = pytest.mark.slow
+
+
+def data(fields):
+    torch.manual_seed(0)
+    x = 2 * torch.rand(320, 2) - 1
+    rows = TensorDataset(x, *fields(x))
+    return [DataLoader(TensorDataset(*rows[at]), 32) for at in (slice(192), slice(192, None))]
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_one_is_scored_and_left_alone(name):
+    loss, fields = HEALTHY[name]
+    loaders = data(fields)
+    result = troubleshoot(TwoHeads(loss), *loaders, max_epochs=10, max_trials=2)
+    assert result.summary.startswith("Nothing to mend.")
+    assert (result.changes, result.findings) == ((), [])
+    assert result.metric != "negative loss"
+    assert result.trials[0].validation > 0.8
+
+
+def two_targets(logits, value, label, wanted):
+    return F.cross_entropy(logits, label) + F.mse_loss(value, wanted)
+
+
+def test_the_target_that_is_learned_least_is_scored_and_mended():
+    train, val = data(lambda x: classes(x) + number(x))
+    module = TwoHeads(two_targets)
+    nn.init.zeros_(module.number.requires_grad_(False).weight)
+    result = troubleshoot(module, train, val, max_epochs=10, max_trials=4)
+    x, label, wanted = val.dataset.tensors
+    logits, value = (each.detach() for each in result.model.eval()(x))
+    assert result.summary.startswith("Mended. As it is, your module's R² on the hardest of its 2")
+    assert f"The returned model's is {r2_score(wanted, value):.3g}." in result.summary
+    assert balanced_accuracy_score(label, logits.argmax(1)) > 0.85
+
+
+def test_a_model_is_not_mended_while_another_target_fails():
+    def loss(logits, value, label, wanted):
+        return two_targets(logits.detach() * 0, value, label, wanted)
+
+    loaders, module = data(lambda x: classes(x) + number(x)), TwoHeads(loss)
+    nn.init.zeros_(module.number.requires_grad_(False).weight)
+    result = troubleshoot(module, *loaders, max_epochs=10, max_trials=2)
+    assert result.summary.startswith(("Improved", "Not mended"))
+
+
+@pytest.mark.parametrize(("anchor", "start"), [(1, "Nothing to mend."), (0, "Not mended.")])
+def test_targets_that_only_validation_has_give_the_score(anchor, start):
+    torch.manual_seed(0)
+    t = torch.linspace(0, 6, 128)[:, None]
+    train, val = DataLoader(TensorDataset(t), 16, shuffle=True), [(t, t[:, 0].sin() + 2)]
+    result = troubleshoot(Solver(anchor), train, val, max_epochs=12, max_trials=1)
+    assert result.summary.startswith(start)
+    if anchor:
+        expected = r2_score(val[0][1], result.model(t).detach())
+        assert result.trials[0].validation == pytest.approx(expected, abs=1e-4)
+    else:
+        assert result.findings[0].code == "loss_met_in_vain"
+
+
+def test_a_loss_that_misses_its_goal_is_driven_no_further():
+    module = Sampled(lambda shares, _: shares[0])
+    result = troubleshoot(module, DataLoader(range(10)), max_epochs=8)
+    assert [finding.code for finding in result.findings] == ["loss_met_in_vain"]
+    assert (len(result.trials), result.model) == (1, None)
+
+
+def test_a_run_that_cannot_be_judged_gets_no_all_clear():
+    def loss(logits, value, label):
+        return F.mse_loss(0.5 + value.tanh() * 0.7, label.float())
+
+    loaders = data(classes)
+    result = troubleshoot(TwoHeads(loss), *loaders, max_epochs=10, max_trials=1)
+    assert result.verdict.outcome == "unknown"
+    assert result.summary.startswith("Not changed, and not judged.")
+    assert result.verdict.message in result.summary
