@@ -48,6 +48,8 @@ def investigate(search: Search, report: Report, notes: list[str]) -> Troubleshoo
         return unchanged
     if bench.task is None and hidden:
         return result("Not mended. The loss misses its goal, so it can judge no remedy.", hidden)
+    if (scale := _loss_scale(search, judged)) and report.verdict.has_failed:
+        search.shortfall = scale.ceiling - own.validation
     anatomy = Anatomy(search.bench, own.model)
     changes, ideal = propose(anatomy, notes), without_noise(anatomy)
     search.changes = [*changes, *filter(None, [ideal])]
@@ -68,7 +70,7 @@ def investigate(search: Search, report: Report, notes: list[str]) -> Troubleshoo
     noise = explanation.of_noise(search, ideal)
 
     def success(trial: RemedyTrial, is_left: bool) -> str:
-        is_mended = not (is_left or hidden) and _has_learned(search, trial, reference, judged)
+        is_mended = not (is_left or hidden) and _has_learned(search, trial, reference, scale)
         return "Mended" if is_mended else "Improved"
 
     if lucky := None if winners else _other_start(search, reference):
@@ -101,16 +103,21 @@ def investigate(search: Search, report: Report, notes: list[str]) -> Troubleshoo
     return result(f"Not mended. {scores}", explanation.led_by(cause, findings))
 
 
+def _loss_scale(search: Search, judged: Scores | None) -> Scores | None:
+    """The verdict's scores, if they are of the loss that scores the trials."""
+    if search.bench.task or judged is None or judged.metric != "loss":
+        return None
+    is_alike = abs(judged.share(search.run().validation) - judged.share(judged.model)) < 0.1
+    return judged if is_alike else None
+
+
 def _has_learned(
-    search: Search, trial: RemedyTrial, reference: float | None, judged: Scores | None
+    search: Search, trial: RemedyTrial, reference: float | None, scale: Scores | None
 ) -> bool:
-    """Whether a trial has come all the way. `judged` are the verdict's scores."""
+    """Whether a trial has come all the way."""
     bench = search.bench
-    if bench.task is None:  # The verdict's scale holds if it measured the same loss.
-        if judged is None or judged.metric != "loss":
-            return False
-        is_alike = abs(judged.share(search.run().validation) - judged.share(judged.model)) < 0.1
-        return is_alike and judged.is_clear(trial.validation)
+    if bench.task is None:
+        return scale is not None and scale.is_clear(trial.validation)
     assert trial.model is not None
     is_level = _is_level(search, trial, reference, 0.25)
     return is_level and (len(bench.tasks) == 1 or bench.learns_all(trial.model))

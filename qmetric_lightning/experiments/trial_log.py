@@ -62,6 +62,8 @@ class TrialLog:
         self._confirming: dict[Split, Chosen] = {"train": slice(None), "val": self._halves[1]}
         if bench.task and self._start["train"].targets is None:  # such as a physics-informed loss
             del self._start["train"], self._confirming["train"]
+        self.shortfall = math.inf
+        """Without targets: how far the unchanged module ends from the lowest loss, if known."""
         self.untrained = self._scored((), 0, bench.model).merit
 
     @property
@@ -156,7 +158,8 @@ class TrialLog:
         """Differences in merit below this mean little."""
         task, targets = self.bench.task, self._start["val"].targets
         if task is None or targets is None:
-            return 0.15 * abs(score - self.untrained) if math.isfinite(score) else 0.0
+            fall = abs(score - self.untrained) if math.isfinite(score) else 0.0
+            return min(0.15 * fall, max(0.25 * self.shortfall, 0.02 * fall))
         return max(task.standard_error(score, targets), 0.015)
 
     def _ordered(self, changes: Iterable[Change]) -> tuple[Change, ...]:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from qmetric_lightning import troubleshoot
+from tests.inquiry.recipes import Trained, quantum
 from tests.inquiry.test_heads import HEALTHY, TwoHeads, classes, number
 from tests.inquiry.test_other_models import Sampled, Solver
 
@@ -88,3 +89,41 @@ def test_a_run_that_cannot_be_judged_gets_no_all_clear():
     assert result.verdict.outcome == "unknown"
     assert result.summary.startswith("Not changed, and not judged.")
     assert result.verdict.message in result.summary
+
+
+def test_a_distribution_gets_the_depth_that_it_needs():
+    module = Sampled(lambda shares, drawn: -shares[drawn].log().mean(), reps=0)
+    module.log = lambda *given: None
+    result = troubleshoot(module, DataLoader(torch.tensor([0, 3] * 80), 16), max_epochs=8)
+    assert (result.metric, result.findings[0].stage) == ("negative loss", "circuit")
+    assert result.summary.startswith("Mended.")
+    assert result.model.sampler().flatten()[[0, 3]].tolist() == pytest.approx([0.5] * 2, abs=0.05)
+
+
+class Patched(Trained):
+    """The circuit meets each half of a row, and the head only their mean."""
+
+    def __init__(self, is_looped):
+        super().__init__()
+        self.circuit, self.head, self.is_looped = quantum("ry:x ry"), nn.Linear(2, 1), is_looped
+
+    def forward(self, x):
+        halves = x[..., None].expand(-1, 2, 2)
+        if self.is_looped:
+            return self.head(sum(self.circuit(half) for half in halves.unbind(1)) / 2)
+        return self.head(self.circuit(halves.reshape(-1, 2)).reshape(-1, 2, 2).mean(1))
+
+    def training_step(self, batch):
+        return F.mse_loss(self(batch[0]), batch[1])
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+
+@pytest.mark.parametrize("is_looped", [False, True])
+def test_what_forward_loses_of_patches_or_steps_is_given_to_a_new_head(is_looped):
+    train, val = data(lambda x: [x[:, :1] - x[:, 1:]])
+    result = troubleshoot(Patched(is_looped), train, val, max_epochs=10, max_trials=12)
+    x, y = val.dataset.tensors
+    assert "on all that self.circuit gives" in result.changes[0].action
+    assert r2_score(y, result.model.eval()(x).detach()) > 0.9

@@ -100,9 +100,12 @@ def _gates(anatomy: Anatomy, call: ModuleCall) -> Iterator[Change]:
             "unfit_ansatz", "circuit", action, [edit], size, slots, last_resort=blocks == 2
         )
     yield from _fewer_entanglers(anatomy, call)
-    edit = _edit(call, writer.more_depth(2), edits.with_more_depth)
-    action = f"add trainable rotations and entangling gates at the end of {site}"
-    yield change("too_shallow", "circuit", action, [edit], 3.25, [f"gates of {call.name}"])
+    # A state or a distribution is the circuit's work alone, and may take far more depth.
+    for blocks in (2,) if anatomy.task else (2, 6):
+        edit = _edit(call, writer.more_depth(blocks), partial(edits.with_more_depth, blocks=blocks))
+        action = f"add {blocks} blocks of rotations and entangling gates at the end of {site}"
+        size = 3.2 + blocks / 40
+        yield change("too_shallow", "circuit", action, [edit], size, [f"gates of {call.name}"])
     if writer.inputs and call.has_weights:
         for uploads in (_UPLOADS, 2 * _UPLOADS):
             variant = partial(edits.with_reuploading, uploads=uploads)

@@ -27,6 +27,7 @@ def changes(anatomy: Anatomy) -> Iterator[Change]:
         yield from _amplified(anatomy, call)
     yield from _output_scale(anatomy)
     yield from _new_heads(anatomy)
+    yield from _head_on_all_calls(anatomy)
 
 
 def squashing(anatomy: Anatomy, call: ModuleCall) -> str:
@@ -210,3 +211,23 @@ def _new_heads(anatomy: Anatomy) -> Iterator[Change]:
             layer=call.name if is_wide else None,
             last_resort=bool(is_wide) or len(readouts) == 1,
         )
+
+
+def _head_on_all_calls(anatomy: Anatomy) -> Iterator[Change]:
+    """For a circuit that meets each row in patches or steps, which `forward` may then lose."""
+    call, last = anatomy.quantum[-1], anatomy.exit
+    if last is None or last is call or not last.returned.ndim or not _has_rows(call):
+        return
+    rows = len(last.returned)
+    if len(call.returned) % rows or call.times * len(call.returned) == rows:
+        return
+    sizes = call.times * call.returned.numel() // rows, last.returned[0].numel()
+    name, edits = anatomy.added("new_head", f"torch.nn.Linear{sizes}")
+    parts = '[part.reshape(len(x), -1) for part in vars(self).pop("kept_readouts")]'
+    source = f"{name}(torch.cat({parts}, 1)){squashing(anatomy, last)}"
+    edits += [
+        around(call, "outputs", 'vars(self).setdefault("kept_readouts", []).append(x) or x'),
+        around(last, "outputs", _shaped(_to_targets(anatomy, last, source), last.returned)),
+    ]
+    action = f"predict with a new linear layer on all that {call.label} gives for a row"
+    yield Change("weak_head", "head", action, edits, 2.8, ["outputs", f"out of {call.name}"])
