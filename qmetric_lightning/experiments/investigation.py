@@ -57,7 +57,10 @@ def investigate(search: Search, report: Report, notes: list[str]) -> Troubleshoo
     # verdict gives the benefit of the doubt, where trials can do better.
     is_sound = has_learned and (is_near or not _has_signal(search, reference))
     # Where nothing tells a success from a failure, a lower loss is no proof of a fault.
-    is_sound |= outcome == "unknown" and bench.task is None and math.isfinite(own.merit)
+    if outcome == "unknown" and bench.task is None and math.isfinite(own.merit):
+        if len(anatomy.optimizers) > 1:  # nor even a gain, if the losses compete
+            return unchanged
+        is_sound = True
     ranked = [c for c in _ranked(changes, report.findings) if c.sign or not is_sound]
     winners = search.mend(ranked, reference)
     if not winners and is_sound:
