@@ -100,8 +100,8 @@ def of_failure(search: Search, reference: float | None) -> Finding:
     tried = [trial for trial in search.trials if trial.changes and not trial.error]
     stages = dict.fromkeys(change.stage for trial in tried for change in trial.changes)
     message = (
-        f"None of {count_of(len(tried), 'trial')} gained beyond chance on rows and seeds that "
-        f"had not chosen it. They changed the {', '.join(stages) or 'seed'}."
+        f"None of {count_of(len(tried), 'trial')} mended it on rows and seeds that had not chosen "
+        f"the trial. They changed the {', '.join(stages) or 'seed'}."
     )
     if raised := [trial for trial in search.trials if trial.error]:
         message += f" {count_of(len(raised), 'other')} could not run; `.trials` has the errors."

@@ -63,6 +63,11 @@ def investigate(search: Search, report: Report, notes: list[str]) -> Troubleshoo
         is_sound = True
     ranked = [c for c in _ranked(changes, report.findings) if c.sign or not is_sound]
     winners = search.mend(ranked, reference)
+    if winners and cause and cause.stage == "loss" and _has_signal(search, reference):
+        # Under a loss that misleads, a change elsewhere gains a little just by hindering it.
+        best = max(winners, key=lambda trial: trial.merit)
+        is_apt = any(change.stage == "loss" or change.sign for change in best.changes)
+        winners = winners if is_apt or _is_level(search, best, reference, 0.5) else None
     if not winners and is_sound:
         return unchanged
     if not winners and (is_near or has_learned):

@@ -17,6 +17,12 @@ from qmetric_lightning.progress_bar import progress_bar
 from qmetric_lightning.report.views.formatting import list_names
 from qmetric_lightning.task import TargetPointer
 
+_READINGS = {
+    "distance": "each pair's distance, cut half way between its two classes",
+    "embedding": "the vote of each row's nearest neighbours in the embedding",
+    "log_rate": "the exponential of the outputs",
+}
+
 
 def troubleshoot(
     module: torch.nn.Module,
@@ -84,8 +90,10 @@ def troubleshoot(
             "This module has been trained, so the trials went on from its trained weights, and say "
             "little about your run. Pass a new one."
         )
+    if bench.task and bench.task.outputs in _READINGS:
+        result.notes.append(f"What is scored is {_READINGS[bench.task.outputs]}.")
     if bench.task and not bench.has_validation:
-        result.notes.append("There is no validation loader, so all scores are of training rows.")
+        result.notes.append("No validation rows can be scored, so all scores are of training rows.")
     if isinstance(module, PlainModule):
         result.reword_for_a_plain_loop()
     return result

@@ -8,8 +8,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from qmetric_lightning import troubleshoot
+from qmetric_lightning.experiments.remedies import Anatomy, propose
+from qmetric_lightning.experiments.trial_log import TrialLog
+from qmetric_lightning.experiments.workbench import Workbench
 from tests.inquiry.recipes import Trained, quantum
-from tests.inquiry.test_heads import HEALTHY, TwoHeads, classes, number
+from tests.inquiry.test_heads import HEALTHY, RowByRow, TwoHeads, classes, number
 from tests.inquiry.test_other_models import Sampled, Solver
 
 pytestmark = pytest.mark.slow
@@ -127,3 +130,33 @@ def test_what_forward_loses_of_patches_or_steps_is_given_to_a_new_head(is_looped
     x, y = val.dataset.tensors
     assert "on all that self.circuit gives" in result.changes[0].action
     assert r2_score(y, result.model.eval()(x).detach()) > 0.9
+
+
+class Loose(RowByRow):
+    def __init__(self, slip):
+        super().__init__()
+        self.slip, self.bias = slip, nn.Parameter(torch.zeros(()))
+        if slip == "plain tensor":
+            self.weights = self._parameters.pop("weights").detach().requires_grad_()
+
+    def forward(self, x):
+        outputs = torch.stack([self.circuit(self.weights, 255 * row) for row in x]) + self.bias
+        return outputs.sign() if self.slip == "sign" else outputs
+
+    def training_step(self, batch):
+        return (self(batch[0]) - batch[1]).square().mean()
+
+    validation_step = training_step
+
+
+@pytest.mark.parametrize(
+    ("slip", "code"), [("plain tensor", "unregistered_weights"), ("sign", "weak_head")]
+)
+def test_a_qnode_that_is_called_for_each_row_is_mended(slip, code):
+    train, val = data(lambda x: [x[:, 0].sign()])
+    log = TrialLog(bench := Workbench(Loose(slip), train, val, max_epochs=6), lambda: None)
+    log.changes = propose(Anatomy(bench, bench.model))
+    trial = log.run(change for change in log.changes if change.code == code)
+    x, y = val.dataset.tensors
+    assert len(trial.changes) == 1
+    assert balanced_accuracy_score(y > 0, trial.model.eval()(x) > 0) > 0.85

@@ -214,17 +214,19 @@ def _new_heads(anatomy: Anatomy) -> Iterator[Change]:
 
 
 def _head_on_all_calls(anatomy: Anatomy) -> Iterator[Change]:
-    """For a circuit that meets each row in patches or steps, which `forward` may then lose."""
+    """For a circuit that meets each row alone, in patches or in steps, which `forward` may lose."""
     call, last = anatomy.quantum[-1], anatomy.exit
     if last is None or last is call or not last.returned.ndim or not _has_rows(call):
         return
-    rows = len(last.returned)
-    if len(call.returned) % rows or call.times * len(call.returned) == rows:
+    rows, each = len(last.returned), len(call.returned)
+    is_row_by_row = each == 1 < call.times == rows
+    if not is_row_by_row and (each % rows or call.times * each == rows):
         return
     sizes = call.times * call.returned.numel() // rows, last.returned[0].numel()
     name, edits = anatomy.added("new_head", f"torch.nn.Linear{sizes}")
-    parts = '[part.reshape(len(x), -1) for part in vars(self).pop("kept_readouts")]'
-    source = f"{name}(torch.cat({parts}, 1)){squashing(anatomy, last)}"
+    kept = 'vars(self).pop("kept_readouts")'
+    parts = kept if is_row_by_row else f"[part.reshape(len(x), -1) for part in {kept}], 1"
+    source = f"{name}(torch.cat({parts})){squashing(anatomy, last)}"
     edits += [
         around(call, "outputs", 'vars(self).setdefault("kept_readouts", []).append(x) or x'),
         around(last, "outputs", _shaped(_to_targets(anatomy, last, source), last.returned)),

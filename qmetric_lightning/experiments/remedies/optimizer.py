@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 
 from qmetric_lightning.experiments.fitting import own_methods
 from qmetric_lightning.experiments.remedies.anatomy import Anatomy, joining, site_of
@@ -92,9 +92,15 @@ def _unlisted(anatomy: Anatomy, held: set[nn.Parameter], joins: list[Edit]) -> I
             kind += "Dict" if isinstance(found.items, dict) else "List"
             sites.append(site := f"{site_of(anatomy.model, found.owner)}.{found.name}")
             edits.append(statement(f"{site} = torch.nn.{kind}({site})"))
+    for owner, module in anatomy.model.named_modules():
+        for name, value in vars(module).items():
+            is_weight = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+            if is_weight and value not in held and name.isidentifier():
+                sites.append(site := f"{site_of(anatomy.model, owner)}.{name}")
+                edits.append(statement(f"{site} = torch.nn.Parameter({site})"))
     if sites:
-        sign = f"parameters() does not look into {list_names(sites)}."
-        action, edits = "keep those weights in a container of torch's", [*edits, *joins]
+        sign = f"parameters() does not find the weights in {list_names(sites)}."
+        action, edits = "register those weights with torch", [*edits, *joins]
         yield _change("unregistered_weights", action=action, edits=edits, size=1, sign=sign)
 
 
