@@ -4,6 +4,7 @@ A module may have no `forward` and log nothing. But its loss compares prediction
 units that agree, so they are taken from there.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from qmetric_lightning.experiments.fitting import (
     overridden,
     step_loss,
 )
-from qmetric_lightning.inquiry.operation_trace import Node, Tracer, descendants
+from qmetric_lightning.inquiry.operation_trace import Node, Tracer, descendants, run_operation
 from qmetric_lightning.inquiry.rows import LAST_OUTPUT
 from qmetric_lightning.inquiry.step_roles import ERRORS, read_steps, state_of
 from qmetric_lightning.inquiry.traced_step import TracedStep
@@ -94,10 +95,12 @@ def watch_step(
         given = None if head.target_field is None else fields.get(head.target_field)
         paths = head.input_fields or [path for path in fields if path != head.target_field]
         step = ObservedStep(loss, inputs=tuple(fields[p] for p in paths), traced=head)
-        if head.prediction in tracer.values and head.target in tracer.values:
-            outputs, targets = (tracer.values[end] for end in (head.prediction, head.target))
-            return replace(step, outputs=outputs, targets=targets, comparison=_comparison(head))
-        # The graph is cut, or the loss goes row by row.
+        if head.prediction and head.target:
+            with suppress(Exception):  # such as a loop that calls its circuit twice for a row
+                outputs, targets = map(tracer.value, (head.prediction, head.target))
+                return replace(step, outputs=outputs, targets=targets, comparison=_comparison(head))
+            return step
+        # The graph is cut, or the rows are not told apart.
         return step if given is None else replace(step, outputs=last, targets=given)
 
     # A step that returns no loss is read up to its first error.
@@ -128,9 +131,24 @@ class _KeepingTracer(Tracer):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: dict[Node | None, Tensor] = {}
+        self._values: dict[Node, Tensor] = {}
+        self._layer_outputs: dict[str, list[Tensor]] = defaultdict(list)
         self.errors: list[Node] = []
         self.returned: Any = None
+
+    def value(self, node: Node) -> Tensor:
+        """As in the step. A node that stands for a loop over the rows is worked out."""
+        if node in self._values or node.tensor is not None:
+            return self._values.get(node, node.tensor).detach()  # type: ignore[union-attr]
+        if node.layer is not None:
+            calls = self._layer_outputs[node.layer]
+            return torch.stack(calls).reshape(node.shape)
+        return run_operation(node, {parent: self.value(parent) for parent in node.parents})
+
+    def note_layer(self, name: str, inputs: Tensor | None, output: Tensor) -> None:
+        super().note_layer(name, inputs, output)
+        self._values[self.node(output)] = kept = output.detach()
+        self._layer_outputs[name].append(kept)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -143,9 +161,10 @@ class _KeepingTracer(Tracer):
         for value in (*args, *(kwargs or {}).values()):
             if isinstance(value, Tensor) and not value.is_complex():
                 if may_write or (kwargs or {}).get("inplace"):
-                    self.values[self.node(value)] = value.detach().clone()
+                    self._values[self.node(value)] = value.detach().clone()
                 else:
-                    self.values.setdefault(self.node(value), value.detach())
+                    self._values.setdefault(self.node(value), value.detach())
+        self._outdated.clear()  # The values are kept, so a change through a view loses none.
         result = super().__torch_function__(func, types, args, kwargs)
         if isinstance(result, Tensor) and ERRORS.fullmatch(name.strip("_")):
             self.errors.append(self.node(result))

@@ -51,7 +51,7 @@ class Predictions:
             ]
             with suppress(NotMeasurableError):
                 heads.append(cls._of_head(tables, first, head, loss))
-        heads.sort(key=lambda pair: -pair[0])
+        heads.sort(key=lambda p: (not ScoredSets(None, None, p[1].traced).has_circuit, -p[0]))
         best: list[Self] = []
         for _, found in heads:
             if not any(same(found.targets, other.targets) for other in best):

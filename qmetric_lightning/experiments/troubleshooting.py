@@ -20,6 +20,7 @@ from qmetric_lightning.task import TargetPointer
 _READINGS = {
     "distance": "each pair's distance, cut half way between its two classes",
     "embedding": "the vote of each row's nearest neighbours in the embedding",
+    "rank": "the best rising line from the outputs to the targets",
     "log_rate": "the exponential of the outputs",
 }
 

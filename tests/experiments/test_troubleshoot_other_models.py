@@ -132,6 +132,25 @@ def test_what_forward_loses_of_patches_or_steps_is_given_to_a_new_head(is_looped
     assert r2_score(y, result.model.eval()(x).detach()) > 0.9
 
 
+class Looped(RowByRow):
+    def predict(self, row):
+        return 3 * self.circuit(self.weights, 255 * row) + 1
+
+    def training_step(self, batch):
+        return torch.stack([(self.predict(x) - y) ** 2 for x, y in zip(*batch, strict=True)]).mean()
+
+    validation_step = training_step
+
+
+def test_a_loss_for_each_row_is_scored_on_what_it_compares():
+    train, val = data(number)
+    bench, (x, y) = Workbench(Looped(), train, val, max_epochs=1), val.dataset.tensors
+    expected = torch.stack([bench.model.predict(row) for row in x]).detach()
+    torch.testing.assert_close(
+        bench.predict(bench.model).compared(), (expected[:, None], y[:, None])
+    )
+
+
 class Loose(RowByRow):
     def __init__(self, slip):
         super().__init__()
