@@ -8,11 +8,14 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from qmetric_lightning.recording.ledger import log
 from qmetric_lightning.recording.loop import Loop, T
 
 _SHARDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+_BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+_UNUSED_ROWS = 384
 
 
 def is_a(value: object, *names: str) -> bool:
@@ -25,6 +28,13 @@ def _may_stop(callback: object) -> bool:
     if is_a(callback, "RecordingCallback"):
         return getattr(callback, "stop_on_plateau", False)
     return not is_a(callback, "ProgressBar", "ModelSummary", "Checkpoint", "LearningRateMonitor")
+
+
+def _is_plain(dataset: object) -> bool:
+    """Whether reading it runs none of the user's code."""
+    if type(dataset) is Subset:
+        return _is_plain(dataset.dataset)
+    return type(dataset) in (TensorDataset, list)
 
 
 def log_folder(trainer: Trainer) -> str:
@@ -75,6 +85,20 @@ class TrainerLoop(Loop):
         trainer = self._trainer
         is_counted = trainer.max_steps < 0 and epoch < (trainer.max_epochs or 0)
         return not is_counted or any(map(_may_stop, trainer.callbacks))
+
+    def unused_validation(self) -> Any:
+        trainer = self._trainer
+        # Lightning sets up no loader for a module without the step, so only its source has it.
+        loader = trainer.fit_loop.epoch_loop.val_loop._data_source.instance
+        is_unused = trainer.limit_val_batches and not trainer.enable_validation
+        if not (is_unused and isinstance(loader, DataLoader) and _is_plain(loader.dataset)):
+            return None
+        hooks = (getattr(type(self.model), name).__qualname__ for name in _BATCH_HOOKS)
+        if loader.collate_fn is not default_collate or not all("DataHooks" in h for h in hooks):
+            return None
+        count = len(loader.dataset)  # type: ignore[arg-type]
+        places = torch.linspace(0, count - 1, min(count, _UNUSED_ROWS)).long().tolist()
+        return default_collate([loader.dataset[place] for place in places])
 
     def logged(self) -> Mapping[str, Any]:
         return self._trainer.callback_metrics

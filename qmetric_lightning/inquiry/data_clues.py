@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qmetric_lightning.inquiry.rows import STEP, Rows
 from qmetric_lightning.inquiry.scores import reading_of
+from qmetric_lightning.report.outcome import TELLING_ROWS
 from qmetric_lightning.task import Task
 
 
@@ -37,6 +38,12 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
         clues["training_rows"] = len(training)
         clues["input_shift"] = input_shift(training.inputs, rows.inputs)
     return clues
+
+
+def lone_target(rows: Rows) -> int | None:
+    """The number of rows, if there are many and all have the same target."""
+    is_lone = len(rows) >= TELLING_ROWS and bool((rows.targets == rows.targets[0]).all())
+    return len(rows) if is_lone else None
 
 
 def _batch_bias(task: Task, rows: Rows) -> float:

@@ -149,11 +149,19 @@ class Rerun:
     def predict(self, rows: Rows) -> Tensor:
         """The predictions for all rows; without targets, the loss of each batch of them."""
         # A loss that is a sum must be over as many rows as the user's.
-        count, size, parts = len(rows), self.rows if self._task else self._step.rows, []
-        for chosen in (torch.arange(count + -count % size) % count).split(size):
-            batch = rows[chosen]
-            parts.append(self._prediction(self.values(batch), batch))
-        return torch.cat(parts)[:count] if self._task else torch.stack(parts) * self._step.factor
+        batches = _full_batches(rows, self.rows if self._task else self._step.rows)
+        parts = [self._prediction(self.values(batch), batch) for batch in batches]
+        if self._task:
+            return torch.cat(parts)[: len(rows)]
+        return torch.stack(parts) * self._step.factor
+
+    def gather(self, rows: Rows, nodes: list[Node]) -> dict[Node, Tensor]:
+        """For all rows, the values of some nodes of the model or its targets."""
+        needed = ancestry(nodes, self._given)
+        found = [self._run(needed, batch, {}, False) for batch in _full_batches(rows, self.rows)]
+        parts = {n: torch.cat([each[n].detach() for each in found]) for n in nodes}
+        by_row = len(found) * self.rows, -1  # A layer may take several patches of each.
+        return {n: part.unflatten(0, by_row).squeeze(1)[: len(rows)] for n, part in parts.items()}
 
     def values(self, rows: Rows) -> dict[Node, Tensor]:
         """Of each node of the model, for one batch and without dropout."""
@@ -208,6 +216,12 @@ class Rerun:
         copy = (node.start if is_start else node.tensor).detach().to("cpu", copy=True)  # type: ignore[union-attr]
         trains = node.is_parameter and (node.tensor.requires_grad or self._variant.thaw)
         return copy.requires_grad_(trains and copy.is_floating_point())
+
+
+def _full_batches(rows: Rows, size: int) -> list[Rows]:
+    """The last one is filled up with the first rows."""
+    places = torch.arange(len(rows) + -len(rows) % size) % len(rows)
+    return [rows[chosen] for chosen in places.split(size)]
 
 
 def _shaped(values: Tensor, node: Node) -> Tensor:

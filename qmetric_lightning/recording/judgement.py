@@ -10,23 +10,25 @@ from torch import Tensor
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.damage import damage_clues
+from qmetric_lightning.inquiry.data_clues import lone_target
 from qmetric_lightning.inquiry.device_outlook import device_outlook
 from qmetric_lightning.inquiry.inquire import bypass_score, inquire
 from qmetric_lightning.inquiry.loss_scores import goal_clues, score_loss
-from qmetric_lightning.inquiry.rows import Rows, are_samples, input_key, read_task
+from qmetric_lightning.inquiry.rows import Rows, are_samples, input_key, labelled_rows, read_task
 from qmetric_lightning.inquiry.scored_sets import ScoredSets
 from qmetric_lightning.inquiry.scores import require_final_outputs, score_run
 from qmetric_lightning.inquiry.second_look import heed_final_weights, second_look
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.inquiry.trials import own_generator, score_final_weights
+from qmetric_lightning.inquiry.unseen_rows import validate_by_replay
 from qmetric_lightning.layers.layer import QuantumLayer, flat_copy
 from qmetric_lightning.quantities.settings import Settings
 from qmetric_lightning.quantities.shared_work import KnownCircuits
 from qmetric_lightning.recording.ledger import Ledger, explain
 from qmetric_lightning.recording.loop import Loop
 from qmetric_lightning.report.outcome import Scores
-from qmetric_lightning.task import Task
+from qmetric_lightning.task import Task, batch_fields
 
 # A shorter run only checks that the code works, and needs no trial to explain its score.
 _FEWEST_STEPS = 5
@@ -57,13 +59,15 @@ class Judgement:
         if not (sets := given.both):
             raise NotMeasurableError("No batch ran.")
         self.ledger.note_run(non_finite=_non_finite(sets, [layer.name for layer in self.layers]))
-        sets, training = (given := given.labelled()).both, given.training
+        given = self._with_unused_validation(given).labelled()
+        sets, training = given.both, given.training
         subject, seed = Subject(sets[0], sets[0], None, self.step), self.settings.seed
         labelled = [rows for rows in sets if rows.targets.numel()]
         is_bare = bool(self.layers) and "head" not in self.ledger.run.updates
         if self.step and labelled and is_bare and are_samples(sets[0], self.step):
             labelled, subject.step = [], replace(self.step, prediction=None, target=None)
         if labelled:
+            self.ledger.note_run(lone_target=lone_target(subject.training))
             subject.task = read_task(labelled, self.step)
             scores = self._score_predictions(subject, subject.task, given)
         else:
@@ -96,6 +100,21 @@ class Judgement:
                 else:
                     self.ledger.note_layer(layer, **results)
 
+    @property
+    def _is_exact(self) -> bool:
+        return not any(each.noise().device or each.noise().is_sampled for each in self.layers)
+
+    def _with_unused_validation(self, sets: ScoredSets) -> ScoredSets:
+        training = sets.training
+        with suppress(Exception):  # The training rows are scored then, and the verdict says so.
+            is_possible = training and not sets.validation and self.step and self._is_exact
+            if training and is_possible and (batch := self.loop.unused_validation()) is not None:
+                task = read_task([labelled_rows(training, self.step)], self.step)
+                subject = Subject(training, training, task, self.step, self._circuits(training))
+                sets = replace(sets, validation=validate_by_replay(subject, batch_fields(batch)))
+                self.is_current, self.has_jumped = True, False
+        return sets
+
     def _score_predictions(self, subject: Subject, task: Task, sets: ScoredSets) -> Scores:
         validation = (
             sets.validation if sets.validation and sets.validation.targets.numel() else None
@@ -105,8 +124,7 @@ class Judgement:
             subject.scored = validation
         # Evaluation is sure to turn off the dropout of a module, which training rows have met.
         has_dropout = any("Dropout" in type(each).__name__ for each in self.loop.model.modules())
-        is_exact = not any(each.noise().device or each.noise().is_sampled for each in self.layers)
-        is_hidden = has_dropout and is_exact and subject.scored is sets.training
+        is_hidden = has_dropout and self._is_exact and subject.scored is sets.training
         if is_hidden and scores.outcome != "learned":
             subject.circuits = self._circuits(subject.training)
             with suppress(Exception), own_generator(self.settings.seed):

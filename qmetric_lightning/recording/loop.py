@@ -41,6 +41,10 @@ class Loop:
         """Whether the run could end in this epoch, from 1, without a failure or a surprise."""
         return True
 
+    def unused_validation(self) -> Any:
+        """One batch of validation rows that the model was given, but has no step for."""
+        return None
+
     def logged(self) -> Mapping[str, Any]:
         """The latest value under each key that the user's code has logged."""
         return {}

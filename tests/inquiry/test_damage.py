@@ -107,3 +107,9 @@ def test_a_stretch_of_wrong_numbers_is_placed(seed):
     found = clues_of(x, y)["stretch"]
     assert (found["start"], found["end"]) == pytest.approx((start / 2, start / 2 + 60), abs=6)
     assert found["slip"] == 0
+
+
+@pytest.mark.slow
+def test_rows_of_one_class_are_no_success():
+    report = Recipe(target=lambda x: x[:, 0] > 2, epochs=3).fit()
+    assert (report.findings[0].code, report.findings[0].severity) == ("one_class_only", "warning")

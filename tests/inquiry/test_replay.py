@@ -138,3 +138,38 @@ def test_a_bare_qnode_stays_in_the_trace(is_registered):
     assert warnings_of(report)[:1] == [("unregistered_weights", "optimizer")] * (not is_registered)
     expected = balanced_accuracy_score(x[:, 0] > 0, module.predict(x) > 0)
     assert report.verdict.has_failed == (expected < 0.8)
+
+
+class Quiet(Trained):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(*sines(1)())
+
+    def training_step(self, batch):
+        return mse(self.net(batch[0]), batch[1])
+
+
+class Counted(TensorDataset):
+    reads = 0
+
+    def __getitem__(self, place):
+        self.reads += 1
+        return super().__getitem__(place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "order"), [(TensorDataset, [0, 1]), (TensorDataset, [1, 0]), (Counted, [1, 0])]
+)
+def test_a_validation_loader_without_its_step_is_scored_if_it_is_plain(kind, order):
+    torch.manual_seed(0)
+    x, module = 2 * torch.rand(300, 2) - 1, Quiet()
+    held_out = kind(x[200:, order], x[200:, :1])
+    train = DataLoader(TensorDataset(x[:200], x[:200, :1]), 32)
+    report = fit(module, train, DataLoader(held_out), epochs=8)
+    if kind is Counted:
+        assert (report.run.scores.source, held_out.reads) == ("training", 0)
+        return
+    expected = r2_score(x[200:, 0], module.net(x[200:, order]).detach())
+    assert report.run.scores.model == pytest.approx(max(expected, -1), abs=1e-4)
+    assert warnings_of(report)[:1] == [("sets_differ", "data")] * (order == [1, 0])

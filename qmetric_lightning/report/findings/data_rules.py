@@ -65,6 +65,21 @@ def overfitting(report: Record) -> Found | str | None:
     )
 
 
+@rule("data", Certainty.BROKEN, "Check the dataset and the split", despite_learning=True)
+def one_class_only(report: Record) -> str | None:
+    """A cross-entropy meets the same target in every training row."""
+    if not (report.run and (rows := report.run.get("lone_target"))):
+        return None
+    operations = report.run.get("traced", {}).get("loss_operations", [])
+    if not any("cross_entropy" in name or name == "nll_loss" for name in operations):
+        return None  # A fidelity or a residual has one right value.
+    return (
+        f"All {rows:,} sampled training rows have the same target, so there is nothing to tell "
+        "apart. Look for a __getitem__ that ignores its index, labels that were cast to integers, "
+        "and a subset of sorted rows."
+    )
+
+
 @rule("data", Certainty.BROKEN, "Shuffle before splitting, or stratify")
 def class_not_trained(failure: Failure) -> str | None:
     """A class of the validation set has no training row, or the set has only one class."""

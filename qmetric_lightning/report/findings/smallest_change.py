@@ -37,7 +37,13 @@ def smallest_change(failure: Failure) -> str | None:
         return "more_readouts"
     if ansatz_flaw(failure) and failure.mends("more_depth"):
         return "more_depth"
-    return failure.mends(*_EDITS)
+    # An edit that just passes the mark may owe that to the trial's longer training.
+    trials, error = failure.run.trials, failure.scores.error
+    unchanged = trials["usual_optimizer"].score if "usual_optimizer" in trials else -math.inf
+    telling = [
+        name for name in _EDITS if name in trials and trials[name].score > unchanged + 2 * error
+    ]
+    return failure.mends(*telling) or failure.mends(*_EDITS)
 
 
 def head_flaw(failure: Failure) -> str | None:

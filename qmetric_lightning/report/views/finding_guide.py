@@ -14,6 +14,7 @@ class Guide(NamedTuple):
 _GRADIENTS, _RESPONSE = ("qgn", "bpi"), ("qlad_across", "qos")
 GUIDES = {
     "overfitting": Guide("The model fits only its training rows", "loss"),
+    "one_class_only": Guide("All training rows are of one class"),
     "class_not_trained": Guide("A class is missing from the training rows", "references"),
     "sets_differ": Guide("The training rows say little about the validation rows", "references"),
     "augmentation_harms": Guide("The augmentation spoils the rows", "trials"),
