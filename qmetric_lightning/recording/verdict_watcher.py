@@ -2,28 +2,22 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from qmetric_lightning.errors import NotMeasurableError
-from qmetric_lightning.inquiry.rows import field_key, read_rows
-from qmetric_lightning.inquiry.scored_sets import (
-    ScoredSets,
-    as_validated,
-    weakest_head,
-    with_own_targets,
-)
+from qmetric_lightning.inquiry.rows import field_key
 from qmetric_lightning.inquiry.step_roles import read_steps, state_of
 from qmetric_lightning.inquiry.traced_step import TracedStep
 from qmetric_lightning.inquiry.trials import own_generator
 from qmetric_lightning.recording.batch_listener import BatchListener
 from qmetric_lightning.recording.judgement import Judgement
+from qmetric_lightning.recording.kept_rows import KeptRows
 from qmetric_lightning.recording.layer_watcher import on_the_side
 from qmetric_lightning.recording.ledger import explain
-from qmetric_lightning.recording.row_store import RowStore, widest_shapes
+from qmetric_lightning.recording.row_store import RowStore
 from qmetric_lightning.recording.update_log import UpdateLog, unlisted_weights
 from qmetric_lightning.recording.watcher import BatchResult, Moment, Watcher
 from qmetric_lightning.task import batch_fields, find_targets
@@ -31,6 +25,8 @@ from qmetric_lightning.task.targets import target_path
 
 _TRACED_ATTEMPTS = 4
 _POINTED_TO, _MODEL_INPUT = "targets", "model input"
+# What an earlier end of a resumed run may have noted, and a later one may not get to.
+_LATE_CLUES = ("replayed", "input_shift", "lone_target", "mixes_rows", "ignores_pairing")
 
 
 class VerdictWatcher(Watcher):
@@ -55,6 +51,7 @@ class VerdictWatcher(Watcher):
         self._batches = self._optimizer_steps = self._validated_after = self._validated_in = 0
         self._is_kept, self._is_resumed = False, self.ledger.run.steps > 0
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
+        self.ledger.note_run(damage={}, goal={}, **dict.fromkeys(_LATE_CLUES))
         if self.loop.rank == 0:
             self._listener = BatchListener(self.loop.model, self.layers)
             self._note_weights()
@@ -231,30 +228,12 @@ class VerdictWatcher(Watcher):
         held = [*self.loop.model.parameters(), *(p for each in groups for p in each["params"])]
         return set(map(id, held))
 
-    def _sets(self, training: RowStore, step: TracedStep | None) -> ScoredSets:
-        target = step.target_field if step and self._target != _POINTED_TO else self._target
-        stores, inputs = (training, self._validation), [h.input_fields for h in self._heads]
-        padded = widest_shapes(stores, [field_key(path) for each in inputs for path in each])
-        rows, validation = (
-            read_rows(store.columns(padded), target, step) if store.rows else None
-            for store in stores
-        )
-        rows = replace(rows, predictions=None) if rows and training.is_stale else rows
-        return ScoredSets(rows, validation, step)
-
     def _judge(self, hurried: bool) -> None:
         # The last epoch may have been cut short.
         store = self._earlier if self._training.rows < self._earlier.rows / 2 else self._training
-        heads = [self._sets(store, step) for step in self._heads] or [self._sets(store, None)]
-        (sets, targets), logged = weakest_head(heads), self.loop.logged()
-        if sets.step:
-            traced = sets.step.describe(self._known_weights())
-            self.ledger.note_run(traced=traced | {"targets": targets})
-        if checked := with_own_targets(sets, logged):
-            sets, shift = checked
-            self.ledger.note_run(goal={"validation_only": True}, input_shift=shift)
-        elif len(self._heads) == 1:
-            sets = as_validated(sets, self._sets(store, None).validation, logged)
+        kept = KeptRows(store, self._validation, self._heads, self._target)
+        sets, clues = kept.judged_sets(self.loop.logged(), self._known_weights())
+        self.ledger.note_run(**clues)
         run = self.loop, self.layers, self.settings, self.ledger, sets.step, self._start
         validated = self._validated_after == self._batches, self._validated_in
         length = self._batches, store.offered_rows
