@@ -52,7 +52,7 @@ def heed_final_weights(subject: Subject, scores: Scores, seed: int) -> None:
         with own_generator(seed):
             final = score_final_weights(fewer, batch_statistics=False)
     except Exception:
-        scores.open_question = "But its weights then changed a lot. Validate the last ones."
+        scores.open_question = "But its weights then changed. Validate the last ones."
         return
     if not scores.reaches(final + scores.error * math.sqrt(scores.rows / len(fewer.scored))):
         scores.ruined = final

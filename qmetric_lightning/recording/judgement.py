@@ -1,6 +1,5 @@
 """Scores a run from the rows that were kept of it, and inquires into a failure."""
 
-from bisect import bisect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -51,7 +50,6 @@ class Judgement:
     rows_in_epoch: int
     is_current: bool
     """Whether the last validation came after the last training batch."""
-    validated_epoch: int
     has_jumped: bool
     """Whether the weights changed a lot after the last rows that can be scored."""
 
@@ -74,13 +72,12 @@ class Judgement:
             scores = self._score_loss(subject)
         if self.step is None and training and self.loop.trains and scores.outcome != "learned":
             require_final_outputs(subject.task, subject.scored, scores)
-        if self.has_jumped and scores.outcome == "learned":
+        # A sudden end leaves no training rows to tell of the steps since the validation.
+        is_unseen = labelled and sets[0].predictions is None and not self.is_current
+        if (self.has_jumped or is_unseen) and scores.outcome == "learned":
             subject.circuits = subject.circuits or self._circuits(sets[0])
             heed_final_weights(subject, scores, seed)
         second_look(subject, scores, self.ledger.report)
-        is_unseen = labelled and sets[0].predictions is None and not self.is_current
-        if is_unseen and scores.outcome == "learned":
-            scores.open_question = self._setback()
         self.ledger.note_run(scores=scores)
         if hurried:
             return
@@ -141,19 +138,6 @@ class Judgement:
         scores = score_loss(subject, self.settings.seed)
         self.ledger.note_run(goal=goal_clues(subject, self.loop.logged()))
         return scores
-
-    def _setback(self) -> str | None:
-        """After a sudden end, only the training loss tells of the steps since the validation."""
-        report = self.ledger.report
-        epochs, losses = report.epochs.get("train_loss", []), report.history.get("train_loss", [])
-        # The validated epoch may hold later steps too, so the one before it counts.
-        best = min(losses[max(bisect(epochs, self.validated_epoch) - 2, 0) :], default=None)
-        if best is None or losses[-1] <= (best + max(losses[0], best)) / 2:
-            return None
-        return (
-            f"But training then went on, and its loss rose from {best:.3g} to {losses[-1]:.3g}. "
-            "Validate the last weights."
-        )
 
     def _forecast(self, subject: Subject) -> None:
         try:

@@ -48,7 +48,7 @@ class VerdictWatcher(Watcher):
         self._start: dict[str, Tensor] = {}
         self._quantum: set[int] = set()
         self._early_copies: dict[int, tuple[Tensor, Tensor]] = {}
-        self._batches = self._optimizer_steps = self._validated_after = self._validated_in = 0
+        self._batches = self._optimizer_steps = self._validated_after = 0
         self._is_kept, self._is_resumed = False, self.ledger.run.steps > 0
         self.ledger.note_run(scores=None, trials={}, signal={}, updates={}, unscored=None)
         self.ledger.note_run(damage={}, goal={}, **dict.fromkeys(_LATE_CLUES))
@@ -114,7 +114,6 @@ class VerdictWatcher(Watcher):
 
     def end_validation_batches(self) -> None:
         self._validation, self._validated_after = self._validating, self._batches
-        self._validated_in = self.ledger.epoch
         self._listen(not self._training.is_stale)
 
     def share(self, moment: Moment) -> None:
@@ -235,9 +234,9 @@ class VerdictWatcher(Watcher):
         sets, clues = kept.judged_sets(self.loop.logged(), self._known_weights())
         self.ledger.note_run(**clues)
         run = self.loop, self.layers, self.settings, self.ledger, sets.step, self._start
-        validated = self._validated_after == self._batches, self._validated_in
+        is_current = self._validated_after == self._batches
         length = self._batches, store.offered_rows
-        Judgement(*run, *length, *validated, self._updates.has_jumped).make(sets, hurried)
+        Judgement(*run, *length, is_current, self._updates.has_jumped).make(sets, hurried)
 
 
 def _copy(field: Tensor) -> Tensor:

@@ -120,8 +120,7 @@ def test_a_sudden_end_does_not_hide_a_setback_since_the_last_validation(end):
     healthy = sudden_report(torch.clone, end, check_val_every_n_epoch=10)
     assert healthy.verdict.outcome == "learned"
     ruined = sudden_report(torch.Tensor.zero_, end, check_val_every_n_epoch=10)
-    assert ruined.verdict.outcome == "unknown"
-    assert "its loss rose" in ruined.verdict.message
+    assert (ruined.verdict.outcome, ruined.findings[0].code) == ("partly", "ruined_at_the_end")
 
 
 def test_a_sudden_end_is_inquired_into_if_the_training_rows_are_validated():
