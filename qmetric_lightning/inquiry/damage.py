@@ -20,8 +20,12 @@ _LIMITED = 0.85
 _FEW_LEVELS = 8
 # Kuiper's statistic, which errors in a random order pass once in a thousand times.
 _BUNCHED = 2.3
+# A stretch's share of a perfect score, and of the others' variance; and a slip in rows.
 _WORTHLESS, _AS_VARIED, _LONGEST_SLIP = 0.4, 0.5, 3
-_FOUND, _SCATTERED, _FEWEST_STRAYS, _IN_CORE = 0.88, 0.6, 0.25, 0.7
+# The recalls of the other classes and of a catch-all.
+_FOUND, _SCATTERED = 0.88, 0.6
+# A catch-all's share of each other class's region, and how much of that its core keeps.
+_FEWEST_STRAYS, _IN_CORE = 0.25, 0.7
 # With fewer rows, rare classes that overlap a common one can look the same.
 _TELLING_OTHERS = 60
 _STILL_SHARE, _STILL_COLUMNS = 0.98, 0.25
@@ -58,7 +62,6 @@ def _worthless_stretch(task: Task, training: Rows, scored: Rows) -> dict[str, fl
         return None
     places = torch.arange(len(errors))
     inside = (places >= start) & (places < end)
-
     if not estimates[inside].var(0).sum() > _AS_VARIED * estimates[~inside].var(0).sum():
         return None  # The rows are sorted, and these lie near a border.
 

@@ -42,7 +42,8 @@ def data_clues(task: Task, training: Rows | None, rows: Rows) -> dict[str, Any]:
 
 def lone_target(rows: Rows) -> int | None:
     """The number of rows, if there are many and all have the same target."""
-    is_lone = len(rows) >= TELLING_ROWS and bool((rows.targets == rows.targets[0]).all())
+    is_lone = len(rows) >= TELLING_ROWS and rows.targets.numel() > 0
+    is_lone = is_lone and bool((rows.targets == rows.targets[0]).all())
     return len(rows) if is_lone else None
 
 

@@ -16,16 +16,17 @@ _PICKING = ("unbind", "getitem", "split")
 def batch_row_loops(loss: Node, rows: int) -> None:
     """Change each `stack` or `cat` of one result for each row, where the rows are treated alike."""
     for join in ancestry([loss]):
-        if join.name in ("stack", "cat") and len(join.parents) == rows > 2:
-            first, second = (ancestry([each]) for each in join.parents[:2])
-            own, other = (
-                [n for n in first if n not in second],
-                [n for n in second if n not in first],
-            )
-            is_alike = [(n.name, n.layer) for n in own] == [(n.name, n.layer) for n in other]
-            is_along_rows = join.shape[0] == rows and not any(n.tensor is not None for n in own)
-            if is_alike and is_along_rows and any(node.layer is not None for node in own):
-                _batch(join, own, rows)
+        if join.name not in ("stack", "cat") or not len(join.parents) == rows > 2:
+            continue
+        if join.shape[0] != rows or join.parents[0].shape[:1] == (rows,):
+            continue  # It may join as many patches or steps as the batch has rows.
+        first, second = (ancestry([each]) for each in join.parents[:2])
+        shared = set(first).intersection(second)
+        own, other = ([node for node in each if node not in shared] for each in (first, second))
+        is_alike = [(n.name, n.layer) for n in own] == [(n.name, n.layer) for n in other]
+        is_traced = all(node.tensor is None for node in own)
+        if is_alike and is_traced and any(node.layer is not None for node in own):
+            _batch(join, own, rows)
 
 
 def _batch(join: Node, first_row: list[Node], rows: int) -> None:

@@ -39,7 +39,7 @@ def read_steps(
     step.stale = {n for n in nodes if n.shape[:1] == (rows,) and _is_from_outside(n, state)}
     stacked = (n for n in nodes if len(n.parents) == rows > 2 and n.shape[:1] == (rows,))
     step.stale |= {n for n in stacked if all(_is_from_outside(each, state) for each in n.parents)}
-    weighted = [n for n in nodes if n.layer or any(parent.is_parameter for parent in n.parents)]
+    weighted = {n for n in nodes if n.layer or any(parent.is_parameter for parent in n.parents)}
     feeding = set(ancestry(weighted))
     step.input_fields = [path for node, path in fields.items() if node in feeding]
     returned = {*weighted, *(node for node in nodes if node.modules)}
@@ -73,7 +73,7 @@ def _is_compared(source: Node, meeting: Node) -> bool:
 
 
 def _heads(
-    step: TracedStep, source: Node, weighted: Sequence[Node], returned: set[Node]
+    step: TracedStep, source: Node, weighted: set[Node], returned: set[Node]
 ) -> Iterator[TracedStep]:
     """The step with the roles of each head that is held against the targets in `source`."""
     nodes = step.nodes

@@ -126,7 +126,9 @@ class Judgement:
             subject.circuits = self._circuits(subject.training)
             with suppress(Exception), own_generator(self.settings.seed):
                 scores.model = score_final_weights(subject, batch_statistics=False)
-        self.ledger.note_run(damage=damage_clues(task, subject.training, subject.scored, scores))
+        with suppress(Exception):  # A clue that fails must not cost the verdict.
+            damage = damage_clues(task, subject.training, subject.scored, scores)
+            self.ledger.note_run(damage=damage)
         subject.is_validated = self.is_current and scores.source == "validation"
         return scores
 
@@ -136,7 +138,8 @@ class Judgement:
         subject.circuits = self._circuits(subject.training)
         subject.is_noisy = any(each.noise().device for each in self.layers)
         scores = score_loss(subject, self.settings.seed)
-        self.ledger.note_run(goal=goal_clues(subject, self.loop.logged()))
+        with suppress(Exception):
+            self.ledger.note_run(goal=goal_clues(subject, self.loop.logged()))
         return scores
 
     def _forecast(self, subject: Subject) -> None:

@@ -1,5 +1,7 @@
 """The traced step is run again faithfully, or not at all."""
 
+from dataclasses import replace
+
 import pennylane as qml
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from qmetric_lightning import accelerate
 from qmetric_lightning.inquiry.operation_trace import Tracer, ancestry, run_operation
-from tests.inquiry.recipes import Trained, fit, sines, warnings_of
+from tests.inquiry.recipes import Recipe, Trained, fit, sines, squared, warnings_of
 
 mse = F.mse_loss
 
@@ -48,6 +50,25 @@ def test_dropout_within_an_operation_is_turned_off(kind):
     again = replayed(apply, x, x)
     layer.eval()
     assert torch.allclose(again, apply(x), atol=1e-6)
+
+
+class Patches(nn.Module):
+    """Calls the circuit on as many patches as a batch has rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.circuit, self.head = sines(1)()
+
+    def forward(self, x):
+        return self.head(torch.stack([self.circuit(x[:, at]) for at in range(8)], 1).mean(1))
+
+
+@pytest.mark.slow
+def test_a_loop_over_patches_is_not_taken_for_one_over_rows():
+    recipe = Recipe(lambda: [Patches()], lambda x: x[:, ::2].mean(1), squared, width=16, batch=8)
+    report = replace(recipe, prepare=lambda x: x.view(-1, 8, 2), rate=1e-4, epochs=2).fit()
+    assert report.run.get("replayed") == pytest.approx(report.run.scores.model, abs=1e-4)
+    assert report.run.trials["usual_optimizer"].score > 0.9
 
 
 class Custom(Trained):
