@@ -109,7 +109,7 @@ def inquire(
         scores = scores.model_copy(update={"best_trial": max(real)})
         best = max(*real, scores.model)
         is_near = scores.is_signal(best) and scores.share(best) >= NEAR_PERFECT_SHARE
-        if not (task or subject.can_be_ideal or scores.is_clear(scores.model)) and is_near:
+        if not (task or subject.can_be_ideal or scores.reaches(scores.model)) and is_near:
             scores.reference = scores.objection = None  # No circuit may give the ideal outputs.
         if scores.outcome == "learned" and not scores.is_clear(scores.model):
             scores.objection = "That is no clear success."

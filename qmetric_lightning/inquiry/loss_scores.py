@@ -12,6 +12,7 @@ from torch import Tensor
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry import ideal_parts
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry
+from qmetric_lightning.inquiry.rebuilding import rebuilding_clue
 from qmetric_lightning.inquiry.rerun import Rerun, StandIn, Variant
 from qmetric_lightning.inquiry.rows import Rows, input_key, output_key
 from qmetric_lightning.inquiry.scores import recent_rows
@@ -70,6 +71,7 @@ def goal_clues(subject: Subject, logged: Mapping[str, Any]) -> dict[str, Any]:
     clues = {
         "energy": _energy(subject),
         "distribution": _distribution(subject),
+        "rebuilding": rebuilding_clue(subject),
         "low_fidelity": _low_fidelity(logged),
     }
     return {kind: seen for kind, seen in clues.items() if seen is not None}

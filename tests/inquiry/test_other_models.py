@@ -8,6 +8,7 @@ from qiskit.circuit import QuantumCircuit
 from qiskit.circuit.library import real_amplitudes
 from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import SamplerQNN
+from sklearn.decomposition import PCA
 from sklearn.metrics import balanced_accuracy_score, r2_score
 from torch import nn
 from torch.nn import functional as F
@@ -196,3 +197,23 @@ def test_no_trial_draws_from_the_users_generator():
         assert bool(report.run.trials) != steps_matter
         states.append(own.get_state())
     assert states[0].equal(states[1])
+
+
+class Rebuilder(Trained):
+    def __init__(self, last):
+        super().__init__()
+        self.net, self.last = nn.Sequential(nn.Linear(4, 2), *sines(4)()), last
+
+    def training_step(self, batch):
+        return F.mse_loss(self.last(self.net(batch)), batch)
+
+
+@pytest.mark.parametrize("last", [torch.clone, torch.sigmoid])
+def test_an_autoencoder_is_held_against_pca(last):
+    torch.manual_seed(0)
+    x = 0.5 * torch.randn(192, 4)
+    report = fit(Rebuilder(last), DataLoader(x, 32), epochs=12)
+    assert warnings_of(report)[:1] == [("inputs_not_rebuilt", "head")] * (last is torch.sigmoid)
+    if last is torch.sigmoid:
+        expected = PCA(2).fit(x).explained_variance_ratio_.sum()
+        assert report.run.get("goal")["rebuilding"]["pca"] == pytest.approx(expected, abs=1e-4)

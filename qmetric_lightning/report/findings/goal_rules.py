@@ -5,6 +5,7 @@ from typing import Any
 from qmetric_lightning.report.curves import finite_curve
 from qmetric_lightning.report.findings.failure import Failure
 from qmetric_lightning.report.findings.rule import Certainty, Found, rule
+from qmetric_lightning.report.views.formatting import count_of
 
 # Of the width of a spectrum.
 _NEAR_END = 0.05
@@ -76,6 +77,19 @@ def loss_met_in_vain(failure: Failure) -> Found | str | None:
         where = f"Input {shift['column']} mostly lies in {ours} in training, and {theirs} there."
         return Found(f"{seen} {where} Train on points from the whole domain.", stage="data")
     return f"{seen} So the loss has other solutions: check its boundary terms and its factors."
+
+
+@rule("head", Certainty.BROKEN, "End the decoder in a linear layer", lowers_reference=True)
+def inputs_not_rebuilt(failure: Failure) -> str | None:
+    """An autoencoder is as good as its decoder allows, and gets under 60% of what PCA does."""
+    seen, scores = _goal(failure, "rebuilding"), failure.scores
+    if not (seen and scores.reaches(scores.model)):
+        return None
+    return (
+        f"The model rebuilds {max(seen['model'], 0):.0%} of its inputs' variance, and PCA with "
+        f"{count_of(seen['width'], 'component')} {seen['pca']:.0%}. Ideal outputs of the circuit "
+        "would do little better. End the decoder in nn.Linear, or scale the inputs to its range."
+    )
 
 
 def _goal(failure: Failure, kind: str) -> Any:

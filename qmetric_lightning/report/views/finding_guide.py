@@ -62,6 +62,7 @@ GUIDES = {
     "energy_not_minimised": Guide("The loss does not seek the lowest energy", "loss"),
     "distribution_missed": Guide("The loss is met far from the target distribution", "loss"),
     "loss_met_in_vain": Guide("The loss is met, and the goal is not", "loss"),
+    "inputs_not_rebuilt": Guide("The decoder cannot rebuild the inputs", "loss"),
     "ruined_at_the_end": Guide("The last weights are ruined", "loss"),
     "penalty_dominates": Guide("The penalty outweighs the fit", "trials"),
     "steps_do_nothing": Guide("The steps do not lower the loss", "movement"),
