@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qmetric_lightning.errors import NotMeasurableError
 from qmetric_lightning.inquiry.operation_trace import Node, ancestry, run_operation
-from qmetric_lightning.inquiry.rows import Rows, field_key, input_key
+from qmetric_lightning.inquiry.rows import Rows, field_key, full_batches, input_key
 from qmetric_lightning.inquiry.subject import Circuit, Subject
 
 USUAL_RATE = 0.05
@@ -149,7 +149,8 @@ class Rerun:
     def predict(self, rows: Rows) -> Tensor:
         """The predictions for all rows; without targets, the loss of each batch of them."""
         # A loss that is a sum must be over as many rows as the user's.
-        batches = _full_batches(rows, self.rows if self._task else self._step.rows)
+        size = self.rows if self._task else self._step.rows
+        batches = (rows[chosen] for chosen in full_batches(len(rows), size))
         parts = [self._prediction(self.values(batch), batch) for batch in batches]
         if self._task:
             return torch.cat(parts)[: len(rows)]
@@ -158,7 +159,8 @@ class Rerun:
     def gather(self, rows: Rows, nodes: list[Node]) -> dict[Node, Tensor]:
         """For all rows, the values of some nodes of the model or its targets."""
         needed = ancestry(nodes, self._given)
-        found = [self._run(needed, batch, {}, False) for batch in _full_batches(rows, self.rows)]
+        batches = (rows[chosen] for chosen in full_batches(len(rows), self.rows))
+        found = [self._run(needed, batch, {}, False) for batch in batches]
         parts = {n: torch.cat([each[n].detach() for each in found]) for n in nodes}
         by_row = len(found) * self.rows, -1  # A layer may take several patches of each.
         return {n: part.unflatten(0, by_row).squeeze(1)[: len(rows)] for n, part in parts.items()}
@@ -216,12 +218,6 @@ class Rerun:
         copy = (node.start if is_start else node.tensor).detach().to("cpu", copy=True)  # type: ignore[union-attr]
         trains = node.is_parameter and (node.tensor.requires_grad or self._variant.thaw)
         return copy.requires_grad_(trains and copy.is_floating_point())
-
-
-def _full_batches(rows: Rows, size: int) -> list[Rows]:
-    """The last one is filled up with the first rows."""
-    places = torch.arange(len(rows) + -len(rows) % size) % len(rows)
-    return [rows[chosen] for chosen in places.split(size)]
 
 
 def _shaped(values: Tensor, node: Node) -> Tensor:

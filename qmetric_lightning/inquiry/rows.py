@@ -68,6 +68,11 @@ def side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return F.adaptive_avg_pool1d(table, _MOST_COLUMNS) if is_wide else table
 
 
+def full_batches(count: int, size: int) -> tuple[Tensor, ...]:
+    """The places of `count` rows in batches of `size`. The first rows fill up the last batch."""
+    return (torch.arange(count + -count % size) % count).split(size)
+
+
 def read_rows(columns: dict[str, Tensor], target: str | None, step: TracedStep | None) -> Rows:
     """Give the captured columns their roles. `target` is the path of the targets' field."""
     count, key = len(columns[STEP]), field_key(target or "")
@@ -102,7 +107,7 @@ def _redo(end: Node, step: TracedStep, columns: dict[str, Tensor]) -> Tensor:
         raise ValueError("It comes from outside torch.")
     held = {node: node.tensor.detach().cpu() for node in nodes if node.tensor is not None}
     # The operations may hold the batch's size.
-    for chosen in (torch.arange(count + -count % step.rows) % count).split(step.rows):
+    for chosen in full_batches(count, step.rows):
         values = {node: tensor.clone() for node, tensor in held.items()}
         for node in nodes:
             if node in given:

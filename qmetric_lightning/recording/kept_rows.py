@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from qmetric_lightning.inquiry.rows import field_key, read_rows
+from qmetric_lightning.inquiry.rows import Rows, field_key, read_rows
 from qmetric_lightning.inquiry.scored_sets import (
     ScoredSets,
     as_validated,
@@ -38,17 +39,19 @@ class KeptRows:
             sets, clues["input_shift"] = checked
             clues["goal"] = {"validation_only": True}
         elif len(self.heads) == 1:
-            sets = as_validated(sets, self._sets(None, self.target).validation, logged)
+            sets = as_validated(sets, self._rows(self.validation, None, self.target), logged)
         return sets, clues
 
     def _sets(self, step: TracedStep | None, target: str | None) -> ScoredSets:
-        stores = self.training, self.validation
-        inputs = [field_key(path) for head in self.heads for path in head.input_fields]
-        padded = widest_shapes(stores, inputs)
-        training, validation = (
-            read_rows(store.columns(padded), target, step) if store.rows else None
-            for store in stores
-        )
+        training = self._rows(self.training, step, target)
         if training and self.training.is_stale:
             training = replace(training, predictions=None)
-        return ScoredSets(training, validation, step)
+        return ScoredSets(training, self._rows(self.validation, step, target), step)
+
+    def _rows(self, store: RowStore, step: TracedStep | None, target: str | None) -> Rows | None:
+        return read_rows(store.columns(self._padded), target, step) if store.rows else None
+
+    @cached_property
+    def _padded(self) -> dict[str, list[int]]:
+        inputs = [field_key(path) for head in self.heads for path in head.input_fields]
+        return widest_shapes((self.training, self.validation), inputs)
